@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.22)
+project(Sluice VERSION 0.1.0 LANGUAGES CXX)
+
+include(cmake/Toolchain.cmake)
+include(cmake/Dependencies.cmake)
+include(cmake/Layers.cmake)
+
+# A layer sees only the layers named after it, so an include against this order fails to compile.
+sluice_layer(base)
+sluice_layer(tensor base)
+sluice_layer(checkpoint tensor)
+sluice_layer(runtime tensor)
+sluice_layer(backends/reference runtime)
+sluice_layer(backends/cpu runtime)
+sluice_layer(backends/cuda runtime)
+sluice_layer(nn runtime checkpoint)
+sluice_layer(models nn)
+sluice_layer(text base)
+sluice_layer(engine runtime models text)
+sluice_layer(chat engine)
+sluice_layer(server chat)
+sluice_layer(cli server backends/reference backends/cpu backends/cuda)
+
+option(SLUICE_TESTS "Build the tests" ON)
+if(SLUICE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,43 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${CMAKE_BINARY_DIR}/bin")
+
+# Designated initialisers leave fields out on purpose.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Werror;-Wno-missing-field-initializers>")
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # False alarms inside libstdc++ (GCC bugs 105329 and 80635).
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict;-Wno-maybe-uninitialized>")
+endif()
+add_link_options(-static-libstdc++ -static-libgcc)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+endif()
+
+find_program(SLUICE_NVCC nvcc HINTS /usr/local/cuda/bin)
+if(SLUICE_NVCC)
+  set(found_nvcc ON)
+else()
+  set(found_nvcc OFF)
+endif()
+option(SLUICE_CUDA "Build the CUDA kernels" ${found_nvcc})
+set(SLUICE_CUDA_ARCHITECTURES 90a CACHE STRING "Compute capabilities to compile for, such as 80;89;90a;100;120")
+
+if(SLUICE_CUDA)
+  set(CMAKE_CUDA_COMPILER ${SLUICE_NVCC})
+  set(CMAKE_CUDA_ARCHITECTURES OFF) # CMake 3.25 knows neither sm_90a nor C++20 for CUDA
+  enable_language(CUDA)
+  set(CMAKE_CUDA_FLAGS_RELEASE "-O2")
+  set(flags -std=c++20 --expt-relaxed-constexpr -Werror=all-warnings -Xcompiler=-Wall,-Werror)
+  foreach(architecture IN LISTS SLUICE_CUDA_ARCHITECTURES)
+    list(APPEND flags -gencode=arch=compute_${architecture},code=sm_${architecture})
+  endforeach()
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+endif()

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "runtime/program.h"
+
+namespace sluice {
+
+enum class LoadFormat {
+  safetensors,
+  dummy,  // synthetic weights in the shapes and formats that config.json describes
+};
+
+struct Model {
+  std::string architecture;
+  Program program;
+  int max_positions = 0;
+  std::vector<Token> eos_tokens;  // of config.json and generation_config.json
+};
+
+// Records the model in `folder`. Weights are mapped and checked against the config, but not read.
+Model load_model(const std::filesystem::path& folder, LoadFormat format);
+
+}  // namespace sluice

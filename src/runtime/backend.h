@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/plan.h"
+#include "runtime/program.h"
+#include "runtime/step.h"
+
+namespace sluice {
+
+// The sizes that an executor is built for. No step may exceed them.
+struct Capacity {
+  int slots = 0;     // sequences that hold state at once
+  int pages = 0;     // of the KV cache
+  int context = 0;   // positions of one sequence
+  int rows = 0;      // of one step
+  int readouts = 0;  // of one step
+};
+
+// An executor takes at most weights + workspace + slots * per_slot + pages * per_page bytes of its device.
+struct MemoryNeeds {
+  int64_t weights = 0;
+  int64_t workspace = 0;
+  int64_t per_slot = 0;
+  int64_t per_page = 0;
+};
+
+struct Hardware {
+  std::string name;
+  Device device = Device::cpu;
+  int64_t total_bytes = 0;
+  int64_t free_bytes = 0;
+  double bytes_per_second = 0;  // sustained; 0 if unknown
+  double flops_per_second = 0;
+};
+
+constexpr int kStepsInFlight = 2;
+
+// A program with its weights and caches on a device. One thread drives it.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  // Queues a step. At most kStepsInFlight may be uncollected. They run in order, so a step may take over the slots
+  // and pages of a sequence that an earlier one still uses.
+  virtual void submit(const Step& step) = 0;
+
+  // Waits for the oldest uncollected step, and returns a token for each of its readouts.
+  virtual std::vector<ScoredToken> collect() = 0;
+
+  // The rest concerns the last step, and needs every step collected.
+  virtual const Plan& last_plan() const = 0;
+  virtual std::vector<double> last_launch_seconds() = 0;  // one for each launch of last_plan
+  virtual std::vector<float> read(Value kept) = 0;        // [rows, width]
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual Hardware hardware() const = 0;
+
+  // These two touch neither the weights nor the device. `memory` ignores capacity.pages.
+  virtual Plan plan(const Program& program, const Precision& precision, const StepShape& shape) const = 0;
+  virtual MemoryNeeds memory(const Program& program, const Precision& precision, const Capacity& capacity) const = 0;
+
+  // Packs the weights and allocates the caches. `program` must outlive the executor.
+  virtual std::unique_ptr<Executor> load(const Program& program, const Precision& precision,
+                                         const Capacity& capacity) const = 0;
+};
+
+}  // namespace sluice

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/portable.h"
+
+namespace sluice {
+
+// A tokenizer.json BPE tokenizer that gives the ids of the `tokenizers` library. Safe to share between threads.
+class Tokenizer {
+ public:
+  explicit Tokenizer(const std::filesystem::path& tokenizer_json);
+  Tokenizer(Tokenizer&&) noexcept;
+  ~Tokenizer();
+
+  // `add_special_tokens` applies the post-processor, which may add a BOS. Throws Error on text that is not UTF-8.
+  std::vector<Token> encode(std::string_view text, bool add_special_tokens) const;
+
+  // Bytes that are not UTF-8 become U+FFFD.
+  std::string decode(std::span<const Token> tokens, bool skip_special_tokens) const;
+
+  // A token's bytes, which need not be whole characters. Empty for an id that has no token.
+  std::string_view bytes(Token token) const;
+
+  bool is_special(Token token) const;
+  std::optional<Token> find(std::string_view bytes) const;
+  int size() const;
+
+ private:
+  struct Impl;
+  std::unique_ptr<const Impl> impl_;
+};
+
+// Turns tokens into text one at a time. The pieces are valid UTF-8 and join to Tokenizer::decode's result.
+class Detokenizer {
+ public:
+  Detokenizer(const Tokenizer& tokenizer, bool skip_special_tokens);
+
+  std::string push(Token token);
+  std::string finish();
+
+ private:
+  const Tokenizer* tokenizer_;
+  bool skip_special_tokens_;
+  std::string pending_;  // the start of an unfinished character
+};
+
+}  // namespace sluice
