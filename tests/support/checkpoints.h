@@ -1,0 +1,28 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string_view>
+
+// Tests run in the repository's root.
+namespace sluice::test {
+
+// A folder that holds the config.json of a published model, and no weights.
+inline std::filesystem::path published_config(std::string_view name) {
+  return std::filesystem::path("tests/data/models") / name;
+}
+
+// A tiny trained checkpoint that the repository holds: qwen3_5-moe-nvfp4 or qwen3-nvfp4a16.
+inline std::filesystem::path bundled_checkpoint(std::string_view name) {
+  return std::filesystem::path("tests/data/checkpoints") / name;
+}
+
+// Any tiny trained checkpoint. Those that are not bundled lie beside the repository, if anywhere.
+inline std::optional<std::filesystem::path> find_checkpoint(std::string_view name) {
+  for (const auto& folder : {bundled_checkpoint(name), std::filesystem::path("../shared/checkpoints") / name}) {
+    if (std::filesystem::exists(folder / "config.json")) return folder;
+  }
+  return std::nullopt;
+}
+
+}  // namespace sluice::test
