@@ -1,0 +1,1 @@
+target_link_libraries(${LAYER} PRIVATE OpenSSL::Crypto static::pcre2-8)
