@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+// What every dialect's request becomes. Free-form JSON is kept as text.
+namespace sluice::chat {
+
+enum class Role { system, user, assistant, tool };
+
+struct ToolCall {
+  std::string id;
+  std::string name;
+  std::string arguments;  // a JSON object
+};
+
+struct Message {
+  Role role = Role::user;
+  std::string content;
+  std::optional<std::string> reasoning;  // of an assistant
+  std::vector<ToolCall> calls;           // of an assistant
+  std::string call_id;                   // the call that a tool answers
+  std::string name;                      // of the speaker or the tool
+};
+
+struct Tool {
+  std::string name;
+  std::optional<std::string> description;
+  std::string parameters;  // a JSON Schema, or empty
+};
+
+enum class ToolUse {
+  none,  // the model sees the tools, but its reply is not searched for calls
+  one,   // calls after the first are dropped
+  many,
+};
+
+// How the rendered conversation ends.
+enum class Ending {
+  new_turn,   // with the opening of an assistant's turn
+  open_turn,  // inside the last message, which the model continues
+  closed,     // after the last message
+};
+
+struct Conversation {
+  std::vector<Message> messages;
+  std::vector<Tool> tools;
+  ToolUse tool_use = ToolUse::many;
+  Ending ending = Ending::new_turn;
+  std::string template_arguments;  // a JSON object such as {"enable_thinking": false}, or empty
+};
+
+}  // namespace sluice::chat

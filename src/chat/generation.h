@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "chat/event.h"
+#include "chat/generation_options.h"
+#include "chat/text_model.h"
+#include "engine/engine.h"
+
+namespace sluice::chat {
+
+struct Usage {
+  int64_t prompt_tokens = 0;  // each prompt counts once, whatever `n` is
+  int64_t completion_tokens = 0;
+};
+
+// Prompts in, events out. Choice `p * n + i` is the ith of prompt p. Use it from one thread at a time:
+//
+//   Generation generation(engine, text, {text.prompt(conversation)}, {.sampling = text.defaults().sampling});
+//   while (!generation.finished())
+//     for (const Event& event : generation.wait()) print(event.joined(Piece::Kind::text));
+class Generation {
+ public:
+  // Throws BadRequest. `wake` runs on the engine's thread when poll() has news, and never after the destructor.
+  Generation(Engine& engine, const TextModel& text, std::vector<Prompt> prompts, GenerationOptions options,
+             std::function<void()> wake = {});
+  ~Generation();  // cancels what is unfinished
+
+  // Decodes what the engine has produced, on the calling thread. Throws Error if the engine failed.
+  std::vector<Event> poll();
+
+  // poll(), once there is news.
+  std::vector<Event> wait();
+
+  // The number of tokens and log probabilities that the next poll() would return.
+  int64_t backlog() const;
+
+  bool finished() const;
+  const Usage& usage() const;
+  const GenerationOptions& options() const;
+  int choices() const;
+  const std::vector<Token>& prompt_of(int choice) const;
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace sluice::chat

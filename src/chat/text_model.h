@@ -1,0 +1,67 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "chat/conversation.h"
+#include "runtime/sampling.h"
+#include "text/tokenizer.h"
+
+namespace sluice::chat {
+
+class ChatTemplate;
+struct ReplyFormat;
+
+// Named after vLLM's flags.
+struct TextOptions {
+  bool skip_tokenizer_init = false;          // prompts must then be token ids, and replies have no text
+  std::filesystem::path tokenizer;           // the folder of the tokenizer and template; empty: the model's
+  std::string chat_template;                 // a file or the template itself; empty: the model's
+  std::string default_chat_template_kwargs;  // a JSON object, or empty
+  std::string generation_config = "auto";    // "auto": the model's; "vllm": neutral defaults; or a folder
+  std::string override_generation_config;    // a JSON object, or empty
+};
+
+struct Prompt {
+  std::vector<Token> tokens;
+  std::shared_ptr<const ReplyFormat> format;  // how to find reasoning and calls in the reply; null for plain text
+};
+
+// What generation_config.json asks for.
+struct GenerationDefaults {
+  SamplingParams sampling;
+  std::optional<int> max_tokens;
+};
+
+// The text side of a model folder: tokenizer, chat template and generation defaults. Safe to share between threads.
+class TextModel {
+ public:
+  explicit TextModel(const std::filesystem::path& folder, const TextOptions& options = {});
+  ~TextModel();
+
+  // Both throw BadRequest, also when the tokenizer or the template is absent.
+  Prompt prompt(std::string_view text, bool add_special_tokens = true) const;
+  Prompt prompt(const Conversation& conversation, bool add_special_tokens = false) const;
+
+  bool has_tokenizer() const { return tokenizer_.has_value(); }
+
+  // Throws BadRequest about `field`, which is what needed the tokenizer, if there is none.
+  const Tokenizer& tokenizer(std::string_view field = {}) const;
+
+  const GenerationDefaults& defaults() const { return defaults_; }
+
+  // The tokenizer's, which config.json does not always list.
+  std::optional<Token> eos_token() const { return eos_token_; }
+
+ private:
+  GenerationDefaults defaults_;
+  std::optional<Tokenizer> tokenizer_;
+  std::optional<Token> eos_token_;
+  std::unique_ptr<const ChatTemplate> template_;
+};
+
+}  // namespace sluice::chat

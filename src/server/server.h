@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "chat/text_model.h"
+#include "engine/engine.h"
+
+namespace sluice::server {
+
+// Named after vLLM's flags.
+struct ServerOptions {
+  std::string host = "127.0.0.1";
+  int port = 8000;                              // 0 takes a free one, which the log names
+  std::string model;                            // as the user gave it
+  std::vector<std::string> served_model_names;  // replies carry the first; empty: `model`
+};
+
+class Server {
+ public:
+  // Takes the port, so that a clash shows before the model loads. Clients that come early wait for run().
+  explicit Server(ServerOptions options);
+  ~Server();
+
+  // Serves on the calling thread until SIGINT or SIGTERM.
+  void run(Engine& engine, const chat::TextModel& text);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace sluice::server
