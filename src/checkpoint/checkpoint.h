@@ -1,0 +1,62 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "checkpoint/safetensors.h"
+#include "tensor/matrix.h"
+
+namespace sluice {
+
+// It chooses the format and the magnitude of synthetic weights.
+enum class MatrixUse { projection, router, embedding };
+
+struct MatrixSpec {
+  int rows = 0;
+  int cols = 0;
+  MatrixUse use = MatrixUse::projection;
+};
+
+// A small tensor that is read as floats. Synthetic values are uniform between `low` and `high`.
+struct VectorSpec {
+  TensorShape shape;
+  float low = 0;
+  float high = 0;
+};
+
+// A source of weights, by their full names. Blocks reach it through Weights.
+class Checkpoint {
+ public:
+  virtual ~Checkpoint() = default;
+
+  // The matrix of a module, which it is named after.
+  virtual Matrix matrix(const std::string& module, const MatrixSpec& spec) = 0;
+  virtual std::vector<float> vector(const std::string& tensor, const VectorSpec& spec) = 0;
+
+  // The rest concerns what only some checkpoints store.
+  virtual bool has_matrix(const std::string& /*module*/) const { return false; }
+  virtual std::optional<float> scale(const std::string& /*tensor*/) { return std::nullopt; }
+
+  // A tensor of [count, rows, cols] as one matrix of count * rows rows.
+  virtual std::optional<Matrix> stack(const std::string& /*tensor*/, int /*count*/, const MatrixSpec& /*each*/) {
+    return std::nullopt;
+  }
+
+  // Declares that a tensor, or everything in a module, is left unread on purpose.
+  virtual void skip(const std::string& /*name*/) {}
+
+  // Fails if a tensor was neither read nor skipped.
+  virtual void finish() const {}
+};
+
+// The safetensors files of `folder`.
+std::unique_ptr<Checkpoint> stored_checkpoint(const std::filesystem::path& folder, const Config& config);
+
+// Random weights in the format that the configs prescribe for each module.
+std::unique_ptr<Checkpoint> synthetic_checkpoint(const std::filesystem::path& folder, const Config& config);
+
+}  // namespace sluice

@@ -1,0 +1,134 @@
+#include "checkpoint/config.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace sluice {
+namespace {
+
+bool is_integer_in(const Json& value, int least, int most) {
+  return value.is_number_integer() && value.get<double>() >= least && value.get<double>() <= most;
+}
+
+}  // namespace
+
+Config::Config(const std::filesystem::path& file)
+    : object_(std::make_shared<const Json>(read_json(file))), file_(file.string()) {
+  if (!object_->is_object()) fail("{} must hold a JSON object", file_);
+}
+
+const Json* Config::find(std::string_view key) const {
+  const auto found = object_->find(std::string(key));
+  return found == object_->end() || found->is_null() ? nullptr : &*found;
+}
+
+const Json& Config::get(std::string_view key) const {
+  const Json* value = find(key);
+  if (value == nullptr) refuse(key, "this model needs it; restore the file from the model's release");
+  return *value;
+}
+
+void Config::refuse(std::string_view key, std::string_view reason) const {
+  constexpr size_t kLongestQuote = 80;
+  std::string value = has(key) ? to_text(*find(key)) : "missing";
+  if (value.size() > kLongestQuote) value = value.substr(0, kLongestQuote) + "...";
+  fail("{}: {}{} is {}, but {}", file_, prefix_, key, value, reason);
+}
+
+bool Config::has(std::string_view key) const { return find(key) != nullptr; }
+
+bool Config::is_empty(std::string_view key) const { return !has(key) || get(key).empty(); }
+
+int Config::whole_number(std::string_view key, std::optional<int> fallback, int most) const {
+  if (fallback && !has(key)) return *fallback;
+  if (!is_integer_in(get(key), 1, most)) refuse(key, sluice::format("it must be a whole number from 1 to {}", most));
+  return get(key).get<int>();
+}
+
+int Config::count(std::string_view key, std::optional<int> fallback) const {
+  return whole_number(key, fallback, kMaxCount);
+}
+
+int Config::size(std::string_view key, std::optional<int> fallback) const {
+  return whole_number(key, fallback, kMaxSize);
+}
+
+double Config::positive(std::string_view key, std::optional<double> fallback) const {
+  if (fallback && !has(key)) return *fallback;
+  if (!get(key).is_number() || get(key).get<double>() <= 0) refuse(key, "it must be a positive number");
+  return get(key).get<double>();
+}
+
+bool Config::flag(std::string_view key, bool fallback) const {
+  if (!has(key)) return fallback;
+  if (!get(key).is_boolean()) refuse(key, "it must be true or false");
+  return get(key).get<bool>();
+}
+
+std::string Config::text(std::string_view key, std::optional<std::string_view> fallback) const {
+  if (fallback && !has(key)) return std::string(*fallback);
+  if (!get(key).is_string()) refuse(key, "it must be a string");
+  return get(key).get<std::string>();
+}
+
+std::vector<const Json*> Config::list(std::string_view key) const {
+  if (!has(key)) return {};
+  if (!get(key).is_array()) return {find(key)};
+  std::vector<const Json*> items;
+  for (const Json& item : get(key)) items.push_back(&item);
+  return items;
+}
+
+std::vector<std::string> Config::texts(std::string_view key) const {
+  std::vector<std::string> texts;
+  for (const Json* item : list(key)) {
+    if (!item->is_string()) refuse(key, "it must be a list of strings");
+    texts.push_back(item->get<std::string>());
+  }
+  return texts;
+}
+
+std::vector<int> Config::integers(std::string_view key) const {
+  std::vector<int> integers;
+  for (const Json* item : list(key)) {
+    if (!is_integer_in(*item, INT32_MIN, INT32_MAX)) refuse(key, "it must be a list of whole numbers");
+    integers.push_back(item->get<int>());
+  }
+  return integers;
+}
+
+Config Config::enter(std::string_view key, const Json& value) const {
+  if (!value.is_object()) refuse(key, "it must be an object");
+  Config child = *this;
+  child.object_ = {object_, &value};
+  child.prefix_.append(key).append(".");
+  return child;
+}
+
+Config Config::child(std::string_view key) const { return enter(key, get(key)); }
+
+std::vector<std::pair<std::string, Config>> Config::children() const {
+  std::vector<std::pair<std::string, Config>> children;
+  for (const auto& [key, value] : object_->get_ref<const Json::object_t&>()) {
+    children.emplace_back(key, enter(key, value));
+  }
+  return children;
+}
+
+std::string Config::choice(std::string_view key, const std::vector<std::string>& supported) const {
+  std::string chosen = text(key, supported.front());
+  if (std::ranges::find(supported, chosen) == supported.end()) {
+    refuse(key, "Sluice supports only " + join(supported, ", "));
+  }
+  return chosen;
+}
+
+void Config::forbid(std::string_view key) const {
+  if (!is_empty(key) && get(key) != Json(false)) refuse(key, "Sluice does not support models that use this option");
+}
+
+Config text_config(const Config& config) { return config.has("text_config") ? config.child("text_config") : config; }
+
+}  // namespace sluice

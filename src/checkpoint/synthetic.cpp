@@ -1,0 +1,60 @@
+#include <cmath>
+#include <numeric>
+
+#include "base/error.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/quantization.h"
+
+namespace sluice {
+namespace {
+
+// So large that the token dominates the residual stream, which keeps the routing of experts uniform in every layer.
+constexpr float kEmbeddingRms = 16;
+
+WeightFormat unquantised_format(const Config& config) {
+  for (const Config& holder : {text_config(config), config}) {
+    for (const char* key : {"dtype", "torch_dtype"}) {
+      if (!holder.has(key)) continue;
+      const std::string name = holder.choice(key, {"bfloat16", "float16", "float32"});
+      return name == "float32" ? WeightFormat::f32 : name == "float16" ? WeightFormat::f16 : WeightFormat::bf16;
+    }
+  }
+  return WeightFormat::bf16;
+}
+
+class SyntheticCheckpoint final : public Checkpoint {
+ public:
+  SyntheticCheckpoint(const std::filesystem::path& folder, const Config& config)
+      : quantization_(read_quantization(folder, config)), unquantised_(unquantised_format(config)) {}
+
+  Matrix matrix(const std::string& module, const MatrixSpec& spec) override {
+    const WeightFormat format =
+        spec.use == MatrixUse::projection ? quantization_.format_of(module).value_or(unquantised_) : unquantised_;
+    if (format == WeightFormat::nvfp4 && spec.cols % kNvfp4Group != 0) {
+      fail("config.json makes {} NVFP4, but its {} columns are not a multiple of {}", module, spec.cols, kNvfp4Group);
+    }
+    const float rms = spec.use == MatrixUse::embedding ? kEmbeddingRms : 1 / std::sqrt(static_cast<float>(spec.cols));
+    return synthetic_matrix(module, format, spec.rows, spec.cols, rms);
+  }
+
+  std::vector<float> vector(const std::string& tensor, const VectorSpec& spec) override {
+    const uint64_t seed = std::accumulate(tensor.begin(), tensor.end(), uint64_t{0}, random_bits);
+    std::vector<float> values(std::accumulate(spec.shape.begin(), spec.shape.end(), int64_t{1}, std::multiplies()));
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i] = std::lerp(spec.low, spec.high, static_cast<float>(random_bits(seed, i) >> 40) * 0x1p-24F);
+    }
+    return values;
+  }
+
+ private:
+  Quantization quantization_;
+  WeightFormat unquantised_;
+};
+
+}  // namespace
+
+std::unique_ptr<Checkpoint> synthetic_checkpoint(const std::filesystem::path& folder, const Config& config) {
+  return std::make_unique<SyntheticCheckpoint>(folder, config);
+}
+
+}  // namespace sluice

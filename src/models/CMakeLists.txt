@@ -1,0 +1,14 @@
+# A linker drops objects of a static library that nothing names, so families cannot register themselves.
+file(GLOB families RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.cpp)
+list(REMOVE_ITEM families model.cpp)
+list(TRANSFORM families REPLACE "\\.cpp$" "()")
+list(JOIN families ", " calls)
+file(CONFIGURE OUTPUT families.cpp CONTENT [[
+#include "models/family.h"
+
+namespace sluice::models {
+Family @calls@;
+std::vector<Family> families() { return {@calls@}; }
+}  // namespace sluice::models
+]])
+target_sources(${LAYER} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/families.cpp)

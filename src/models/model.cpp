@@ -1,0 +1,51 @@
+#include "models/model.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "models/family.h"
+
+namespace sluice {
+namespace {
+
+models::Family find_family(const Config& config) {
+  const std::vector<std::string> named = config.texts("architectures");
+  std::vector<std::string> supported;
+  for (const models::Family& family : models::families()) {
+    if (!named.empty() && std::ranges::count(family.architectures, named.front()) > 0) return family;
+    supported.insert(supported.end(), family.architectures.begin(), family.architectures.end());
+  }
+  config.refuse("architectures", "Sluice supports only " + join(supported, ", "));
+}
+
+std::vector<Token> eos_tokens(const std::filesystem::path& folder, const Config& config, int vocab_size) {
+  std::vector<Config> holders{config, text_config(config)};
+  if (const auto file = folder / "generation_config.json"; exists(file)) holders.emplace_back(file);
+  std::vector<Token> tokens;
+  for (const Config& holder : holders) {
+    for (const Token token : holder.integers("eos_token_id")) {
+      if (token >= 0 && token < vocab_size && std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+    }
+  }
+  return tokens;
+}
+
+}  // namespace
+
+Model load_model(const std::filesystem::path& folder, LoadFormat format) {
+  if (!exists(folder / "config.json")) {
+    fail("{} has no config.json; name the folder of a model in the Hugging Face format", folder.string());
+  }
+  const Config config(folder / "config.json");
+  const models::Family family = find_family(config);
+  const auto checkpoint =
+      format == LoadFormat::dummy ? synthetic_checkpoint(folder, config) : stored_checkpoint(folder, config);
+  Model model{.architecture = config.texts("architectures").front(),
+              .program = family.record(Weights(*checkpoint), config),
+              .max_positions = text_config(config).size("max_position_embeddings")};
+  checkpoint->finish();
+  model.eos_tokens = eos_tokens(folder, config, model.program.vocab_size());
+  return model;
+}
+
+}  // namespace sluice

@@ -1,0 +1,54 @@
+#include "nn/attention.h"
+
+#include <cmath>
+
+#include "nn/rope.h"
+
+namespace sluice::nn {
+
+Attention::Options Attention::Options::from(const Config& config, const Variant& variant) {
+  for (const char* key : {"attention_bias", "use_sliding_window", "dual_chunk_attention_config"}) config.forbid(key);
+  if (config.flag("use_sliding_window", true)) config.forbid("sliding_window");
+  const int heads = config.count("num_attention_heads");
+  const int kv_heads = config.count("num_key_value_heads", heads);
+  if (heads % kv_heads != 0) config.refuse("num_key_value_heads", "it must divide num_attention_heads");
+  const int head_dim = config.count("head_dim", config.size("hidden_size") / heads);
+  return {.shape = {.heads = heads, .kv_heads = kv_heads, .head_dim = head_dim, .gated = variant.gated},
+          .frequencies = rope_frequencies(config, head_dim, variant.rotary_share),
+          .qk_norm = variant.qk_norm};
+}
+
+Branch Attention::operator()(const Normed& x) const {
+  Program& program = *x.program;
+  const op::Attention::Shape& shape = options.shape;
+  const int width = shape.heads * shape.head_dim;
+  const int kv_width = shape.kv_heads * shape.head_dim;
+
+  const std::vector<Weights::Shard> shards{
+      {"q_proj", shape.gated ? 2 * width : width}, {"k_proj", kv_width}, {"v_proj", kv_width}};
+  const auto qkv = merged_output(program, weights.shards("qkv_proj", shards, x.width()), Role::attention_activation);
+  program.ops.push_back({label_of(weights / "qkv_proj"), op::Linear{.input = x.operand(), .outputs = {qkv}}});
+
+  const auto head_norm = [&](std::string_view name) -> std::optional<op::RmsNorm> {
+    if (!options.qk_norm) return std::nullopt;
+    return RmsNorm{weights / name, *options.qk_norm}.over(shape.head_dim);
+  };
+  const Weights::CacheScales cache_scales = weights.cache_scales();
+  const Value mixed = program.add_value(width, Role::linear_input);
+  program.ops.push_back(
+      {label_of(weights), op::Attention{.qkv = qkv.value,
+                                        .shape = shape,
+                                        .q_norm = head_norm("q_norm"),
+                                        .k_norm = head_norm("k_norm"),
+                                        .frequencies = options.frequencies,
+                                        .score_scale = 1 / std::sqrt(static_cast<float>(shape.head_dim)),
+                                        .key_cache_scale = cache_scales.key,
+                                        .value_cache_scale = cache_scales.value,
+                                        .output = mixed}});
+  (weights / "rotary_emb.inv_freq").skip();  // older checkpoints store what the config determines
+
+  const Weights out = weights / "o_proj";
+  return project_back(out, mixed, out.matrix({x.width(), width}));
+}
+
+}  // namespace sluice::nn

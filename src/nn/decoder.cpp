@@ -1,0 +1,31 @@
+#include "nn/decoder.h"
+
+#include <cstring>
+
+namespace sluice::nn {
+namespace {
+
+bool is_copy(const Matrix& matrix, const Matrix& table) {
+  return matrix.format == table.format && matrix.scales == nullptr && matrix.scale == table.scale &&
+         std::memcmp(matrix.codes, table.codes, table.code_bytes()) == 0;
+}
+
+Matrix head_matrix(const LmHead& head, const Matrix& table) {
+  if (head.tied && !head.weights.has_matrix()) return table;
+  Matrix own = head.weights.matrix({table.rows, table.cols});
+  return head.tied && is_copy(own, table) ? table : own;
+}
+
+}  // namespace
+
+Program decoder(const Embedding& embedding, const std::vector<Layer>& layers, const RmsNorm& norm, const LmHead& head) {
+  Program program;
+  const Matrix table = embedding.weights.matrix({embedding.vocab_size, embedding.width, MatrixUse::embedding});
+  Tensor x{&program, program.add_value(embedding.width, Role::residual)};
+  program.ops.push_back({label_of(embedding.weights), op::Embed{table, x.value}});
+  for (const Layer& layer : layers) x = layer(x);
+  program.ops.push_back({label_of(head.weights), op::Head{norm(x).operand(), head_matrix(head, table)}});
+  return program;
+}
+
+}  // namespace sluice::nn
