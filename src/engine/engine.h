@@ -1,35 +1,14 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
-#include <optional>
 
+#include "engine/options.h"
 #include "engine/request.h"
+#include "engine/stats.h"
 #include "models/model.h"
 #include "runtime/backend.h"
 
 namespace sluice {
-
-// Named after vLLM's flags. What is left unset is sized from the device.
-struct EngineOptions {
-  std::optional<int> max_model_len;
-  std::optional<int> max_num_seqs;
-  std::optional<int> max_num_batched_tokens;
-  std::optional<int64_t> kv_cache_memory_bytes;
-  double gpu_memory_utilization = 0.9;
-  PrecisionOverrides precision;
-};
-
-struct EngineStats {
-  int running = 0;
-  int waiting = 0;
-  int used_pages = 0;
-  int64_t prompt_tokens = 0;
-  int64_t generated_tokens = 0;
-  int64_t preemptions = 0;
-};
-
-using RequestId = uint64_t;
 
 // Serves one model on a thread of its own. Every method may be called from any thread.
 class Engine {
@@ -37,7 +16,7 @@ class Engine {
   Engine(Model model, const Backend& backend, const EngineOptions& options);
   ~Engine();  // cancels what is unfinished
 
-  // Throws BadRequest if the request is invalid or can never fit.
+  // Throws BadRequest if the request is invalid or can never fit, and Error once the engine has failed.
   RequestId submit(Request request, Listener listener);
 
   // Does nothing if the request has finished.
@@ -46,6 +25,8 @@ class Engine {
   const Model& model() const;
   const Capacity& capacity() const;
   EngineStats stats() const;
+
+  // False for good once the executor has failed, which ends every request with FinishReason::error.
   bool healthy() const;
 
  private:

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
@@ -8,6 +9,8 @@
 #include "runtime/step.h"
 
 namespace sluice {
+
+using RequestId = uint64_t;
 
 // One sequence to generate, in tokens alone.
 struct Request {
@@ -22,6 +25,10 @@ struct Request {
   int priority = 0;  // lower goes first
 };
 
+// Checks a request against a model, and throws BadRequest naming the field at fault. In the result `max_tokens` fits
+// the context, `stop_tokens` is sorted, and `biases` holds the bans that `min_tokens` stands for.
+Request normalise(Request request, int vocab_size, int context);
+
 enum class FinishReason { stop, length, cancelled, error };
 
 // What a request has gained since its last Update.
@@ -32,7 +39,7 @@ struct Update {
   std::string error;
 };
 
-// Runs on the engine's thread, so it must only hand the update on.
+// Runs on the engine's thread, so it must only hand the update on, and must not throw.
 using Listener = std::function<void(Update)>;
 
 }  // namespace sluice

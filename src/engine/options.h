@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "tensor/precision.h"
+
+namespace sluice {
+
+// Named after vLLM's flags. What is left unset is sized from the device.
+struct EngineOptions {
+  std::optional<int> max_model_len;
+  std::optional<int> max_num_seqs;
+  std::optional<int> max_num_batched_tokens;
+  std::optional<int64_t> kv_cache_memory_bytes;
+  double gpu_memory_utilization = 0.9;
+  PrecisionOverrides precision;
+};
+
+}  // namespace sluice

@@ -1,0 +1,159 @@
+#include "engine/sizing.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/env.h"
+#include "base/error.h"
+#include "base/log.h"
+
+namespace sluice {
+namespace {
+
+constexpr Capacity kGpuDefaults{.slots = 256, .rows = 8192, .readouts = 256};
+constexpr Capacity kCpuDefaults{.slots = 32, .rows = 512, .readouts = 64};
+
+// A CPU shares its memory with everything else on the machine. One whole context may still exceed this.
+constexpr int64_t kCpuCacheBytes = int64_t{4} << 30;
+
+// At the device's peak. Real kernels and the decode rows bring it to at most 150 ms.
+constexpr double kStallSeconds = 0.1;
+
+constexpr int64_t kUnlimited = std::numeric_limits<int>::max();
+
+// A model without attention has pages of no size, and one without recurrence has such slots.
+int64_t how_many(int64_t bytes, int64_t each) { return each == 0 ? kUnlimited : std::min(bytes / each, kUnlimited); }
+
+// As in vLLM, a cache of a given size overrides the utilisation.
+int64_t usable_bytes(const Hardware& hardware, const EngineOptions& options) {
+  const int64_t available = hardware.free_bytes - hardware.free_bytes / 100;  // allocators round up
+  if (options.kv_cache_memory_bytes) return available;
+  const double share = options.gpu_memory_utilization * static_cast<double>(hardware.total_bytes);
+  return std::min(available, static_cast<int64_t>(share));
+}
+
+void check_model_fits(const MemoryNeeds& needs, const Hardware& hardware, int64_t usable) {
+  const int64_t least = needs.weights + needs.workspace + needs.per_slot + needs.per_page;
+  if (least <= usable) return;
+  const char* remedy = "use a smaller or quantised checkpoint";
+  if (least < hardware.free_bytes) {
+    remedy = "raise --gpu-memory-utilization";
+  } else if (least < hardware.total_bytes) {
+    remedy = "stop other programs that use its memory, or use a smaller or quantised checkpoint";
+  } else if (needs.weights < usable) {
+    remedy = "lower --max-num-batched-tokens or --max-num-seqs, or use a smaller or quantised checkpoint";
+  }
+  fail("the model needs {} ({} of it weights), but only {} of {}'s {} can be used: {}", human_bytes(least),
+       human_bytes(needs.weights), human_bytes(usable), hardware.name, human_bytes(hardware.total_bytes), remedy);
+}
+
+double flops_per_row(const Program& program, const Backend& backend, const Precision& precision, int rows,
+                     int context) {
+  const Plan plan = backend.plan(program, precision, {.prefill_rows = rows, .readouts = 1, .context = context});
+  double flops = 0;
+  for (const Launch& launch : plan.launches) flops += launch.flops;
+  return flops / plan.shape.rows();
+}
+
+}  // namespace
+
+Capacity wanted_capacity(Device device, int max_positions, const EngineOptions& options) {
+  const Capacity& defaults = device == Device::cpu ? kCpuDefaults : kGpuDefaults;
+  Capacity wanted;
+  wanted.context = options.max_model_len.value_or(max_positions);
+  wanted.rows = options.max_num_batched_tokens.value_or(std::max(defaults.rows, options.max_num_seqs.value_or(0)));
+  wanted.slots = options.max_num_seqs.value_or(std::min(defaults.slots, wanted.rows));
+  wanted.readouts = std::min(std::max(defaults.readouts, wanted.slots), wanted.rows);
+
+  if (std::min({wanted.context, wanted.rows, wanted.slots}) < 1) {
+    fail("--max-model-len, --max-num-seqs and --max-num-batched-tokens must be at least 1");
+  }
+  if (wanted.slots > wanted.rows) {
+    fail("--max-num-batched-tokens ({}) must be at least --max-num-seqs ({})", wanted.rows, wanted.slots);
+  }
+  if (wanted.context > max_positions && env("VLLM_ALLOW_LONG_MAX_MODEL_LEN") != "1") {
+    fail(
+        "--max-model-len {} exceeds the {} positions that the model was made for: lower it, or set "
+        "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect worse replies",
+        wanted.context, max_positions);
+  }
+  return wanted;
+}
+
+Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware& hardware,
+                      const EngineOptions& options) {
+  if (!(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1)) {
+    fail("--gpu-memory-utilization must be above 0 and at most 1, not {}", options.gpu_memory_utilization);
+  }
+  const int64_t usable = usable_bytes(hardware, options);
+  check_model_fits(needs, hardware, usable);
+  const int64_t spare = usable - needs.weights - needs.workspace;
+
+  // Unless told otherwise, states and pages can each count on a third of what is spare. The last third goes to the
+  // pages of one whole context first, then to more states.
+  const int64_t all_states = wanted.slots * needs.per_slot;
+  if (options.max_num_seqs && all_states + needs.per_page > spare) {
+    fail("--max-num-seqs {} needs {} of recurrent state, but the weights leave {}: use at most {}", wanted.slots,
+         human_bytes(all_states), human_bytes(spare), how_many(spare - needs.per_page, needs.per_slot));
+  }
+  const int64_t fewest_states = options.max_num_seqs ? all_states : needs.per_slot;
+  const int64_t states_share = std::clamp(std::min(spare / 3, spare - needs.per_page), fewest_states, all_states);
+  const int64_t kv_room = options.kv_cache_memory_bytes.value_or(spare - states_share);
+  if (kv_room < needs.per_page || kv_room > spare - fewest_states) {
+    fail("--kv-cache-memory-bytes must be between {} (one page) and {} ({}, all that is left)", needs.per_page,
+         spare - fewest_states, human_bytes(spare - fewest_states));
+  }
+
+  Capacity capacity = wanted;
+  const int64_t longest = how_many(kv_room, needs.per_page) * kPageTokens;
+  if (options.max_model_len && wanted.context > longest) {
+    fail("--max-model-len {} needs {} of KV cache, but there is room for {}: use at most {}, or raise {}",
+         wanted.context, human_bytes(ceil_div(int64_t{wanted.context}, kPageTokens) * needs.per_page),
+         human_bytes(kv_room), longest,
+         options.kv_cache_memory_bytes ? "--kv-cache-memory-bytes" : "--gpu-memory-utilization");
+  }
+  capacity.context = static_cast<int>(std::min<int64_t>(wanted.context, longest));
+
+  const int64_t context_pages = ceil_div(int64_t{capacity.context}, kPageTokens);
+  const int64_t context_bytes = context_pages * needs.per_page;
+  int64_t kv_bytes = options.kv_cache_memory_bytes.value_or(std::clamp(spare / 3, context_bytes, kv_room));
+  capacity.slots = static_cast<int>(std::min<int64_t>(wanted.slots, how_many(spare - kv_bytes, needs.per_slot)));
+  if (!options.kv_cache_memory_bytes) {
+    kv_bytes = spare - capacity.slots * needs.per_slot;
+    if (hardware.device == Device::cpu) kv_bytes = std::min(kv_bytes, std::max(kCpuCacheBytes, context_bytes));
+  }
+  // Admission keeps a page in hand for each running sequence. More than that could never be used.
+  capacity.pages = static_cast<int>(std::min(how_many(kv_bytes, needs.per_page), capacity.slots * (context_pages + 1)));
+  return capacity;
+}
+
+Capacity plan_capacity(const Model& model, const Backend& backend, const Precision& precision,
+                       const EngineOptions& options) {
+  const Hardware hardware = backend.hardware();
+  const Capacity wanted = wanted_capacity(hardware.device, model.max_positions, options);
+  const MemoryNeeds needs = backend.memory(model.program, precision, wanted);
+  const Capacity capacity = fit_capacity(wanted, needs, hardware, options);
+  log::info("Memory on {}: weights {}, workspace {}, KV cache {} for {} tokens, state {} for {} sequences, context {}",
+            hardware.name, human_bytes(needs.weights), human_bytes(needs.workspace),
+            human_bytes(capacity.pages * needs.per_page), int64_t{capacity.pages} * kPageTokens,
+            human_bytes(capacity.slots * needs.per_slot), capacity.slots, capacity.context);
+  if (capacity.context < wanted.context) {
+    log::warning("The model's context of {} tokens does not fit in memory: serving {}, the longest that does",
+                 wanted.context, capacity.context);
+  }
+  return capacity;
+}
+
+std::optional<StallLimit> plan_stall_limit(const Program& program, const Backend& backend, const Precision& precision,
+                                           const Capacity& capacity) {
+  const double speed = backend.hardware().flops_per_second;
+  if (speed == 0) return std::nullopt;
+  const int rows = std::clamp(capacity.rows, 2, 1024);
+  const double at_start = flops_per_row(program, backend, precision, rows, 0);
+  const double at_end = flops_per_row(program, backend, precision, rows, capacity.context);
+  const auto count = [](double value) { return static_cast<int>(std::clamp<double>(value, 1, kUnlimited)); };
+  return StallLimit{.rows = count(kStallSeconds * speed / std::max(at_start, 1.0)),
+                    .attention_span = count(capacity.context * at_start / std::max(at_end - at_start, 1.0))};
+}
+
+}  // namespace sluice

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "engine/options.h"
+#include "engine/scheduler.h"
+#include "models/model.h"
+#include "runtime/backend.h"
+
+// Decides what an executor is built for, before anything is allocated.
+namespace sluice {
+
+// What the options and the device's defaults ask for, whatever the memory. `pages` is left 0.
+Capacity wanted_capacity(Device device, int max_positions, const EngineOptions& options);
+
+// Shrinks what the options leave open until it fits, and gives the remaining memory to the KV cache. Throws Error with
+// the remedy if the model, or something that the options fix, cannot fit.
+Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware& hardware,
+                      const EngineOptions& options);
+
+// Both of the above, with the memory plan logged in a line.
+Capacity plan_capacity(const Model& model, const Backend& backend, const Precision& precision,
+                       const EngineOptions& options);
+
+// How much prefill the device computes in the time that a stream may be kept waiting. Empty if its speed is unknown.
+std::optional<StallLimit> plan_stall_limit(const Program& program, const Backend& backend, const Precision& precision,
+                                           const Capacity& capacity);
+
+}  // namespace sluice
