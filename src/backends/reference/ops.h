@@ -1,0 +1,55 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <vector>
+
+#include "runtime/ops.h"
+#include "runtime/sampling.h"
+
+// Each op for one token, as runtime/ops.h defines it.
+namespace sluice::reference {
+
+using Row = std::vector<float>;
+
+// Multiplies by matrices, each of which it dequantises on first use.
+class Weights {
+ public:
+  Row multiply(const Matrix& matrix, const Row& x);
+
+ private:
+  std::map<const Matrix*, std::vector<float>> dense_;
+};
+
+Row normalise(std::span<const float> x, const std::optional<op::RmsNorm>& norm);
+Row add(Row x, const Row& y);
+
+Row embed(const op::Embed& op, Token token);
+Row project(Weights& weights, const op::Linear::Output& output, const Row& x);
+Row swiglu(Weights& weights, const Matrix& gate, const Matrix& up, const Row& x);
+Row mix_experts(Weights& weights, const op::Moe& op, const Row& x);  // without the residual
+
+// One position of the KV cache, with a row for each KV head.
+struct KeysAndValues {
+  std::vector<Row> keys, values;
+};
+
+KeysAndValues cache_entry(const op::Attention& op, const Row& qkv, int position);
+
+// `context` ends with the token's own entry.
+Row attend(const op::Attention& op, const Row& qkv, std::span<const KeysAndValues* const> context);
+
+// Empty at the start of a sequence.
+struct DeltaState {
+  std::vector<Row> window;  // the latest inputs of the convolution, oldest first
+  std::vector<Row> memory;  // S: a row of key_dim for each value head and value dimension
+};
+
+Row gated_delta(const op::GatedDelta& op, DeltaState& state, const Row& qkv, const Row& z, const Row& gates);
+
+// `logits` have had their biases and penalties.
+Token sample(const Row& logits, const SamplingParams& params, int position);
+
+ScoredToken score(const Row& logits, Token token, int top_logprobs);
+
+}  // namespace sluice::reference

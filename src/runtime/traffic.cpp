@@ -1,0 +1,197 @@
+#include "runtime/traffic.h"
+
+#include <cmath>
+#include <utility>
+
+#include "base/overloaded.h"
+
+namespace sluice {
+namespace {
+
+using Values = std::vector<Value>;
+using Expert = op::Moe::Expert;
+
+constexpr std::array kExpertParts{&Expert::gate, &Expert::up, &Expert::down};
+
+int64_t kv_elements(const op::Attention& attention) {
+  return int64_t{2} * attention.shape.kv_heads * attention.shape.head_dim;
+}
+
+int64_t conv_elements(const op::GatedDelta& delta) {
+  return int64_t{delta.shape.channels()} * (delta.shape.conv_width - 1);
+}
+
+int64_t ssm_elements(const op::GatedDelta& delta) {
+  return int64_t{delta.shape.value_heads} * delta.shape.value_dim * delta.shape.key_dim;
+}
+
+Values with_residual(const op::Operand& input, const std::optional<Value>& residual) {
+  return residual && *residual != input.value ? Values{input.value, *residual} : Values{input.value};
+}
+
+}  // namespace
+
+Values inputs_of(const Op& op) {
+  return std::visit(Overloaded{[](const op::Embed&) { return Values{}; },
+                               [](const op::Linear& linear) { return with_residual(linear.input, linear.residual); },
+                               [](const op::Moe& moe) { return with_residual(moe.input, moe.residual); },
+                               [](const op::Attention& attention) { return Values{attention.qkv}; },
+                               [](const op::GatedDelta& delta) {
+                                 return Values{delta.qkv, delta.z, delta.gates};
+                               },
+                               [](const auto& other) { return Values{other.input.value}; }},
+                    op.kind);
+}
+
+Values outputs_of(const Op& op) {
+  Values values;
+  std::visit(Overloaded{[&](const op::Linear& linear) {
+                          for (const op::Linear::Output& output : linear.outputs) values.push_back(output.value);
+                        },
+                        [](const op::Head&) {}, [&](const auto& other) { values.push_back(other.output); }},
+             op.kind);
+  return values;
+}
+
+std::vector<const Matrix*> matrices_of(const Op& op) {
+  std::vector<const Matrix*> all;
+  const auto add_expert = [&](const Expert& expert) {
+    for (const auto part : kExpertParts) all.push_back(&(expert.*part));
+  };
+  std::visit(Overloaded{[&](const op::Embed& embed) { all.push_back(&embed.table); },
+                        [&](const op::Linear& linear) {
+                          for (const op::Linear::Output& output : linear.outputs) {
+                            for (const Matrix& shard : output.shards) all.push_back(&shard);
+                          }
+                        },
+                        [&](const op::SwiGlu& glu) {
+                          all = {&glu.gate, &glu.up};
+                        },
+                        [&](const op::Moe& moe) {
+                          all.push_back(&moe.router);
+                          for (const Expert& expert : moe.experts) add_expert(expert);
+                          if (moe.shared) add_expert(*moe.shared);
+                          if (moe.shared_gate) all.push_back(&*moe.shared_gate);
+                        },
+                        [&](const op::Head& head) { all.push_back(&head.weight); }, [](const auto&) {}},
+             op.kind);
+  return all;
+}
+
+StepShape shape_of(const Step& step) {
+  StepShape shape{.readouts = static_cast<int>(step.readouts.size())};
+  int64_t positions = 0;
+  for (const Step::Sequence& sequence : step.sequences) {
+    (sequence.rows == 1 ? shape.decode_rows : shape.prefill_rows) += sequence.rows;
+    positions += sequence.position;
+  }
+  if (!step.sequences.empty()) shape.context = static_cast<int>(positions / std::ssize(step.sequences));
+  return shape;
+}
+
+double expected_experts(const op::Moe& moe, int rows) {
+  const auto experts = static_cast<double>(moe.experts.size());
+  return experts * (1 - std::pow(1 - moe.top_k / experts, rows));
+}
+
+MemoryNeeds stored_bytes(const Program& program, const Precision& precision) {
+  const Matrix& table = std::get<op::Embed>(program.ops.front().kind).table;
+  MemoryNeeds needs;
+  for (const Op& op : program.ops) {
+    const auto* head = std::get_if<op::Head>(&op.kind);
+    if (head != nullptr && head->weight.name == table.name) continue;
+    for (const Matrix* matrix : matrices_of(op)) needs.weights += matrix->bytes();
+    if (const auto* attention = std::get_if<op::Attention>(&op.kind)) {
+      needs.per_page += kPageTokens * kv_elements(*attention) * size_of(precision[Role::kv_cache]);
+    } else if (const auto* delta = std::get_if<op::GatedDelta>(&op.kind)) {
+      needs.per_slot += conv_elements(*delta) * size_of(precision[Role::conv_state]) +
+                        ssm_elements(*delta) * size_of(precision[Role::ssm_state]);
+    }
+  }
+  return needs;
+}
+
+Tally& Tally::moves(Role role, int64_t elements, bool written) {
+  launch_.traffic.push_back({role, precision_[role], elements * size_of(precision_[role]), written});
+  return *this;
+}
+
+Tally& Tally::looks_up(const Matrix& table) {
+  launch_.weights.push_back(table.name);
+  launch_.weight_bytes += table.bytes() / table.rows * shape_.rows();
+  return *this;
+}
+
+Tally& Tally::multiplies(const Matrix& matrix, int rows) {
+  launch_.weights.push_back(matrix.name);
+  launch_.weight_bytes += matrix.bytes();
+  launch_.flops += 2.0 * rows * matrix.rows * matrix.cols;
+  return *this;
+}
+
+Tally& Tally::multiplies(const op::Moe& moe, Matrix Expert::*part) {
+  const Matrix& matrix = moe.experts.front().*part;
+  multiplies(matrix, shape_.rows() * moe.top_k);
+  launch_.weight_bytes +=
+      std::llround((expected_experts(moe, shape_.rows()) - 1) * static_cast<double>(matrix.bytes()));
+  return *this;
+}
+
+Tally& Tally::extends_cache(const op::Attention& attention) {
+  return writes(Role::kv_cache, shape_.rows() * kv_elements(attention));
+}
+
+Tally& Tally::attends(const op::Attention& attention) {
+  const double pairs = shape_.decode_rows * (shape_.context + 1.0) +
+                       shape_.prefill_rows * (shape_.context + (shape_.prefill_rows + 1.0) / 2);
+  launch_.flops += 4 * pairs * attention.shape.heads * attention.shape.head_dim;
+  return reads(Role::kv_cache, (sequences() * shape_.context + shape_.rows()) * kv_elements(attention));
+}
+
+Tally& Tally::convolves(const op::GatedDelta& delta) {
+  launch_.flops += 2.0 * shape_.rows() * delta.shape.channels() * delta.shape.conv_width;
+  const int64_t elements = sequences() * conv_elements(delta);
+  return reads(Role::conv_state, elements).writes(Role::conv_state, elements);
+}
+
+Tally& Tally::recurs(const op::GatedDelta& delta) {
+  // S k, the update and S q each take one multiply-add for every element of the state.
+  launch_.flops += 6.0 * shape_.rows() * static_cast<double>(ssm_elements(delta));
+  const int64_t elements = sequences() * ssm_elements(delta);
+  return reads(Role::ssm_state, elements).writes(Role::ssm_state, elements);
+}
+
+Tally& Tally::runs(const Op& op) {
+  if (const auto* head = std::get_if<op::Head>(&op.kind)) {
+    return reads(program_.info(head->input.value).role, int64_t{shape_.readouts} * head->weight.cols)
+        .multiplies(head->weight, shape_.readouts)
+        .writes(Role::logits, int64_t{shape_.readouts} * head->weight.rows);
+  }
+  for (const Value value : inputs_of(op)) reads(value);
+  std::visit(Overloaded{[&](const op::Embed& embed) { looks_up(embed.table); },
+                        [&](const op::Attention& attention) { extends_cache(attention).attends(attention); },
+                        [&](const op::GatedDelta& delta) { convolves(delta).recurs(delta); },
+                        [&](const op::Moe& moe) {
+                          multiplies(moe.router);
+                          if (moe.shared_gate) multiplies(*moe.shared_gate);
+                          for (const auto part : kExpertParts) {
+                            multiplies(moe, part);
+                            if (moe.shared) multiplies((*moe.shared).*part);
+                          }
+                        },
+                        [&](const auto&) {
+                          for (const Matrix* matrix : matrices_of(op)) multiplies(*matrix);
+                        }},
+             op.kind);
+  for (const Value value : outputs_of(op)) writes(value);
+  return *this;
+}
+
+Launch Tally::launch(std::string kernel, std::string label) const {
+  Launch result = launch_;
+  result.kernel = std::move(kernel);
+  result.label = std::move(label);
+  return result;
+}
+
+}  // namespace sluice
