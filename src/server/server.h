@@ -15,6 +15,7 @@ struct ServerOptions {
   int port = 8000;                              // 0 takes a free one, which the log names
   std::string model;                            // as the user gave it
   std::vector<std::string> served_model_names;  // replies carry the first; empty: `model`
+  std::vector<std::string> api_keys;            // if any, every route but /health needs one (Bearer or x-api-key)
 };
 
 class Server {
