@@ -1,0 +1,274 @@
+#include "base/format.h"
+#include "ops/scenario.h"
+
+namespace sluice::test {
+namespace {
+
+// A schedule of steps, for attention and the delta net alike.
+using Schedule = void (*)(Script&);
+
+void prefill_then_decode(Script& script) {
+  script.step({{0, 70}});
+  script.decode(3);
+}
+
+void decode_from_nothing(Script& script) {
+  script.step({{2}, {0}, {1}});
+  script.decode(67);
+}
+
+void chunks(Script& script) {
+  for (const int rows : {2, 3, 63, 64, 65, 1, 200, 2}) script.step({{1, rows}});
+}
+
+void whole_pages(Script& script) {
+  script.step({{0, 63}, {1, 64}, {2, 65}, {3, 127}, {4, 128}});
+  script.decode(2);
+}
+
+void mixed_steps(Script& script) {
+  script.step({{3, 40}, {1, 2}});
+  script.step({{3}, {1}, {0, 67}, {5, 3}});
+  script.step({{0}, {3}, {2}, {5, 66}, {1, 17}});
+  script.decode(2);
+}
+
+// Long enough to fill and fold any log of recent updates, which the next chunk must then start from.
+void decode_between_chunks(Script& script) {
+  script.step({{0, 9}, {1, 2}});
+  script.decode(3);
+  script.step({{0}, {1, 5}, {2, 4}});
+  script.decode(37);
+  script.step({{0, 70}, {1}, {2, 2}});
+  script.decode(18);
+}
+
+void reused_slots(Script& script) {
+  script.step({{0, 80}, {1, 20}});
+  script.decode(5);
+  script.admit({.slot = 0});
+  script.step({{1}, {0}});
+  script.decode(3);
+  script.admit({.slot = 1});
+  script.step({{0}, {1, 2}});
+  script.decode(2);
+}
+
+void many_sequences(Script& script) {
+  std::vector<Script::Chunk> prompts(67);
+  for (int slot = 0; slot < std::ssize(prompts); ++slot) prompts[slot] = {slot, 1 + slot * 5 % 7};
+  script.step(prompts);
+  script.decode(2);
+}
+
+void long_context(Script& script) {
+  script.step({{1, 1100}});
+  script.step({{0, 5}, {1, 1000}});
+  script.decode(2);
+  script.step({{1}});
+  script.step({{0}, {1, 3}});
+}
+
+void uneven_contexts(Script& script) {
+  script.step({{0, 700}, {1, 3}, {2, 257}, {3, 64}});
+  script.step({{4, 4100}});
+  script.decode(3);
+}
+
+struct NamedSchedule {
+  const char* name;
+  Schedule write;
+};
+
+constexpr std::array<NamedSchedule, 7> kSchedules{{{"decode_from_nothing", decode_from_nothing},
+                                                   {"chunks", chunks},
+                                                   {"whole_pages", whole_pages},
+                                                   {"mixed_steps", mixed_steps},
+                                                   {"decode_between_chunks", decode_between_chunks},
+                                                   {"reused_slots", reused_slots},
+                                                   {"many_sequences", many_sequences}}};
+
+Scenario scheduled(const Builder& b, Schedule schedule, const Tolerance& tolerance) {
+  Scenario scenario{b.program, Script(b.program), tolerance};
+  schedule(scenario.script);
+  return scenario;
+}
+
+constexpr Tolerance kAttentionTolerance{.roundings = 20, .coarsest = Role::kv_cache};
+constexpr Tolerance kDeltaTolerance{.roundings = 24};
+
+using Shape = op::Attention::Shape;
+using AttentionEdit = void (*)(Builder&, op::Attention&);
+
+void add_norms(Builder& b, op::Attention& attention) {
+  attention.q_norm = b.norm(attention.shape.head_dim);
+  attention.k_norm = b.norm(attention.shape.head_dim);
+}
+
+Scenario attention(const Shape& shape, Schedule schedule, AttentionEdit edit = nullptr) {
+  Builder b;
+  const Value x = b.embed(b.two_hot_table());
+  op::Attention op =
+      b.attention(b.linear({x}, b.exact_projection(qkv_width(shape)), Role::attention_activation), shape);
+  if (edit != nullptr) edit(b, op);
+  b.add(op);
+  return scheduled(b, schedule, kAttentionTolerance);
+}
+
+// Scores of several hundred overflow a softmax that does not subtract its maximum.
+void sharpen(Builder& /*b*/, op::Attention& attention) {
+  attention.frequencies.assign(attention.frequencies.size(), 0);
+  attention.score_scale = 16;
+}
+
+// Keys and values that E4M3 holds exactly, so an FP8 cache has no excuse.
+Scenario exact_fp8_cache(const Shape& shape) {
+  Builder b;
+  const Value x = b.embed(b.one_hot_table(64, 64));
+  const Matrix weights =
+      b.bf16_matrix(qkv_width(shape), 64, [&](int, int) { return static_cast<float>(b.random.below(15) - 7) / 4; });
+  op::Attention op = b.attention(b.linear({x}, weights, Role::attention_activation), shape);
+  op.frequencies.assign(op.frequencies.size(), 0);
+  op.key_cache_scale = 0.25F;
+  op.value_cache_scale = 0.0625F;
+  b.add(op);
+  Scenario scenario = scheduled(b, mixed_steps, {.roundings = kAttentionTolerance.roundings});
+  scenario.gpu_precision = {{Role::kv_cache, DType::fp8}};
+  return scenario;
+}
+
+Scenario fp8_cache(const Shape& shape) {
+  Scenario scenario = attention(shape, chunks, [](Builder& b, op::Attention& op) {
+    add_norms(b, op);
+    op.score_scale /= 2;
+    op.key_cache_scale = 0.03F;
+    op.value_cache_scale = 0.7F;
+  });
+  scenario.tolerance.roundings = 6;
+  scenario.gpu_precision = {{Role::kv_cache, DType::fp8}};
+  return scenario;
+}
+
+using DeltaEdit = void (*)(op::GatedDelta&);
+
+Scenario delta(int key_heads, int value_heads, Schedule schedule, DeltaEdit edit = nullptr) {
+  const op::GatedDelta::Shape shape = delta_shape(key_heads, value_heads);
+  Builder b;
+  const Value x = b.embed(b.two_hot_table());
+  op::GatedDelta op = b.gated_delta(
+      b.linears({x}, {{{b.exact_projection(shape.channels())}, Role::gdn_input},
+                      {{b.exact_projection(value_heads * shape.value_dim)}, Role::gdn_output},
+                      {{b.exact_projection(value_heads), b.exact_projection(value_heads)}, Role::gdn_gates}}),
+      shape);
+  if (edit != nullptr) edit(op);
+  b.add(op);
+  return scheduled(b, schedule, kDeltaTolerance);
+}
+
+// Over a chunk the decay underflows, so a quotient of two cumulative decays would be 0 / 0.
+void decay_strongly(op::GatedDelta& op) {
+  op.decay_rate = {4, 16, 100, 1};
+  op.dt_bias = {0, 3, -4, 120};  // the last overflows a careless softplus
+}
+
+void never_decay(op::GatedDelta& op) { op.decay_rate.assign(op.decay_rate.size(), 0); }
+
+// Keys that nearly repeat make the triangular solve of a chunked form hard.
+Scenario repeated_tokens() {
+  Scenario scenario = delta(1, 2, prefill_then_decode);
+  scenario.script = Script(std::vector<Token>{5, 5, 5, 900});
+  chunks(scenario.script);
+  return scenario;
+}
+
+Scenario wide_delta_output(Schedule schedule) {
+  Scenario scenario = delta(2, 4, schedule);
+  scenario.gpu_precision = {{Role::gdn_output, DType::f32}};
+  return scenario;
+}
+
+}  // namespace
+
+Cases attention_cases() {
+  Cases cases{
+      {"long_context_d64",
+       [] {
+         return attention({2, 1, 64}, long_context);
+       }},
+      {"sharp_scores",
+       [] {
+         return attention({4, 2, 64}, mixed_steps, sharpen);
+       }},
+      {"smollm2",
+       [] {
+         return attention({9, 3, 64}, mixed_steps);
+       }},
+      {"qwen3_32b",
+       [] {
+         return attention({64, 8, 128}, mixed_steps, add_norms);
+       },
+       true},
+      {"qwen3_6_27b",
+       [] {
+         return attention({24, 4, 256, true}, mixed_steps, add_norms);
+       },
+       true},
+      {"qwen3_6_35b",
+       [] {
+         return attention({16, 2, 256, true}, mixed_steps, add_norms);
+       },
+       true},
+  };
+  for (const int dim : {64, 128, 256}) {
+    const Shape usual{.heads = 4, .kv_heads = 2, .head_dim = dim, .gated = dim == 256};
+    Shape unusual = usual;
+    unusual.gated = !usual.gated;
+    const auto add = [&](const std::string& name, const std::function<Scenario()>& make, bool gpu_only = false) {
+      cases.push_back({format("d{}_{}", dim, name), make, gpu_only});
+    };
+    for (const int group : {1, 2, 3, 4, 6, 8, 16}) {
+      const int kv_heads = group < 8 ? 2 : 1;
+      const Shape shape{group * kv_heads, kv_heads, dim, usual.gated};
+      add(format("group{}", group), [=] { return attention(shape, prefill_then_decode); });
+    }
+    for (const NamedSchedule& schedule : kSchedules) {
+      add(schedule.name, [=] { return attention(usual, schedule.write, add_norms); });
+    }
+    add(unusual.gated ? "gated" : "ungated", [=] { return attention(unusual, mixed_steps, add_norms); });
+    add(
+        "uneven_contexts",
+        [=] {
+          return attention({2, 1, dim, usual.gated}, uneven_contexts, add_norms);
+        },
+        true);
+    add(
+        "exact_fp8_cache", [=] { return exact_fp8_cache(usual); }, true);
+    add(
+        "fp8_cache", [=] { return fp8_cache(usual); }, true);
+  }
+  return cases;
+}
+
+Cases delta_cases() {
+  Cases cases{
+      {"strong_decay_chunks", [] { return delta(2, 4, chunks, decay_strongly); }},
+      {"strong_decay_decode", [] { return delta(2, 4, decode_between_chunks, decay_strongly); }},
+      {"no_decay", [] { return delta(1, 2, chunks, never_decay); }},
+      {"repeated_tokens", repeated_tokens},
+      {"long_context", [] { return delta(1, 2, long_context); }},
+      {"f32_output_mixed_steps", [] { return wide_delta_output(mixed_steps); }, true},
+      {"f32_output_decode", [] { return wide_delta_output(decode_between_chunks); }, true},
+  };
+  for (const int ratio : {1, 2, 3, 8}) {
+    cases.push_back({format("ratio{}", ratio), [=] { return delta(2, 2 * ratio, prefill_then_decode); }});
+  }
+  for (const int heads : {16, 32, 48, 128}) {
+    cases.push_back({format("heads{}", heads), [=] { return delta(16, heads, mixed_steps); }, true});
+  }
+  for (const NamedSchedule& schedule : kSchedules) {
+    cases.push_back({schedule.name, [=] { return delta(2, 4, schedule.write); }});
+  }
+  return cases;
+}
+
+}  // namespace sluice::test

@@ -1,0 +1,73 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "ops/scenario.h"
+#include "support/backends.h"
+
+// The op suite. A test is named SUITE/Ops.MatchTheReference/CASE_on_BACKEND, so --gtest_filter='Moe/*_on_cuda' picks
+// one kind of op on one back end.
+namespace sluice::test {
+
+void PrintTo(const Case& c, std::ostream* out) { *out << c.name; }
+
+namespace {
+
+constexpr BackendKind kCudaPortable{"cuda_portable", Device::cuda,
+                                    [] { return cuda::make_backend({.portable_kernels = true}); }};
+
+using Param = std::tuple<Case, BackendKind>;
+
+std::vector<Param> on_every_backend(const Cases& cases) {
+  std::vector<Param> params;
+  for (const Case& c : cases) {
+    for (const BackendKind& kind : {kCpu, kCuda, kCudaPortable}) {
+      if (!c.gpu_only || kind.device == Device::cuda) params.emplace_back(c, kind);
+    }
+  }
+  return params;
+}
+
+std::string param_name(const ::testing::TestParamInfo<Param>& info) {
+  return std::get<Case>(info.param).name + "_on_" + std::string(std::get<BackendKind>(info.param).name);
+}
+
+class Ops : public OnBackend<Param> {
+ protected:
+  struct Solved {
+    std::string name;
+    Scenario scenario;
+    Trace expected;
+  };
+
+  static void TearDownTestSuite() { last_.reset(); }
+
+  // The back ends of one case run in turn, and share the reference's work.
+  static const Solved& solve(const Case& c) {
+    if (!last_ || last_->name != c.name) {
+      last_ = Solved{c.name, c.make()};
+      last_->expected = play_on_reference(last_->scenario.program, last_->scenario.script);
+    }
+    return *last_;
+  }
+
+ private:
+  static inline std::optional<Solved> last_;
+};
+
+TEST_P(Ops, MatchTheReference) {
+  const Solved& solved = solve(std::get<Case>(GetParam()));
+  const Precision dtypes = kind().device == Device::cuda ? precision(solved.scenario.gpu_precision) : precision();
+  const std::string report = differences(backend(), dtypes, solved.scenario, solved.expected);
+  if (!report.empty()) ADD_FAILURE() << report;
+}
+
+INSTANTIATE_TEST_SUITE_P(Linear, Ops, ::testing::ValuesIn(on_every_backend(linear_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Attention, Ops, ::testing::ValuesIn(on_every_backend(attention_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Delta, Ops, ::testing::ValuesIn(on_every_backend(delta_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Moe, Ops, ::testing::ValuesIn(on_every_backend(moe_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Head, Ops, ::testing::ValuesIn(on_every_backend(head_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Stack, Ops, ::testing::ValuesIn(on_every_backend(stack_cases())), param_name);
+
+}  // namespace
+}  // namespace sluice::test

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "ops/builder.h"
+#include "ops/script.h"
+
+namespace sluice::test {
+
+// An element may be off by `roundings` times the device's rounding error, relative to its own size plus its row's root
+// mean square. Over a whole step, a third of that is allowed.
+struct Tolerance {
+  double roundings = 4;
+  Role coarsest = Role::linear_input;  // the rounding error is that of this role or of linear_input
+  bool elementwise = false;            // relative to the element's own size alone
+  bool exact_logits = false;           // so tokens and ranks must be equal, not only log probabilities close
+};
+
+struct Scenario {
+  Program program;
+  Script script;
+  Tolerance tolerance;
+  PrecisionOverrides gpu_precision;
+};
+
+struct Case {
+  std::string name;
+  std::function<Scenario()> make;
+  bool gpu_only = false;  // it is too large for a small CPU, or needs a precision that only the GPU has
+};
+
+using Cases = std::vector<Case>;
+
+Cases linear_cases();
+Cases attention_cases();
+Cases delta_cases();
+Cases moe_cases();
+Cases head_cases();
+Cases stack_cases();
+
+struct StepResult {
+  std::vector<std::vector<float>> values;  // by id; empty unless kept
+  std::vector<ScoredToken> tokens;
+};
+
+using Trace = std::vector<StepResult>;
+
+// Keeps two steps in flight if the program keeps no value.
+Trace play(Executor& executor, const Program& program, const Script& script);
+
+Trace play_on_reference(const Program& program, const Script& script);
+
+// Plays the scenario twice on one executor. Returns what differs from `expected` or between the two, or nothing.
+std::string differences(const Backend& backend, const Precision& precision, const Scenario& scenario,
+                        const Trace& expected);
+
+}  // namespace sluice::test

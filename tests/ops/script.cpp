@@ -1,0 +1,98 @@
+#include "ops/script.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+namespace sluice::test {
+namespace {
+
+constexpr int kPages = 251;  // prime, so that any stride visits every page
+constexpr int kMostSequences = 130;
+
+}  // namespace
+
+Script::Script(const Program& program) : tokens_(program.vocab_size()) { std::iota(tokens_.begin(), tokens_.end(), 0); }
+
+void Script::admit(const Step::Admission& admission) {
+  const SlotState old = std::exchange(slots_[admission.slot], {});
+  free_pages_.insert(free_pages_.end(), old.pages.begin(), old.pages.end());
+  admissions_.push_back(admission);
+}
+
+int Script::take_page() {
+  if (free_pages_.empty()) return (97 * pages_taken_++ + 11) % kPages;
+  const int page = free_pages_.back();
+  free_pages_.pop_back();
+  return page;
+}
+
+Step& Script::step(std::vector<Chunk> chunks) {
+  std::ranges::stable_partition(chunks, [](const Chunk& chunk) { return chunk.rows == 1; });
+  Step& step = steps_.emplace_back();
+  for (const Chunk& chunk : chunks) {
+    if (!slots_.contains(chunk.slot)) admit({.slot = chunk.slot});
+    SlotState& slot = slots_[chunk.slot];
+    step.sequences.push_back({chunk.slot, slot.length, chunk.rows});
+    slot.length += chunk.rows;
+    while (std::ssize(slot.pages) < ceil_div(slot.length, kPageTokens)) {
+      step.pages.push_back({chunk.slot, static_cast<int>(slot.pages.size()), take_page()});
+      slot.pages.push_back(step.pages.back().page);
+    }
+    const bool follows_sample = std::exchange(slot.sampled, false) && chunk.rows == 1;
+    for (int row = 0; row < chunk.rows; ++row) {
+      step.tokens.push_back(follows_sample ? kLastSampled : tokens_[random_.below(static_cast<int>(tokens_.size()))]);
+    }
+  }
+  step.admissions = std::exchange(admissions_, {});
+  return step;
+}
+
+void Script::decode(int count) {
+  std::vector<Chunk> chunks;
+  for (const auto& [slot, state] : slots_) chunks.push_back({slot});
+  for (int i = 0; i < count; ++i) {
+    // The order of sequences changes from step to step, so that a row cannot be mistaken for a slot.
+    std::rotate(chunks.begin(), chunks.begin() + 1, chunks.end());
+    step(chunks);
+  }
+}
+
+void Script::sweep(const std::vector<int>& row_counts) {
+  for (const int rows : row_counts) {
+    admit({.slot = 0});
+    step({{0, rows}});
+    if (rows == 1 || rows > kMostSequences) continue;
+    std::vector<Chunk> chunks;
+    for (int slot = 0; slot < rows; ++slot) {
+      admit({.slot = slot});
+      chunks.push_back({slot});
+    }
+    step(chunks);
+  }
+}
+
+void Script::sample(int top_logprobs) {
+  Step& step = steps_.back();
+  for (int i = 0; i < std::ssize(step.sequences); ++i) {
+    step.readouts.push_back({.sequence = i, .row = step.sequences[i].rows - 1, .top_logprobs = top_logprobs});
+    slots_[step.sequences[i].slot].sampled = true;
+  }
+}
+
+Capacity Script::capacity() const {
+  Capacity capacity{.slots = slots_.rbegin()->first + 1, .pages = kPages};
+  for (const Step& step : steps_) {
+    capacity.rows = std::max(capacity.rows, static_cast<int>(step.tokens.size()));
+    capacity.readouts = std::max(capacity.readouts, static_cast<int>(step.readouts.size()));
+    for (const Step::Sequence& sequence : step.sequences) {
+      capacity.context = std::max(capacity.context, sequence.position + sequence.rows);
+    }
+  }
+  // As an engine sizes it: every slot can bring a row and have it sampled.
+  capacity.rows = std::max(capacity.rows, capacity.slots);
+  capacity.readouts = std::max(capacity.readouts, capacity.slots);
+  return capacity;
+}
+
+}  // namespace sluice::test

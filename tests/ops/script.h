@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "ops/builder.h"
+#include "runtime/backend.h"
+
+namespace sluice::test {
+
+// Writes valid steps as a scheduler would, on random tokens and scattered pages.
+class Script {
+ public:
+  struct Chunk {
+    int slot = 0;
+    int rows = 1;
+  };
+
+  // Tokens are drawn from `tokens`, or from the whole vocabulary.
+  explicit Script(std::vector<Token> tokens) : tokens_(std::move(tokens)) {}
+  explicit Script(const Program& program);
+
+  // Starts a new sequence in a slot, whose old pages are the next to be given out. A slot's first use needs no call.
+  void admit(const Step::Admission& admission);
+
+  Step& step(std::vector<Chunk> chunks);
+
+  // `count` steps in which every slot that is in use brings one row.
+  void decode(int count);
+
+  // For ops without state: each count of rows as one prompt and, unless it is large, as that many sequences.
+  void sweep(const std::vector<int>& row_counts);
+
+  // Samples every sequence of the last step. One that brings a single row after a sample reads kLastSampled.
+  void sample(int top_logprobs = kNoLogprobs);
+
+  const std::vector<Step>& steps() const { return steps_; }
+  Capacity capacity() const;
+
+ private:
+  struct SlotState {
+    int length = 0;
+    std::vector<int> pages;
+    bool sampled = false;
+  };
+
+  int take_page();
+
+  std::vector<Token> tokens_;
+  Random random_{2};
+  std::map<int, SlotState> slots_;
+  std::vector<Step::Admission> admissions_;
+  std::vector<int> free_pages_;
+  int pages_taken_ = 0;
+  std::vector<Step> steps_;
+};
+
+// Both sides of every size at which a back end is likely to change kernels or tiles.
+inline std::vector<int> all_row_counts() {
+  return {1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 31, 33, 64, 65, 130, 300, 1100};
+}
+inline std::vector<int> few_row_counts() { return {1, 3, 8, 16, 33, 64, 130, 1100}; }
+
+}  // namespace sluice::test

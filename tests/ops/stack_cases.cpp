@@ -1,0 +1,73 @@
+#include "base/format.h"
+#include "ops/scenario.h"
+
+namespace sluice::test {
+namespace {
+
+constexpr int kHidden = 128;
+constexpr int kVocab = 211;
+
+Value add_attention(Builder& b, Value x, const Storage& storage, const op::Attention::Shape& shape) {
+  const Value qkv = b.linear(b.normed(x), b.matrix(storage, qkv_width(shape), kHidden), Role::attention_activation);
+  op::Attention attention = b.attention(qkv, shape);
+  attention.score_scale /= 2;
+  return b.add_linear(x, {b.add(attention)}, b.matrix(storage, kHidden, shape.heads * shape.head_dim, 2));
+}
+
+Value add_delta(Builder& b, Value x, const Storage& storage, const op::GatedDelta::Shape& shape) {
+  const int width = shape.value_heads * shape.value_dim;
+  const std::vector<Value> inputs =
+      b.linears(b.normed(x), {{{b.matrix(storage, shape.channels(), kHidden)}, Role::gdn_input},
+                              {{b.matrix(storage, width, kHidden)}, Role::gdn_output},
+                              {{b.matrix(kBf16, 2 * shape.value_heads, kHidden)}, Role::gdn_gates}});
+  return b.add_linear(x, {b.add(b.gated_delta(inputs, shape))}, b.matrix(storage, kHidden, width, 2));
+}
+
+// Every expert is chosen, so that rounding cannot change the routing.
+Value add_moe(Builder& b, Value x, const Storage& storage) {
+  op::Moe moe{.input = b.normed(x), .router = b.matrix(kBf16, 8, kHidden), .top_k = 8, .residual = x};
+  for (int i = 0; i < moe.top_k; ++i) moe.experts.push_back(b.expert(storage, kHidden, 64));
+  return b.add(moe);
+}
+
+// Two layers of each kind, whose caches must stay apart and whose values share an arena.
+Scenario stack(const Storage& storage, bool keep_values) {
+  Builder b;
+  Value x = b.embed(b.matrix(kBf16, kVocab, kHidden, 30));
+  for (int i = 0; i < 2; ++i) {
+    x = b.add_mlp(add_delta(b, x, storage, delta_shape(1, 2)), storage, 192);
+    x = add_moe(b, add_attention(b, x, storage, {4, 2, 64, true}), storage);
+  }
+  b.head(b.normed(x), b.matrix(kBf16, kVocab, kHidden));
+  for (ValueInfo& value : b.program.values) value.kept = keep_values && value.role == Role::residual;
+
+  Scenario scenario{b.program, Script(b.program), {.roundings = 32, .coarsest = Role::kv_cache}};
+  const auto step = [&](const std::vector<Script::Chunk>& chunks) {
+    Step& added = scenario.script.step(chunks);
+    for (int i = 0; i < std::ssize(added.sequences); ++i) {
+      added.readouts.push_back({.sequence = i, .row = added.sequences[i].rows - 1, .token = i, .top_logprobs = 3});
+    }
+  };
+  step({{0, 70}, {2, 5}});
+  step({{0}, {2}, {1, 66}});
+  for (int i = 0; i < 20; ++i) step({{1}, {0}, {2}});
+  // A new sequence takes over the slot and pages of one that the step before still uses.
+  scenario.script.admit({.slot = 0});
+  step({{1}, {0, 9}});
+  step({{0}});
+  step({{0}});
+  return scenario;
+}
+
+}  // namespace
+
+Cases stack_cases() {
+  Cases cases;
+  for (const Storage& storage : kCommonStorages) {
+    cases.push_back({format("{}_step_by_step", storage.name), [=] { return stack(storage, true); }});
+    cases.push_back({format("{}_in_flight", storage.name), [=] { return stack(storage, false); }});
+  }
+  return cases;
+}
+
+}  // namespace sluice::test
