@@ -1,0 +1,341 @@
+#include "cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <functional>
+#include <type_traits>
+
+#include "base/env.h"
+#include "base/error.h"
+#include "cli/values.h"
+#include "cli/vllm_flags.h"
+
+namespace sluice::cli {
+namespace {
+
+constexpr Range kFromZero{.least = 0};
+constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
+
+// Adds flags to one group of a command's help. All values arrive as text, so CLI11 is instantiated once.
+class Group {
+ public:
+  Group(CLI::App& app, std::string title) : app_(app), title_(std::move(title)) {}
+
+  CLI::Option* value(const std::string& name, const std::string& kind, const std::string& help,
+                     const std::function<void(const std::string&)>& store) {
+    const auto store_each = [store](const CLI::results_t& values) {
+      std::ranges::for_each(values, store);
+      return true;
+    };
+    return app_.add_option(name, store_each, help)->type_name(kind)->group(title_)->take_last();
+  }
+
+  template <typename Text>
+  CLI::Option* text(const std::string& name, const std::string& kind, Text& target, const std::string& help) {
+    return value(name, kind, help, [&target](const std::string& text) { target = text; });
+  }
+
+  void texts(const std::string& name, const std::string& kind, std::vector<std::string>& target,
+             const std::string& help) {
+    value(name, kind, help, [&target](const std::string& text) { target.push_back(text); })
+        ->expected(1, -1)
+        ->allow_extra_args()
+        ->take_all();
+  }
+
+  template <typename Count>
+  void count(const std::string& name, Count& target, std::string help, Range range = {}) {
+    if constexpr (std::is_integral_v<Count>) {
+      if (target != 0) help += sluice::format(" [{}]", target);
+    }
+    value(name, "N", help, [=, &target](const std::string& text) { target = parse_count(name, text, range); });
+  }
+
+  template <typename Real>
+  void real(const std::string& name, Real& target, const std::string& help) {
+    value(name, "X", help, [=, &target](const std::string& text) { target = parse_real(name, text); });
+  }
+
+  template <typename Choice>
+  void choice(const std::string& name, Choice& target, const std::vector<std::pair<std::string, Choice>>& choices,
+              const std::string& help) {
+    std::vector<std::string> names;
+    names.reserve(choices.size());
+    for (const auto& entry : choices) names.push_back(entry.first);
+    value(name, join(names, "|"), help, [=, &target](const std::string& text) {
+      const auto found = std::ranges::find(names, text);
+      if (found == names.end()) fail("{} {} is not supported; use one of {}", name, text, join(names, ", "));
+      target = choices[found - names.begin()].second;
+    });
+  }
+
+  void toggle(const std::string& name, bool& target, const std::string& help) {
+    app_.add_flag_callback(
+            name, [&target] { target = true; }, help)
+        ->group(title_);
+    app_.add_flag_callback("--no-" + name.substr(2), [&target] { target = false; })->group("");
+  }
+
+ private:
+  CLI::App& app_;
+  std::string title_;
+};
+
+void add_source(CLI::App& app, ModelFlags& flags) {
+  Group group(app, "Model");
+  group.text("MODEL", "", flags.model, "A folder, or a Hugging Face id such as Qwen/Qwen3.5-0.8B");
+  group.text("--model", "MODEL", flags.model, "The same, as a flag");
+  group.text("--revision", "NAME", flags.hub.revision, "A branch, tag or commit on the hub [main]");
+  group.text("--download-dir", "DIR", flags.hub.download_dir, "Where downloads go [the Hugging Face cache]");
+}
+
+void add_device(CLI::App& app, ModelFlags& flags) {
+  Group group(app, "Device");
+  group.choice("--device", flags.device, {{"auto", {}}, {"cpu", Device::cpu}, {"cuda", Device::cuda}},
+               "auto takes the GPU if there is one");
+  group.count("--threads", flags.threads, "CPU threads [every core]", {.most = 1024});
+  group.text("--precision", "ROLE=DTYPE,...", flags.precision, "Overrides dtypes; `sluice explain` lists the roles");
+  group.choice("--kv-cache-dtype", flags.kv_cache_dtype,
+               {{"auto", ""}, {"bfloat16", "bf16"}, {"fp8", "fp8"}, {"fp8_e4m3", "fp8"}},
+               "fp8 halves the KV cache, and is lossy");
+}
+
+void add_engine(CLI::App& app, ModelFlags& flags) {
+  add_source(app, flags);
+  Group(app, "Model")
+      .choice(
+          "--load-format", flags.load_format,
+          {{"auto", LoadFormat::safetensors}, {"safetensors", LoadFormat::safetensors}, {"dummy", LoadFormat::dummy}},
+          "dummy makes up weights from config.json alone");
+  add_device(app, flags);
+
+  EngineOptions& engine = flags.engine;
+  Group group(app, "Memory and batching");
+  group.value("--max-model-len", "N", "Tokens of prompt and reply [the model's, or the most that fit]",
+              [&engine](const std::string& text) {
+                if (text != "auto" && text != "-1") engine.max_model_len = parse_count("--max-model-len", text);
+              });
+  group.count("--max-num-seqs", engine.max_num_seqs, "Sequences at once [GPU: up to 256, CPU: up to 32]",
+              {.most = 1 << 16});
+  group.count("--max-num-batched-tokens", engine.max_num_batched_tokens, "Tokens in a step [GPU: 8192, CPU: 512]",
+              {.most = 1 << 20});
+  group.real("--gpu-memory-utilization", engine.gpu_memory_utilization, "Share of the device's memory to use [0.9]");
+  group.count("--kv-cache-memory-bytes", engine.kv_cache_memory_bytes, "Size of the KV cache, such as 8G",
+              {.most = kLargest});
+}
+
+void add_text(CLI::App& app, chat::TextOptions& text) {
+  Group group(app, "Text");
+  group.text("--tokenizer", "MODEL", text.tokenizer, "Takes the tokenizer and chat template from another model");
+  group.toggle("--skip-tokenizer-init", text.skip_tokenizer_init, "Loads no tokenizer: prompts must be token ids");
+  group.text("--chat-template", "FILE", text.chat_template, "A Jinja file, or the template itself");
+  group.text("--default-chat-template-kwargs", "JSON", text.default_chat_template_kwargs,
+             R"(Such as '{"enable_thinking": false}')");
+  group.text("--generation-config", "auto|vllm|DIR", text.generation_config,
+             "Sampling defaults: the model's, neutral ones, or a folder's");
+  group.text("--override-generation-config", "JSON", text.override_generation_config,
+             R"(Such as '{"temperature": 0.5}')");
+}
+
+void add_sampling(CLI::App& app, SamplingFlags& sampling, const std::string& title) {
+  Group group(app, title);
+  group.real("--temperature", sampling.temperature, "0 takes the likeliest token");
+  group.count("--top-k", sampling.top_k, "Keeps the N likeliest tokens; 0 keeps all", kFromZero);
+  group.real("--top-p", sampling.top_p, "Keeps the likeliest tokens up to this probability");
+  group.real("--presence-penalty", sampling.presence_penalty, "Lowers the logits of tokens already written");
+  group.count("--seed", sampling.seed, "Makes the run repeatable", {.least = 0, .most = kLargest});
+}
+
+void describe(CLI::App& app, Serve& serve) {
+  app.description("Serve a model over the OpenAI API");
+  Group group(app, "Server");
+  group.text("--host", "ADDRESS", serve.server.host, "0.0.0.0 listens on every interface [127.0.0.1]");
+  group.count("--port", serve.server.port, "0 takes a free one", {.least = 0, .most = 65535});
+  group.texts("--served-model-name", "NAME", serve.server.served_model_names, "What clients call the model [MODEL]");
+  group.texts("--api-key", "KEY", serve.server.api_keys, "Keys that clients must send [VLLM_API_KEY]");
+  add_engine(app, serve.model);
+  add_text(app, serve.model.text);
+  app.footer(R"(Flags are vLLM's. Those that only tune its internals are accepted with a notice; any other is refused.
+
+Examples:
+  sluice serve HuggingFaceTB/SmolLM2-135M-Instruct
+  sluice serve nvidia/Qwen3.6-27B-NVFP4 --host 0.0.0.0 --api-key secret --max-model-len 128K)");
+}
+
+constexpr const char* kModelSampling = "Sampling (by default as the model recommends)";
+
+void describe(CLI::App& app, Complete& complete) {
+  app.description("Continue one prompt");
+  add_engine(app, complete.model);
+  add_text(app, complete.model.text);
+  add_sampling(app, complete.sampling, kModelSampling);
+  Group group(app, kModelSampling);
+  group.text("PROMPT", "", complete.prompt, "Plain text; no chat template is applied");
+  group.count("--max-tokens", complete.max_tokens, "The most tokens to write");
+  app.footer(R"(Example:
+  sluice complete HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --temperature 0 --max-tokens 20)");
+}
+
+void describe(CLI::App& app, Chat& chat) {
+  app.description("Chat in the terminal");
+  add_engine(app, chat.model);
+  add_text(app, chat.model.text);
+  Group(app, "Text").text("--system-prompt", "TEXT", chat.system_prompt, "Opens the conversation");
+  add_sampling(app, chat.sampling, kModelSampling);
+  Group(app, kModelSampling).count("--max-tokens", chat.max_tokens, "The most tokens in a reply [all that fit]");
+  app.footer(R"(Each line is a message. /clear starts over; /exit or Ctrl-D ends the chat.
+
+Example:
+  sluice chat HuggingFaceTB/SmolLM2-135M-Instruct --system-prompt "Answer in one sentence.")");
+}
+
+void describe(CLI::App& app, Pull& pull) {
+  app.description("Download a model and print its folder");
+  add_source(app, pull.model);
+  app.footer("Example:\n  sluice pull Qwen/Qwen3.5-0.8B");
+}
+
+void describe(CLI::App& app, Explain& explain) {
+  app.description("Print the plan of a step: kernels, dtypes, bytes and the bound");
+  Group group(app, "Step");
+  group.count("--batch", explain.batch, "Sequences that decode [1, or 0 with --prefill]",
+              {.least = 0, .most = 1 << 16});
+  group.count("--prefill", explain.prefill, "Tokens of a prompt", {.least = 0, .most = 1 << 20});
+  group.count("--context", explain.context, "Tokens before the step [1024, or 0 for a prompt alone]",
+              {.least = 0, .most = 1 << 30});
+  group.toggle("--json", explain.json, "Prints every launch, as JSON");
+  add_source(app, explain.model);
+  add_device(app, explain.model);
+  app.footer(R"(It needs only config.json. --device cuda plans for an H100 on any machine.
+
+Examples:
+  sluice explain nvidia/Qwen3.6-27B-NVFP4 --device cuda --batch 32
+  sluice explain Qwen/Qwen3.5-0.8B --prefill 8K --json)");
+}
+
+void describe(CLI::App& app, Bench& bench) {
+  app.description("Measure a server of its own, or any OpenAI-style server");
+  Group group(app, "Measures");
+  group.text("--measure", "LIST", bench.measures, "Of decode-N, prefill-N, serve and start [decode-1,prefill-1024]");
+  group.toggle("--profile", bench.profile, "Times each launch of the plan, without a server");
+  group.toggle("--json", bench.json, "Prints JSON");
+  constexpr Range kClients{.most = 4096};
+  constexpr Range kTokens{.most = 1 << 24};
+  group.count("--prompt-tokens", bench.prompt_tokens, "Of each prompt in decode-N and serve", kTokens);
+  group.count("--steps", bench.steps, "Timed in decode-N", kTokens);
+  group.count("--repeats", bench.repeats, "Of prefill-N, and of each profiled step");
+  group.count("--output-tokens", bench.output_tokens, "Of each request in serve", kTokens);
+  group.count("--requests", bench.requests, "In serve", kTokens);
+  group.count("--concurrency", bench.concurrency, "Requests at a time in serve", kClients);
+  Group remote(app, "Another server");
+  remote.text("--url", "URL", bench.url, "Such as http://127.0.0.1:8000; MODEL is then its name there");
+  remote.text("--api-key", "KEY", bench.api_key, "[VLLM_API_KEY]");
+  remote.count("--vocab-size", bench.vocab_size, "Prompts use ids below this [32000]");
+  add_sampling(app, bench.sampling, "Sampling (greedy by default)");
+  add_engine(app, bench.model);
+  Group(app, "Model").toggle("--skip-tokenizer-init", bench.model.text.skip_tokenizer_init, "Loads no tokenizer");
+  app.footer(R"(decode-N    ms per step while N sequences decode
+prefill-N   ms to the first token of one prompt of N tokens
+serve       output tokens a second under load
+start       seconds from launch to the first token; always given for a server of its own
+
+Examples:
+  sluice bench nvidia/Qwen3.6-27B-NVFP4 --load-format dummy --measure decode-1,decode-32,prefill-8192,serve
+  sluice bench nvidia/Qwen3.6-27B-NVFP4 --load-format dummy --profile --measure decode-8
+  sluice bench --url http://127.0.0.1:8000 --measure serve --json)");
+}
+
+// The flags given to `from` that shape how `serve` runs the model.
+std::vector<std::string> model_flags(const CLI::App& from) {
+  std::vector<std::string> flags;
+  for (const CLI::Option* option : from.get_options()) {
+    const std::string& group = option->get_group();
+    if (group != "Model" && group != "Device" && group != "Memory and batching") continue;
+    if (option->count() == 0 || !option->nonpositional() || option->check_lname("model")) continue;
+    flags.push_back(option->get_name() + (option->get_items_expected() > 0 ? "=" + option->results().back() : ""));
+  }
+  return flags;
+}
+
+// Checks what CLI11 cannot, and fills in what comes from the environment.
+template <typename Chosen>
+void finish(const CLI::App& app, Chosen& command) {
+  const std::vector<std::string> extras = app.remaining();
+  for (const std::string& extra : extras) {
+    if (extra == "--") continue;
+    if (!extra.starts_with('-')) fail("unexpected argument '{}'; see `sluice {} --help`", extra, app.get_name());
+    fail("{} is not supported; `sluice {} --help` lists the flags", extra.substr(0, extra.find('=')), app.get_name());
+  }
+  const bool named_twice = app.count("MODEL") > 0 && app.count("--model") > 0;
+  if constexpr (std::is_same_v<Chosen, Complete>) {
+    if (named_twice && app.count("PROMPT") == 0) {
+      command.prompt = app.get_option("MODEL")->results().back();
+    } else if (named_twice || app.count("PROMPT") == 0) {
+      fail("write `sluice complete MODEL PROMPT`");
+    }
+  } else if (named_twice) {
+    fail("name the model once: as MODEL or with --model");
+  }
+
+  const std::optional<std::string> api_key = env("VLLM_API_KEY");
+  if constexpr (std::is_same_v<Chosen, Serve>) {
+    command.server.model = command.model.model;
+    if (command.server.api_keys.empty() && api_key) command.server.api_keys = {*api_key};
+  } else if constexpr (std::is_same_v<Chosen, Bench>) {
+    command.serve_flags = model_flags(app);
+    if (command.api_key.empty()) command.api_key = api_key.value_or("");
+    if (!command.url.empty()) return;
+  }
+  if (command.model.model.empty())
+    fail("name a model, as a folder or a Hugging Face id: `sluice {} MODEL`", app.get_name());
+}
+
+template <typename Chosen>
+void add_command(CLI::App& root, const std::string& name, std::optional<Command>& chosen) {
+  const auto command = std::make_shared<Chosen>();
+  CLI::App* app = root.add_subcommand(name)->group("Commands")->allow_extras();
+  describe(*app, *command);
+  app->callback([app, command, &chosen] {
+    finish(*app, *command);
+    chosen = *command;
+  });
+}
+
+}  // namespace
+
+std::optional<Command> parse_arguments(const std::vector<std::string>& arguments) {
+  CLI::App app("Sluice serves language models as `vllm serve` does, from one program that starts in seconds.",
+               "sluice");
+  app.set_version_flag("--version", "sluice " SLUICE_VERSION);
+  app.get_formatter()->column_width(38);
+  app.get_formatter()->label("SUBCOMMAND", "COMMAND");
+  app.require_subcommand(0, 1);
+
+  std::optional<Command> chosen;
+  add_command<Serve>(app, "serve", chosen);
+  add_command<Chat>(app, "chat", chosen);
+  add_command<Complete>(app, "complete", chosen);
+  add_command<Pull>(app, "pull", chosen);
+  add_command<Explain>(app, "explain", chosen);
+  add_command<Bench>(app, "bench", chosen);
+  app.footer(R"(Examples:
+  sluice serve HuggingFaceTB/SmolLM2-135M-Instruct
+  sluice chat Qwen/Qwen3.5-0.8B
+  sluice serve --help)");
+
+  std::vector<std::string> reversed =
+      arguments.empty() ? std::vector<std::string>{"--help"} : translate_vllm_flags(arguments);
+  std::ranges::reverse(reversed);
+  try {
+    app.parse(reversed);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ExtrasError&) {
+    fail("'{}' is not a command; `sluice --help` lists them", arguments.front());
+  }
+  if (!chosen) fail("name a command; `sluice --help` lists them");
+  return chosen;
+}
+
+}  // namespace sluice::cli

@@ -1,0 +1,83 @@
+#include "cli/bench/client.h"
+
+#include <utility>
+
+#include "base/json.h"
+
+namespace sluice::cli::bench {
+namespace {
+
+std::string first_model(const Endpoint& endpoint) {
+  std::string body;
+  exchange(endpoint, "/v1/models", {}, [&](std::string_view piece) {
+    body += piece;
+    return true;
+  });
+  const Json list = parse_json(body, "the server's list of models");
+  const Json::json_pointer id("/data/0/id");
+  if (!list.contains(id) || !list[id].is_string()) fail("the server lists no model: name one after `sluice bench`");
+  return list[id];
+}
+
+// The tokens so far, after one more event. A server that gives no ids is taken to send a token an event, until its
+// usage says otherwise.
+int count_tokens(const Json& event, int before) {
+  if (event.contains("error")) fail("the server reported {}", to_text(event["error"]));
+  static const Json::json_pointer kUsage("/usage/completion_tokens"), kIds("/choices/0/token_ids"),
+      kText("/choices/0/text");
+  if (event.contains(kUsage) && event[kUsage].is_number_integer()) return event[kUsage];
+  if (event.contains(kIds) && event[kIds].is_array()) return before + static_cast<int>(event[kIds].size());
+  return event.contains(kText) ? before + 1 : before;
+}
+
+}  // namespace
+
+Client::Client(Endpoint endpoint, std::string model, const SamplingFlags& sampling)
+    : endpoint_(std::move(endpoint)),
+      model_(model.empty() ? first_model(endpoint_) : std::move(model)),
+      sampling_(sampling.over({.temperature = 0})) {}
+
+Timeline Client::complete(const std::vector<Token>& prompt, int tokens,
+                          const std::function<bool(const Timeline&)>& keep_going) const {
+  // Every sampling field is given, so that the model's own defaults play no part.
+  const std::string body = to_text({{"model", model_},
+                                    {"prompt", prompt},
+                                    {"max_tokens", tokens},
+                                    {"ignore_eos", true},
+                                    {"stream", true},
+                                    {"stream_options", {{"include_usage", true}}},
+                                    {"return_token_ids", true},
+                                    {"temperature", sampling_.temperature},
+                                    {"top_k", sampling_.top_k},
+                                    {"top_p", sampling_.top_p},
+                                    {"min_p", sampling_.min_p},
+                                    {"presence_penalty", sampling_.presence_penalty},
+                                    {"repetition_penalty", sampling_.repetition_penalty}});
+  Timeline timeline{.sent = Clock::now()};
+  std::string unread;
+  bool wanted = true;
+  exchange(endpoint_, "/v1/completions", body, [&](std::string_view piece) {
+    const Clock::time_point now = Clock::now();
+    int count = timeline.tokens();
+    unread += piece;
+    for (size_t end = unread.find('\n'); end != std::string::npos; end = unread.find('\n')) {
+      const std::string_view line(unread.data(), end);
+      if (const size_t brace = line.find('{'); line.starts_with("data:") && brace != std::string_view::npos) {
+        count = count_tokens(parse_json(line.substr(brace), "an event from the server"), count);
+      }
+      unread.erase(0, end + 1);
+    }
+    if (count > timeline.tokens()) {
+      timeline.arrivals.push_back({now, count});
+      wanted = !keep_going || keep_going(timeline);
+    }
+    return wanted;
+  });
+  if (wanted && timeline.tokens() < tokens) {
+    fail("the server streamed {} of {} tokens: it must honour ignore_eos, and hold a context of {} tokens",
+         timeline.tokens(), tokens, prompt.size() + tokens);
+  }
+  return timeline;
+}
+
+}  // namespace sluice::cli::bench

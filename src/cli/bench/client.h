@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "cli/bench/http.h"
+#include "cli/bench/workload.h"
+#include "cli/commands.h"
+
+namespace sluice::cli::bench {
+
+// When a request was sent, and when its tokens came.
+struct Timeline {
+  struct Arrival {
+    Clock::time_point time;
+    int tokens = 0;  // so far
+  };
+
+  Clock::time_point sent;
+  std::vector<Arrival> arrivals;
+
+  int tokens() const { return arrivals.empty() ? 0 : arrivals.back().tokens; }
+  double seconds_to_first_token() const { return seconds_between(sent, arrivals.front().time); }
+};
+
+// Streams completions from an OpenAI-style server. Safe to share between threads.
+class Client {
+ public:
+  // An empty `model` is the first that the server lists.
+  Client(Endpoint endpoint, std::string model, const SamplingFlags& sampling);
+
+  // Asks for exactly `tokens` tokens, and throws Error if fewer come. `keep_going` is asked after each arrival.
+  Timeline complete(const std::vector<Token>& prompt, int tokens,
+                    const std::function<bool(const Timeline&)>& keep_going = {}) const;
+
+ private:
+  Endpoint endpoint_;
+  std::string model_;
+  SamplingParams sampling_;
+};
+
+}  // namespace sluice::cli::bench

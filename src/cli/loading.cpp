@@ -1,0 +1,74 @@
+#include "cli/loading.h"
+
+#include <future>
+#include <utility>
+
+#include "backends/cpu/backend.h"
+#include "backends/cuda/backend.h"
+#include "base/error.h"
+#include "base/log.h"
+
+namespace sluice::cli {
+namespace {
+
+Device choose_device(const ModelFlags& flags) {
+  if (flags.device) return *flags.device;
+  if (cuda::gpu_present()) return Device::cuda;
+  log::info("No NVIDIA GPU was found, so the model runs on the CPU");
+  return Device::cpu;
+}
+
+PrecisionOverrides precision_overrides(const ModelFlags& flags) {
+  PrecisionOverrides overrides = user_precision(flags.precision);
+  if (!flags.kv_cache_dtype.empty()) {
+    const DType dtype = user_precision("kv_cache=" + flags.kv_cache_dtype).at(Role::kv_cache);
+    if (overrides.emplace(Role::kv_cache, dtype).first->second != dtype) {
+      fail("--kv-cache-dtype and --precision disagree about the KV cache: leave one out");
+    }
+  }
+  return overrides;
+}
+
+std::unique_ptr<Backend> make_backend(Device device, int threads, Purpose purpose) {
+  if (device == Device::cpu) return cpu::make_backend({.threads = threads});
+  return purpose == Purpose::plan ? cuda::make_planning_backend() : cuda::make_backend();
+}
+
+std::unique_ptr<chat::TextModel> load_text(const std::filesystem::path& folder, const ModelFlags& flags) {
+  chat::TextOptions options = flags.text;
+  if (!options.tokenizer.empty()) {
+    options.tokenizer = locate_model(options.tokenizer, {.download_dir = flags.hub.download_dir, .weights = false});
+  }
+  return std::make_unique<chat::TextModel>(folder, options);
+}
+
+}  // namespace
+
+std::filesystem::path model_folder(const ModelFlags& flags) {
+  HubOptions hub = flags.hub;
+  hub.weights = flags.load_format != LoadFormat::dummy;
+  return locate_model(flags.model, hub);
+}
+
+Prepared prepare(ModelFlags flags, Purpose purpose) {
+  if (purpose == Purpose::plan) flags.load_format = LoadFormat::dummy;
+  const Device device = choose_device(flags);
+  Prepared prepared{.options = flags.engine};
+  prepared.options.precision = precision_overrides(flags);
+  prepared.precision = resolve_precision(device, prepared.options.precision);
+
+  auto backend = std::async(std::launch::async, make_backend, device, flags.threads, purpose);
+  const std::filesystem::path folder = model_folder(flags);
+  auto text =
+      std::async(std::launch::async, [&] { return purpose == Purpose::text ? load_text(folder, flags) : nullptr; });
+  prepared.model = load_model(folder, flags.load_format);
+  prepared.backend = backend.get();
+  prepared.text = text.get();
+  return prepared;
+}
+
+Loaded::Loaded(const ModelFlags& flags)
+    : prepared_(prepare(flags, Purpose::text)),
+      engine_(std::move(prepared_.model), *prepared_.backend, prepared_.options) {}
+
+}  // namespace sluice::cli

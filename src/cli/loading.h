@@ -1,0 +1,47 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "chat/text_model.h"
+#include "cli/commands.h"
+#include "engine/engine.h"
+
+// The one way from flags to a back end, a precision and an engine.
+namespace sluice::cli {
+
+// Downloads no weights for LoadFormat::dummy.
+std::filesystem::path model_folder(const ModelFlags& flags);
+
+// A model and its back end, before anything is allocated.
+struct Prepared {
+  std::unique_ptr<Backend> backend;
+  Model model;
+  EngineOptions options;
+  Precision precision;
+  std::unique_ptr<chat::TextModel> text;
+};
+
+enum class Purpose {
+  text,    // running, with the tokenizer
+  tokens,  // running, without
+  plan,    // only planning, which needs neither weights nor a GPU
+};
+
+// The driver's start, the model's recording and the tokenizer each take a while, so they run side by side.
+Prepared prepare(ModelFlags flags, Purpose purpose);
+
+// A model that takes requests.
+class Loaded {
+ public:
+  explicit Loaded(const ModelFlags& flags);
+
+  Engine& engine() { return engine_; }
+  const chat::TextModel& text() const { return *prepared_.text; }
+
+ private:
+  Prepared prepared_;
+  Engine engine_;
+};
+
+}  // namespace sluice::cli

@@ -1,0 +1,108 @@
+#include "cli/vllm_flags.h"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <optional>
+#include <string_view>
+
+#include "base/error.h"
+#include "base/log.h"
+
+namespace sluice::cli {
+namespace {
+
+// Flags that are dropped for one reason. Lists are separated by spaces.
+struct Dropped {
+  std::string_view switches;  // each also has a --no- form
+  std::string_view options;   // each takes a value, and may have a dotted key
+  std::string_view values;    // the only ones that mean what Sluice does anyway; empty: any
+  std::string_view reason;
+};
+
+constexpr std::array kDropped{
+    Dropped{.switches = "--enforce-eager --async-scheduling --disable-custom-all-reduce --enable-chunked-prefill "
+                        "--enable-expert-parallel --disable-cascade-attn --disable-hybrid-kv-cache-manager "
+                        "--enable-flashinfer-autotune",
+            .options = "--compilation-config -cc --max-cudagraph-capture-size --attention-backend --moe-backend "
+                       "--distributed-executor-backend --block-size --swap-space --api-server-count "
+                       "--safetensors-load-strategy --gdn-prefill-backend",
+            .reason = "it tunes vLLM's internals"},
+    Dropped{.switches = "--disable-log-requests --disable-log-stats --disable-uvicorn-access-log",
+            .options = "--uvicorn-log-level",
+            .reason = "VLLM_LOGGING_LEVEL sets how much Sluice logs"},
+    Dropped{.switches = "--trust-remote-code", .reason = "Sluice never runs a checkpoint's code"},
+    Dropped{.switches = "--enable-prefix-caching",
+            .options = "--mamba-cache-mode",
+            .reason = "Sluice has no prefix cache, and computes every prompt"},
+    Dropped{.switches = "--enable-auto-tool-choice",
+            .options = "--tool-call-parser --reasoning-parser --chat-template-content-format",
+            .reason = "the chat template tells Sluice how to read tool calls and reasoning"},
+    Dropped{.switches = "--language-model-only",
+            .options = "--limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb",
+            .reason = "Sluice loads the language model alone"},
+    Dropped{.options = "--tensor-parallel-size -tp --pipeline-parallel-size -pp --data-parallel-size -dp",
+            .values = "1",
+            .reason = "Sluice runs on one device"},
+    Dropped{.options = "--cpu-offload-gb", .values = "0", .reason = "Sluice keeps all weights on the device"},
+    Dropped{.options = "--dtype", .values = "auto bfloat16 bf16", .reason = "--precision sets dtypes, role by role"},
+    Dropped{.options = "--mamba-ssm-cache-dtype", .values = "auto float32", .reason = "recurrent state is always f32"},
+    Dropped{.options = "--quantization -q",
+            .values = "modelopt modelopt_fp4 modelopt_mixed compressed-tensors",
+            .reason = "Sluice reads the format from the checkpoint, and never quantises at load"},
+    Dropped{.options = "--speculative-config", .values = "none", .reason = "Sluice decodes without speculation"},
+    Dropped{.options = "--scheduling-policy",
+            .values = "fcfs priority",
+            .reason = "requests run by priority, then in order of arrival"},
+    Dropped{.options = "--runner", .values = "auto generate", .reason = "Sluice only generates"},
+    Dropped{.options = "--tokenizer-mode", .values = "auto hf", .reason = "Sluice reads tokenizer.json"},
+};
+
+bool lists(std::string_view list, std::string_view word) {
+  return word.find(' ') == std::string_view::npos &&
+         format(" {} ", list).find(format(" {} ", word)) != std::string::npos;
+}
+
+bool is_flag(const std::string& argument) {
+  return argument.starts_with("--") ||
+         (argument.size() > 1 && argument[0] == '-' && std::isalpha(static_cast<unsigned char>(argument[1])) != 0);
+}
+
+}  // namespace
+
+std::vector<std::string> translate_vllm_flags(const std::vector<std::string>& arguments) {
+  std::vector<std::string> kept;
+  auto next = arguments.begin();
+  while (next != arguments.end() && *next != "--") {
+    const std::string& argument = *next++;
+    if (!is_flag(argument)) {
+      kept.push_back(argument);
+      continue;
+    }
+    const size_t equals = std::min(argument.find('='), argument.size());
+    std::string flag = argument.substr(0, equals);
+    std::ranges::replace(flag, '_', '-');
+    const std::string option = flag.substr(0, flag.find('.'));
+    const std::string positive = flag.starts_with("--no-") ? "--" + flag.substr(5) : flag;
+    const auto* dropped = std::ranges::find_if(kDropped, [&](const Dropped& entry) {
+      return lists(entry.switches, positive) || lists(entry.options, option);
+    });
+    if (dropped == kDropped.end()) {
+      kept.push_back(flag + argument.substr(equals));
+      continue;
+    }
+
+    if (lists(dropped->options, option)) {
+      if (equals == argument.size() && (next == arguments.end() || is_flag(*next))) fail("{} needs a value", flag);
+      const std::string value = equals < argument.size() ? argument.substr(equals + 1) : *next++;
+      if (!dropped->values.empty() && !lists(dropped->values, value)) {
+        fail("{} {} is not supported, so leave it out: {}", flag, value, dropped->reason);
+      }
+    }
+    log::info("{} has no effect: {}", flag, dropped->reason);
+  }
+  kept.insert(kept.end(), next, arguments.end());
+  return kept;
+}
+
+}  // namespace sluice::cli
