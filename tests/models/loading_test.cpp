@@ -1,0 +1,175 @@
+// What load_model makes of edited copies of real checkpoints.
+#include <gtest/gtest.h>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "models/model.h"
+#include "nn/rope.h"
+#include "support/checkpoints.h"
+#include "support/failure.h"
+#include "support/safetensors_file.h"
+#include "support/scratch_folder.h"
+
+namespace sluice::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kDense = "qwen3-nvfp4a16";
+constexpr std::string_view kHybrid = "qwen3_5-moe-nvfp4";
+
+// Links to the files of a bundled checkpoint, with a JSON merge patch (RFC 7386) applied to its config.
+class Edited : public ScratchFolder {
+ public:
+  explicit Edited(std::string_view name, std::string_view patch = "{}") {
+    for (const fs::path& file : fs::directory_iterator(bundled_checkpoint(name))) {
+      fs::create_symlink(fs::absolute(file), path() / file.filename());
+    }
+    Json config = read_json(path() / "config.json");
+    config.merge_patch(parse_json(patch, "the patch"));
+    write("config.json", to_text(config));
+  }
+
+  Model load(LoadFormat format = LoadFormat::safetensors) const { return load_model(path(), format); }
+  auto loading() const {
+    return [this] { load(); };
+  }
+};
+
+const Matrix& head_of(const Model& model) { return std::get<op::Head>(model.program.ops.back().kind).weight; }
+
+TEST(Loading, GathersLimitsAndEndTokens) {
+  const Model model = Edited(kHybrid).load();
+  EXPECT_EQ(model.architecture, "Qwen3_5MoeForConditionalGeneration");
+  EXPECT_EQ(model.max_positions, 32768);
+  EXPECT_THAT(model.eos_tokens, ::testing::UnorderedElementsAre(2015, 2017));
+}
+
+TEST(Loading, ReadsAConfigSavedOnWindows) {
+  const Edited copy(kDense);
+  std::string text = "\xEF\xBB\xBF";
+  for (const char c : read_text(bundled_checkpoint(kDense) / "config.json"))
+    text += c == '\n' ? "\r\n" : std::string{c};
+  copy.write("config.json", text);
+  EXPECT_EQ(copy.load().program.vocab_size(), 2176);
+}
+
+TEST(Loading, ModelOptsSideFileIsEnough) {
+  const Edited copy(kHybrid, R"({"quantization_config": null})");
+  EXPECT_EQ(head_of(copy.load()).format, WeightFormat::nvfp4);
+  EXPECT_EQ(head_of(copy.load(LoadFormat::dummy)).format, WeightFormat::nvfp4);
+}
+
+TEST(Loading, AFlatConfigMayKeepNestedNames) {
+  const Edited copy(kHybrid, R"({"architectures": ["Qwen3_5MoeForCausalLM"]})");
+  Json config = read_json(copy.path() / "config.json");
+  config.update(Json(config["text_config"]));
+  config.erase("text_config");
+  config.erase("layer_types");
+  copy.write("config.json", to_text(config));
+  EXPECT_EQ(copy.load().program.ops.size(), Edited(kHybrid).load().program.ops.size());
+}
+
+// transformers does the same.
+TEST(Loading, AStoredHeadIsTiedOnlyIfItEqualsTheEmbedding) {
+  const Edited copy(kDense);
+  const Matrix table = head_of(copy.load());
+  EXPECT_EQ(table.name, "model.embed_tokens");
+  RawTensor head{"BF16", {table.rows, table.cols}, {reinterpret_cast<const char*>(table.codes), size_t(table.bytes())}};
+  copy.write("head.safetensors", safetensors_file({{"lm_head.weight", head}}));
+  EXPECT_EQ(head_of(copy.load()).name, "model.embed_tokens");
+  head.bytes.back() ^= 1;
+  copy.write("head.safetensors", safetensors_file({{"lm_head.weight", head}}));
+  EXPECT_EQ(head_of(copy.load()).name, "lm_head");
+}
+
+TEST(Loading, StoredCacheScalesReachTheirLayer) {
+  const Edited copy(kDense);
+  copy.write("scales.safetensors", safetensors_file({{"model.layers.0.self_attn.k_scale", f32_tensor({1}, {0.5F})},
+                                                     {"model.layers.0.self_attn.v_scale", f32_tensor({1}, {4})}}));
+  const Model model = copy.load();
+  const auto& attention = std::get<op::Attention>(model.program.ops[2].kind);
+  EXPECT_EQ(attention.key_cache_scale, 0.5F);
+  EXPECT_EQ(attention.value_cache_scale, 4);
+}
+
+TEST(Loading, RefusesATensorThatNothingUses) {
+  const Edited copy(kDense);
+  copy.write("extra.safetensors", safetensors_file({{"model.layers.1.self_attn.q_proj.bias", f32_tensor({1}, {1})}}));
+  EXPECT_THAT(copy.loading(), fails_with("no part of the model uses the tensor model.layers.1.self_attn.q_proj.bias"));
+}
+
+TEST(Loading, RefusesAFolderWithoutAUsableConfig) {
+  const Edited copy(kDense);
+  copy.write("config.json", R"({"architectures": )");
+  EXPECT_THAT(copy.loading(), fails_with("config.json is not valid JSON"));
+  copy.write("config.json", "[]");
+  EXPECT_THAT(copy.loading(), fails_with("config.json must hold a JSON object"));
+  fs::remove(copy.path() / "config.json");
+  EXPECT_THAT(copy.loading(), fails_with("has no config.json"));
+}
+
+TEST(Loading, NamesWhatIsWrongWithAConfig) {
+  const std::vector<std::pair<std::string, std::string>> dense{
+      {R"("architectures": ["GPT2LMHeadModel"])", R"(["GPT2LMHeadModel"], but Sluice supports only LlamaForCausalLM)"},
+      {R"("architectures": null)", "architectures is missing"},
+      {R"("architectures": ["LlamaForCausalLM"])", "uses the tensor model.layers.0.self_attn.k_norm.weight or 5 more"},
+      {R"("num_hidden_layers": 2)", "uses the tensor model.layers.2."},
+      {R"("num_hidden_layers": 4)", "model.layers.3.input_layernorm.weight is missing"},
+      {R"("num_hidden_layers": 1000000000)", "num_hidden_layers is 1000000000, but it must be a whole number from"},
+      {R"("tie_word_embeddings": false)", "lm_head.weight is missing"},
+      {R"("vocab_size": 2048)", "has shape [2176, 256], but the config implies [2048, 256]"},
+      {R"("hidden_size": "256")", R"(hidden_size is "256")"},
+      {R"("intermediate_size": null)", "intermediate_size is missing"},
+      {R"("rms_norm_eps": -1)", "rms_norm_eps is -1"},
+      {R"("num_key_value_heads": 3)", "must divide num_attention_heads"},
+      {R"("quantization_config": null)", "stored as nvfp4, which the config does not declare"},
+      {R"("attention_bias": true)", "attention_bias is true"},
+      {R"("mlp_bias": true)", "mlp_bias is true"},
+      {R"("use_sliding_window": true)", "use_sliding_window is true"},
+      {R"("use_sliding_window": null, "sliding_window": 4096)", "sliding_window is 4096"},
+      {R"("layer_types": ["sliding_attention"])", "layer_types"},
+      {R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
+      {R"("rope_scaling": {"rope_type": "yarn", "factor": 4})", R"(rope_scaling.rope_type is "yarn")"},
+      {R"("rope_scaling": {"type": "dynamic", "factor": 4})", R"(rope_scaling.type is "dynamic")"},
+      {R"("partial_rotary_factor": 2)", "partial_rotary_factor is 2"}};
+  for (const auto& [patch, message] : dense) {
+    const Edited copy(kDense, "{" + patch + "}");
+    EXPECT_THAT(copy.loading(), fails_with(message)) << patch;
+  }
+
+  const std::vector<std::pair<std::string, std::string>> hybrid{
+      {R"("num_hidden_layers": 3)", "layer_types lists another number"},
+      {R"("layer_types": ["mamba", "mamba", "mamba", "mamba"])", "text_config.layer_types"},
+      {R"("linear_num_key_heads": 3)", "must divide linear_num_value_heads"},
+      {R"("output_gate_type": "sigmoid")", "output_gate_type"},
+      {R"("num_experts_per_tok": 9)", "must not exceed num_experts"},
+      {R"("mlp_only_layers": [0])", "mlp_only_layers"},
+      {R"("rope_parameters": {"rope_type": "yarn"})", "text_config.rope_parameters.rope_type"}};
+  for (const auto& [patch, message] : hybrid) {
+    const Edited copy(kHybrid, R"({"text_config": {)" + patch + "}}");
+    EXPECT_THAT(copy.loading(), fails_with(message)) << patch;
+  }
+}
+
+TEST(Loading, AWindowThatIsSwitchedOffDoesNoHarm) {
+  EXPECT_NO_THROW(Edited(kDense, R"({"sliding_window": 8})").load());
+}
+
+TEST(Rope, FrequenciesAreThoseOfTransformers) {
+  const ScratchFolder folder;
+  const Json cases = read_json("tests/data/expected/rope.json").at("cases");
+  ASSERT_FALSE(cases.empty());
+  for (const Json& expected : cases) {
+    SCOPED_TRACE(to_text(expected["config"]));
+    const Config config(folder.write("config.json", to_text(expected["config"])));
+    const std::vector<float> frequencies = nn::rope_frequencies(config, config.count("head_dim"), 1);
+    ASSERT_EQ(frequencies.size(), expected["frequencies"].size());
+    for (size_t j = 0; j < frequencies.size(); ++j) {
+      EXPECT_NEAR(frequencies[j] / expected["frequencies"][j].get<double>(), 1, 1e-6) << j;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sluice::test

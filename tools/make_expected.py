@@ -1,0 +1,59 @@
+"""Writes what transformers computes into tests/data/expected, for the accuracy and rope tests.
+
+Usage: python tools/make_expected.py CHECKPOINT_FOLDER_OR_HUB_ID...
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from oracle import Json, Oracle, distance
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+EXPECTED = Path(__file__).resolve().parent.parent / "tests/data/expected"
+TOKENS = 700
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+ROPE_SETTINGS: list[Json] = [
+    {},
+    {"rope_theta": 1e6, "rope_scaling": None},
+    {"rope_theta": 1e4, "rope_scaling": {"type": "linear", "factor": 4.0}},
+    {"rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3, "factor": 32.0}},
+]
+
+
+def write(name: str, content: Json) -> None:
+    made_with = {"torch": torch.__version__, "transformers": transformers.__version__}
+    text = json.dumps({"made_with": made_with, **content}, separators=(",", ":"))
+    (EXPECTED / f"{name}.json").write_text(text + "\n")
+
+
+def score_passage(model: str) -> None:
+    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode((EXPECTED / "passage.txt").read_text()).ids
+    tokens = tokens[:TOKENS]
+    stored = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    oracle = Oracle(json.loads((folder / "config.json").read_text()), stored)
+    wide, narrow = (oracle.logprobs([tokens], dtype)[0] for dtype in (torch.float32, torch.bfloat16))
+    own = round(distance(narrow, wide), 6)
+    logprobs = [round(value, 5) for value in wide.tolist()]
+    write(Path(model).name, {"bfloat16_distance": own, "tokens": tokens, "logprobs": logprobs})
+    print(f"{model}: {len(tokens)} tokens, mean log probability {wide.mean():.2f}, bfloat16 is {own} away", flush=True)
+
+
+def rope_case(settings: Json) -> Json:
+    config = {"head_dim": 64, "max_position_embeddings": 131072, **settings}
+    rotary = LlamaRotaryEmbedding(transformers.LlamaConfig(**json.loads(json.dumps(config))))
+    return {"config": config, "frequencies": [float(f"{value:.8g}") for value in rotary.inv_freq.tolist()]}
+
+
+if __name__ == "__main__":
+    write("rope", {"cases": [rope_case(settings) for settings in ROPE_SETTINGS]})
+    for argument in sys.argv[1:]:
+        score_passage(argument)
