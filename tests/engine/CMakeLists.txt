@@ -1,0 +1,1 @@
+sluice_test(engine engine backends_reference)
