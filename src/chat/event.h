@@ -16,7 +16,7 @@ struct Piece {
     text,
     reasoning,
     call,       // starts a tool call; `text` is the function's name
-    arguments,  // of the latest call; they join to a JSON object
+    arguments,  // of the latest call; they join to a JSON object unless the reply is cut short
   };
 
   Kind kind = Kind::text;
@@ -43,6 +43,7 @@ struct Event {
   Pieces pieces;
   std::vector<ScoredToken> tokens;
   std::vector<ScoredToken> prompt_scores;  // of prompt[1..], in the first event
+  int reasoning_tokens = 0;                // among `tokens`
   std::optional<Finish> finish;            // in the last event
 
   Event& operator+=(Event later);

@@ -12,9 +12,14 @@
 
 namespace sluice::chat {
 
+// Of all choices of one Generation together, each with its own copy of the prompt.
+constexpr int64_t kMaxChoices = 4096;
+constexpr int64_t kMaxPromptTokens = int64_t{1} << 24;
+
 struct Usage {
   int64_t prompt_tokens = 0;  // each prompt counts once, whatever `n` is
   int64_t completion_tokens = 0;
+  int64_t reasoning_tokens = 0;  // those of the completion that were written inside the reasoning
 };
 
 // Prompts in, events out. Choice `p * n + i` is the ith of prompt p. Use it from one thread at a time:

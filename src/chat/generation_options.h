@@ -22,6 +22,7 @@ struct GenerationOptions {
   bool ignore_eos = false;
   bool include_stop = false;  // keeps the stop string or token in the text
   bool skip_special_tokens = true;
+  bool include_reasoning = true;
 
   int top_logprobs = kNoLogprobs;
   int prompt_top_logprobs = kNoLogprobs;

@@ -24,6 +24,8 @@ struct TextOptions {
   std::string default_chat_template_kwargs;  // a JSON object, or empty
   std::string generation_config = "auto";    // "auto": the model's; "vllm": neutral defaults; or a folder
   std::string override_generation_config;    // a JSON object, or empty
+  std::string reasoning_parser;              // empty: what the template shows; "none": reasoning stays in the text
+  std::string tool_call_parser;              // empty: what the template shows
 };
 
 struct Prompt {

@@ -1,0 +1,103 @@
+#include "chat/call_parser.h"
+
+#include <utility>
+
+namespace sluice::chat {
+
+std::unique_ptr<CallParser> CallParser::create(const ReplyFormat& format) {
+  return format.calls->json ? make_json_call_parser(format) : make_xml_call_parser(format);
+}
+
+Pieces CallParser::push(std::string_view text) {
+  buffer_ += text;
+  while (state_ == State::text ? read_text() : read_call()) {
+  }
+  if (state_ != State::possible_call) discard_read();
+  return std::exchange(out_, {});
+}
+
+Pieces CallParser::finish(bool cut) {
+  if (state_ == State::call) {
+    if (!cut) close_call();
+  } else if (after_text_ || calls_ == 0) {  // otherwise what is left is unfinished markup
+    append(out_, Piece::Kind::text, space_.take() + buffer_);
+  }
+  return std::exchange(out_, {});
+}
+
+bool CallParser::read_text() {
+  const CallSyntax& syntax = *format_.calls;
+  if (!after_text_) {
+    const size_t blank = rest().size() - trim_start(rest()).size();
+    write_text(rest().substr(0, blank));
+    advance(blank);
+    if (calls_ > 0) {
+      const auto separator = take(syntax.separators);
+      if (!separator) return false;
+      if (!separator->empty()) {
+        space_.take();
+        return true;
+      }
+    }
+  }
+  // Llama writes no opener, and other models sometimes forget theirs.
+  if (after_text_ || !syntax.json || !rest().starts_with('{')) {
+    const MarkerMatch opener = find_marker(rest(), syntax.openers);
+    write_text(rest().substr(0, opener.position));
+    advance(opener.position);
+    if (opener.marker.empty()) return false;
+  }
+  discard_read();
+  reset();
+  state_ = State::possible_call;
+  return true;
+}
+
+std::optional<std::string_view> CallParser::leading(std::string_view text, const Markers& markers) {
+  for (const std::string_view marker : markers) {
+    if (text.starts_with(marker)) return marker;
+  }
+  if (find_partial_marker(text, markers) == 0) return std::nullopt;
+  return "";
+}
+
+std::optional<std::string_view> CallParser::take(const Markers& markers) {
+  advance(rest().size() - trim_start(rest()).size());
+  const auto marker = leading(rest(), markers);
+  if (marker) advance(marker->size());
+  return marker;
+}
+
+void CallParser::announce(std::string_view name, bool has_opener) {
+  const bool plausible = !name.empty() && name.size() <= kLongestName && name.find_first_of(" \t\r\n<") == name.npos;
+  if (!format_.find_tool(name) && !(has_opener && plausible)) return end_call();
+  state_ = State::call;
+  ++calls_;
+  after_text_ = false;
+  space_.take();
+  write_call(Piece::Kind::call, name);
+}
+
+void CallParser::write_arguments(std::string_view text) { write_call(Piece::Kind::arguments, text); }
+
+void CallParser::end_call() {
+  if (state_ == State::possible_call) {
+    write_text(buffer_.substr(0, 1));  // openers are ASCII
+    cursor_ = 1;
+  }
+  state_ = State::text;
+}
+
+void CallParser::write_text(std::string_view text) {
+  const std::string passed = space_.pass(text);
+  after_text_ = after_text_ || !passed.empty();
+  append(out_, Piece::Kind::text, passed);
+}
+
+void CallParser::write_call(Piece::Kind kind, std::string_view text) {
+  if (calls_ == 1 || !format_.one_call) append(out_, kind, text);
+}
+
+void CallParser::discard_read() { buffer_.erase(0, std::exchange(cursor_, 0)); }
+
+}  // namespace sluice::chat

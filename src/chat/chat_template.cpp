@@ -1,0 +1,196 @@
+#include "chat/chat_template.h"
+
+#include <array>
+#include <unordered_map>
+#include <utility>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace sluice::chat {
+namespace {
+
+constexpr size_t kMaxTemplateArguments = 256;
+
+// Stands in a message so that its place in the rendered text can be found.
+constexpr std::string_view kPlaceholder = "SLUICE_PLACEHOLDER";
+
+// Many templates take one system message, at the start, and some take none. Leading ones are merged. One that the
+// template would refuse or drop becomes user text in its place, since moving it up would change the prompt's prefix.
+std::vector<Message> place_system_messages(const std::vector<Message>& messages, bool takes_first, bool takes_late) {
+  std::vector<Message> placed;
+  bool leading = true;
+  bool last_was_system = false;
+  for (Message message : messages) {
+    const bool system = message.role == Role::system;
+    leading = leading && system;
+    if (system && !(leading ? takes_first : takes_late)) message.role = Role::user;
+    if (!placed.empty() && placed.back().role == message.role && (system || last_was_system)) {
+      placed.back().content += "\n\n" + message.content;
+    } else {
+      placed.push_back(std::move(message));
+    }
+    last_was_system = system;
+  }
+  return placed;
+}
+
+// Gives calls the ids that the model was trained on, so that clients can use any.
+void renumber_calls(std::vector<Message>& messages, CallSyntax::Ids style) {
+  std::unordered_map<std::string, std::string> renamed;
+  int count = 0;
+  const auto next_id = [&](const std::string& name) {
+    return style == CallSyntax::Ids::nine_characters ? sluice::format("call{:05}", count++)
+                                                     : sluice::format("functions.{}:{}", name, count++);
+  };
+  for (Message& message : messages) {
+    for (ToolCall& call : message.calls) {
+      std::string& id = renamed[call.id];
+      call.id = id = next_id(call.name);
+    }
+    if (message.role != Role::tool) continue;
+    const auto known = renamed.find(message.call_id);
+    message.call_id = known != renamed.end() ? known->second : next_id(message.name);
+  }
+}
+
+Json as_json(const ToolCall& call) {
+  Json json = Json::object();
+  json["id"] = call.id;
+  json["type"] = "function";
+  json["function"]["name"] = call.name;
+  json["function"]["arguments"] = parse_json(call.arguments, "a tool call's arguments");
+  return json;
+}
+
+Json as_json(const Message& message) {
+  constexpr std::array kRoles{"system", "user", "assistant", "tool"};
+  Json json = Json::object();
+  json["role"] = kRoles[static_cast<size_t>(message.role)];
+  json["content"] = message.content;
+  if (message.reasoning) {
+    for (const char* key : {"reasoning", "reasoning_content"}) json[key] = *message.reasoning;
+  }
+  for (const ToolCall& call : message.calls) json["tool_calls"].push_back(as_json(call));
+  if (!message.call_id.empty()) json["tool_call_id"] = message.call_id;
+  if (!message.name.empty()) json["name"] = message.name;
+  return json;
+}
+
+Json as_json(const Tool& tool) {
+  Json json = Json::object();
+  json["type"] = "function";
+  json["function"]["name"] = tool.name;
+  if (tool.description) json["function"]["description"] = *tool.description;
+  if (!tool.parameters.empty()) json["function"]["parameters"] = parse_json(tool.parameters, "a tool's parameters");
+  return json;
+}
+
+// Null if there are none, as transformers passes absent tools.
+template <typename Item>
+Json as_json(const std::vector<Item>& items) {
+  Json json;
+  for (const Item& item : items) json.push_back(as_json(item));
+  return json;
+}
+
+void add_arguments(Json& variables, const Json& arguments) {
+  constexpr const char* kField = "chat_template_kwargs";
+  if (!arguments.is_object() || arguments.size() > kMaxTemplateArguments) {
+    reject(kField, "{} must be an object of at most {} keys", kField, kMaxTemplateArguments);
+  }
+  for (const char* own : {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template"}) {
+    if (arguments.contains(own)) reject(kField, "{} must not set '{}'", kField, own);
+  }
+  for (const auto& argument : arguments.items()) variables[argument.key()] = argument.value();
+}
+
+bool opens_reasoning(const ReasoningSyntax& syntax, std::string_view prompt, const Conversation& conversation) {
+  if (conversation.ending != Ending::open_turn) return trim_end(prompt).ends_with(syntax.open);
+  const std::string_view begun = conversation.messages.back().content;
+  return trim_start(begun).starts_with(syntax.open) && begun.find(syntax.close) == std::string_view::npos;
+}
+
+}  // namespace
+
+ChatTemplate::ChatTemplate(const ChatTemplateOptions& options)
+    : template_(options.source),
+      reasoning_(choose_reasoning_syntax(options.reasoning_parser, options.source)),
+      calls_(choose_call_syntax(options.tool_call_parser, options.source + options.tool_source)) {
+  if (!options.tool_source.empty()) tool_template_.emplace(options.tool_source);
+  Json variables = Json::object();
+  variables["documents"] = nullptr;
+  add_arguments(variables, parse_json(options.variables, "the template's variables"));
+  variables_ = std::make_unique<const Json>(std::move(variables));
+  takes_first_system_message_ = shows_system_message_after({});
+  takes_late_system_messages_ = shows_system_message_after({{Role::user, "Hello."}, {Role::assistant, "Hello."}});
+}
+
+ChatTemplate::~ChatTemplate() = default;
+
+ChatTemplate::Rendering ChatTemplate::render(const Conversation& conversation) const {
+  if (conversation.messages.empty()) reject("messages", "messages must not be empty");
+  const bool may_call = !conversation.tools.empty() && conversation.tool_use != ToolUse::none;
+  if (may_call && !calls_) {
+    reject("tools",
+           "tools cannot be used, because this model's chat template shows no known format for calls. Start the "
+           "server with --tool-call-parser, or set tool_choice to 'none'.");
+  }
+
+  std::vector<Message> messages =
+      place_system_messages(conversation.messages, takes_first_system_message_, takes_late_system_messages_);
+  if (calls_ && calls_->ids != CallSyntax::Ids::any) renumber_calls(messages, calls_->ids);
+  if (conversation.ending == Ending::open_turn) messages.back().content.append(kPlaceholder).append(" ");
+
+  Rendering rendering{.text = render_text(messages, conversation)};
+  if (conversation.ending == Ending::open_turn) {
+    std::string& text = rendering.text;
+    const size_t end = text.rfind(kPlaceholder);
+    if (end == std::string::npos) reject("messages", "the chat template drops the message that is to be continued");
+    // A template that trimmed the space after the placeholder would have trimmed the message too.
+    const bool trims = text[end + kPlaceholder.size()] != ' ';
+    text.resize(end);
+    if (trims && !trim_end(conversation.messages.back().content).empty()) text.resize(trim_end(text).size());
+  }
+
+  ReplyFormat& format = rendering.format;
+  format.reasoning = reasoning_;
+  format.starts_in_reasoning = reasoning_ && opens_reasoning(*reasoning_, rendering.text, conversation);
+  if (may_call) {
+    format.calls = calls_;
+    format.tools = conversation.tools;
+    format.one_call = conversation.tool_use == ToolUse::one;
+  }
+  return rendering;
+}
+
+std::string ChatTemplate::render_text(const std::vector<Message>& messages, const Conversation& conversation) const {
+  try {
+    Json variables = *variables_;
+    if (!conversation.template_arguments.empty()) {
+      add_arguments(variables, parse_json(conversation.template_arguments, "chat_template_kwargs"));
+    }
+    // An ordered object copies its values when it grows, so the keys go in before the large values.
+    for (const char* key : {"messages", "tools"}) variables[key] = nullptr;
+    variables["add_generation_prompt"] = conversation.ending == Ending::new_turn;
+    variables["messages"] = as_json(messages);
+    variables["tools"] = as_json(conversation.tools);
+    return (tool_template_ && !conversation.tools.empty() ? *tool_template_ : template_).render(variables);
+  } catch (const BadRequest&) {
+    throw;
+  } catch (const Error& error) {
+    reject("messages", "the chat template cannot render these messages: {}", error.what());
+  }
+}
+
+bool ChatTemplate::shows_system_message_after(std::vector<Message> history) const {
+  history.push_back({Role::system, std::string(kPlaceholder)});
+  history.push_back({Role::user, "Hello."});
+  try {
+    return render_text(history, {}).find(kPlaceholder) != std::string::npos;
+  } catch (const BadRequest&) {
+    return false;
+  }
+}
+
+}  // namespace sluice::chat

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "chat/conversation.h"
+#include "chat/reply_format.h"
+#include "text/jinja/template.h"
+
+namespace sluice::chat {
+
+struct ChatTemplateOptions {
+  std::string source;
+  std::string tool_source;       // for conversations with tools, if the model has a template of its own for them
+  std::string variables = "{}";  // a JSON object of special tokens and default arguments
+  std::string reasoning_parser;  // as in TextOptions
+  std::string tool_call_parser;
+};
+
+// Renders conversations as transformers' apply_chat_template does, and knows what the replies look like.
+class ChatTemplate {
+ public:
+  struct Rendering {
+    std::string text;
+    ReplyFormat format;
+  };
+
+  explicit ChatTemplate(const ChatTemplateOptions& options);
+  ~ChatTemplate();
+
+  // Throws BadRequest.
+  Rendering render(const Conversation& conversation) const;
+
+ private:
+  std::string render_text(const std::vector<Message>& messages, const Conversation& conversation) const;
+  bool shows_system_message_after(std::vector<Message> history) const;
+
+  jinja::Template template_;
+  std::optional<jinja::Template> tool_template_;
+  std::unique_ptr<const Json> variables_;
+  const ReasoningSyntax* reasoning_;
+  const CallSyntax* calls_;
+  bool takes_first_system_message_ = false;
+  bool takes_late_system_messages_ = false;
+};
+
+}  // namespace sluice::chat

@@ -1,0 +1,198 @@
+#include "chat/generation.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <limits>
+#include <mutex>
+#include <random>
+#include <utility>
+
+#include "base/error.h"
+#include "chat/choice_decoder.h"
+
+namespace sluice::chat {
+namespace {
+
+// Carries updates from the engine's thread. The listeners share it, since they may outlive the Generation.
+class Mailbox {
+ public:
+  struct Letter {
+    int choice;
+    Update update;
+  };
+
+  explicit Mailbox(std::function<void()> wake) : wake_(std::move(wake)) {}
+
+  void post(int choice, Update update) {
+    const std::lock_guard lock(mutex_);
+    backlog_ += weight(update.tokens) + weight(update.prompt_scores);
+    letters_.push_back({choice, std::move(update)});
+    if (letters_.size() > 1) return;
+    arrived_.notify_one();
+    if (wake_) wake_();
+  }
+
+  std::vector<Letter> take() {
+    const std::lock_guard lock(mutex_);
+    backlog_ = 0;
+    return std::exchange(letters_, {});
+  }
+
+  void wait() {
+    std::unique_lock lock(mutex_);
+    arrived_.wait(lock, [&] { return !letters_.empty(); });
+  }
+
+  void silence() {
+    const std::lock_guard lock(mutex_);
+    wake_ = nullptr;
+  }
+
+  int64_t backlog() {
+    const std::lock_guard lock(mutex_);
+    return backlog_;
+  }
+
+ private:
+  static int64_t weight(const std::vector<ScoredToken>& tokens) {
+    return tokens.empty() ? 0 : std::ssize(tokens) * (1 + std::ssize(tokens.front().top));
+  }
+
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  std::function<void()> wake_;
+  std::vector<Letter> letters_;
+  int64_t backlog_ = 0;
+};
+
+uint64_t random_seed() {
+  thread_local std::mt19937_64 generator{std::random_device{}()};
+  return generator();
+}
+
+// Everything but the prompt and the seed.
+Request common_request(const Engine& engine, const TextModel& text, const GenerationOptions& options) {
+  Request request{
+      .sampling = options.sampling,
+      .biases = options.biases,
+      .stop_tokens = options.stop_tokens,
+      .max_tokens = options.max_tokens.value_or(text.defaults().max_tokens.value_or(std::numeric_limits<int>::max())),
+      .min_tokens = options.min_tokens,
+      .top_logprobs = options.top_logprobs,
+      .prompt_top_logprobs = options.prompt_top_logprobs,
+      .priority = options.priority};
+  if (!options.ignore_eos) {
+    std::vector<Token> ends = engine.model().eos_tokens;
+    if (const auto eos = text.eos_token()) ends.push_back(*eos);
+    for (const Token end : ends) {
+      if (std::ranges::count(request.stop_tokens, end) == 0) request.stop_tokens.push_back(end);
+    }
+  }
+  return request;
+}
+
+// Clients decide to shorten a conversation by matching these words: OpenAI's first, then Anthropic's.
+void check_fits(const Prompt& prompt, const GenerationOptions& options, int context) {
+  const int output = options.max_tokens.value_or(1);
+  const int room = context - std::min(output, 1);
+  if (std::ssize(prompt.tokens) <= room) return;
+  reject(prompt.format ? "messages" : "prompt",
+         "This model's maximum context length is {0} tokens. However, you requested {1} output tokens and your prompt "
+         "contains {2} input tokens. The prompt is too long: {2} tokens > {3} maximum.",
+         context, output, prompt.tokens.size(), room);
+}
+
+}  // namespace
+
+struct Generation::Impl {
+  struct Choice {
+    RequestId request;
+    ChoiceDecoder decoder;
+    bool finished = false;
+  };
+
+  ~Impl() {
+    mailbox->silence();
+    for (const Choice& choice : choices) {
+      if (!choice.finished) engine.cancel(choice.request);
+    }
+  }
+
+  Engine& engine;
+  std::vector<Prompt> prompts;
+  GenerationOptions options;
+  std::shared_ptr<Mailbox> mailbox;
+  ReplyFormat plain_text;
+  std::vector<Choice> choices;
+  int unfinished = 0;
+  Usage usage;
+};
+
+Generation::Generation(Engine& engine, const TextModel& text, std::vector<Prompt> prompts, GenerationOptions options,
+                       std::function<void()> wake)
+    : impl_(new Impl{engine, std::move(prompts), std::move(options), std::make_shared<Mailbox>(std::move(wake))}) {
+  Impl& self = *impl_;
+  const int n = self.options.n;
+  for (const Prompt& prompt : self.prompts) {
+    check_fits(prompt, self.options, engine.capacity().context);
+    self.usage.prompt_tokens += std::ssize(prompt.tokens);
+  }
+  if (std::ssize(self.prompts) * n > kMaxChoices || self.usage.prompt_tokens * n > kMaxPromptTokens) {
+    reject(n > 1 ? "n" : "prompt", "n times the prompts may come to {} choices and {} tokens. Split the request.",
+           kMaxChoices, kMaxPromptTokens);
+  }
+  if (std::ranges::count(self.options.stop, "") > 0) reject("stop", "stop must not hold an empty string");
+  const bool needs_text = text.has_tokenizer() || !self.options.stop.empty();
+  const Tokenizer* tokenizer = needs_text ? &text.tokenizer("stop") : nullptr;
+
+  const Request common = common_request(engine, text, self.options);
+  for (const Prompt& prompt : self.prompts) {
+    for (int i = 0; i < n; ++i) {
+      Request request = common;
+      request.prompt = prompt.tokens;
+      request.sampling.seed = self.options.seed ? *self.options.seed + i : random_seed();
+      Listener listener = [mailbox = self.mailbox, choice = self.unfinished++](Update update) {
+        mailbox->post(choice, std::move(update));
+      };
+      self.choices.push_back({engine.submit(std::move(request), std::move(listener)),
+                              {tokenizer, prompt.format ? *prompt.format : self.plain_text, self.options}});
+    }
+  }
+}
+
+Generation::~Generation() = default;
+
+std::vector<Event> Generation::poll() {
+  std::vector<Event> events;
+  for (Mailbox::Letter& letter : impl_->mailbox->take()) {
+    Impl::Choice& choice = impl_->choices[letter.choice];
+    if (choice.finished) continue;
+    const bool engine_finished = letter.update.finish.has_value();
+    Event& event = events.emplace_back(choice.decoder.push(std::move(letter.update)));
+    event.choice = letter.choice;
+    impl_->usage.completion_tokens += std::ssize(event.tokens);
+    impl_->usage.reasoning_tokens += event.reasoning_tokens;
+    if (!event.finish) continue;
+    choice.finished = true;
+    --impl_->unfinished;
+    if (!engine_finished) impl_->engine.cancel(choice.request);
+  }
+  return events;
+}
+
+std::vector<Event> Generation::wait() {
+  if (!finished()) impl_->mailbox->wait();
+  return poll();
+}
+
+int64_t Generation::backlog() const { return impl_->mailbox->backlog(); }
+bool Generation::finished() const { return impl_->unfinished == 0; }
+const Usage& Generation::usage() const { return impl_->usage; }
+const GenerationOptions& Generation::options() const { return impl_->options; }
+int Generation::choices() const { return static_cast<int>(impl_->choices.size()); }
+
+const std::vector<Token>& Generation::prompt_of(int choice) const {
+  return impl_->prompts[choice / impl_->options.n].tokens;
+}
+
+}  // namespace sluice::chat

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "chat/conversation.h"
+#include "chat/markers.h"
+
+namespace sluice::chat {
+
+// How a family of models marks its reasoning.
+struct ReasoningSyntax {
+  Markers names;  // for --reasoning-parser
+  Markers signs;  // a template that holds all of these uses this syntax
+  std::string_view open, close;
+};
+
+// How a family of models writes tool calls.
+struct CallSyntax {
+  // The ids that the template expects in a conversation's earlier calls.
+  enum class Ids { any, nine_characters, name_and_index };
+
+  Markers names;  // for --tool-call-parser
+  Markers signs;
+  Markers openers;     // start a call anywhere in the text
+  Markers name_ends;   // if a call may start with its bare name: what follows that name
+  Markers separators;  // dropped after a call
+  bool json = true;    // arguments are a JSON object, not a tag each
+  Ids ids = Ids::any;
+};
+
+// The syntax called `name`, or if that is empty the one that the template shows, or null. Throws Error on a bad name.
+const ReasoningSyntax* choose_reasoning_syntax(std::string_view name, std::string_view template_source);
+const CallSyntax* choose_call_syntax(std::string_view name, std::string_view template_source);
+
+// What to expect in the reply to one prompt.
+struct ReplyFormat {
+  const ReasoningSyntax* reasoning = nullptr;
+  bool starts_in_reasoning = false;  // the prompt has opened it
+  const CallSyntax* calls = nullptr;
+  std::vector<Tool> tools;
+  bool one_call = false;
+
+  const Tool* find_tool(std::string_view name) const;
+
+  // Whether the parsers must see this token even when special tokens are skipped.
+  bool is_markup(std::string_view token) const;
+};
+
+}  // namespace sluice::chat

@@ -1,0 +1,160 @@
+#include "chat/text_model.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/json.h"
+#include "chat/chat_template.h"
+
+namespace sluice::chat {
+namespace {
+
+namespace fs = std::filesystem;
+
+Json parse_object(const std::string& text, const std::string& what) {
+  Json json = text.empty() ? Json::object() : parse_json(text, what);
+  if (!json.is_object()) fail("{} must be a JSON object", what);
+  return json;
+}
+
+std::string read_if_present(const fs::path& path) { return fs::exists(path) ? read_text(path) : ""; }
+
+Json read_object_if_present(const fs::path& path) { return parse_object(read_if_present(path), path.string()); }
+
+// The keys that vLLM takes from generation_config.json. Like vLLM, this does not read do_sample.
+GenerationDefaults read_defaults(const fs::path& folder, const TextOptions& options) {
+  constexpr const char* kFile = "generation_config.json";
+  Json config = Json::object();
+  if (options.generation_config == "auto") {
+    config = read_object_if_present(folder / kFile);
+  } else if (options.generation_config != "vllm") {
+    config = parse_object(read_text(fs::path(options.generation_config) / kFile), kFile);
+  }
+  const Json overrides = parse_object(options.override_generation_config, "--override-generation-config");
+  config.update(overrides);
+
+  std::vector<std::string> known;
+  const auto read = [&]<typename T>(const char* key, T& value, double low, double high) {
+    known.emplace_back(key);
+    const Json given = config.value(key, Json());
+    if (given.is_null()) return;
+    if (!given.is_number() || given.get<double>() < low || given.get<double>() > high) {
+      fail("the generation config's {} must be a number from {} to {}, not {}", key, low, high, to_text(given));
+    }
+    value = given.get<T>();
+  };
+  constexpr double kLargest = std::numeric_limits<int>::max();
+  GenerationDefaults defaults;
+  int max_tokens = 0;
+  read("temperature", defaults.sampling.temperature, 0, kLargest);
+  read("top_k", defaults.sampling.top_k, -1, kLargest);
+  read("top_p", defaults.sampling.top_p, 0, 1);
+  read("min_p", defaults.sampling.min_p, 0, 1);
+  read("repetition_penalty", defaults.sampling.repetition_penalty, 0, kLargest);
+  read("max_new_tokens", max_tokens, 1, kLargest);
+  defaults.sampling.top_k = std::max(defaults.sampling.top_k, 0);
+  if (max_tokens > 0) defaults.max_tokens = max_tokens;
+
+  for (const auto& entry : overrides.items()) {
+    if (std::ranges::count(known, entry.key()) > 0) continue;
+    fail("--override-generation-config cannot set '{}'. It takes: {}", entry.key(), join(known, ", "));
+  }
+  return defaults;
+}
+
+// bos_token, eos_token and the like, which a template gets as variables.
+Json read_special_tokens(const fs::path& folder, const Json& config) {
+  Json tokens = Json::object();
+  for (const Json& source : {read_object_if_present(folder / "special_tokens_map.json"),
+                             config.value("extra_special_tokens", Json()), config}) {
+    for (const auto& entry : source.items()) {
+      if (!entry.key().ends_with("_token")) continue;
+      const Json text = entry.value().is_object() ? entry.value().value("content", Json()) : entry.value();
+      if (text.is_string()) tokens[entry.key()] = text;
+    }
+  }
+  return tokens;
+}
+
+// The model's template called `name`, or empty. As in transformers, a file wins over the tokenizer's config.
+std::string find_template(const fs::path& folder, const Json& config, const std::string& name) {
+  const bool is_default = name == "default";
+  const fs::path file = folder / (is_default ? "chat_template.jinja" : "additional_chat_templates/" + name + ".jinja");
+  if (fs::exists(file)) return read_text(file);
+  for (const Json& source : {config, read_object_if_present(folder / "chat_template.json")}) {
+    const Json templates = source.value("chat_template", Json());
+    if (templates.is_string()) return is_default ? templates.get<std::string>() : "";
+    for (const Json& entry : templates) {
+      if (entry.is_object() && entry.value("name", "") == name) return entry.value("template", "");
+    }
+  }
+  return "";
+}
+
+std::unique_ptr<const ChatTemplate> load_template(const fs::path& folder, const Json& config, Json variables,
+                                                  const TextOptions& options) {
+  variables.update(parse_object(options.default_chat_template_kwargs, "--default-chat-template-kwargs"));
+  ChatTemplateOptions settings{.source = options.chat_template,
+                               .variables = to_text(variables),
+                               .reasoning_parser = options.reasoning_parser,
+                               .tool_call_parser = options.tool_call_parser};
+  if (settings.source.empty()) {
+    settings.source = find_template(folder, config, "default");
+    settings.tool_source = find_template(folder, config, "tool_use");
+  } else if (settings.source.find('{') == std::string::npos) {
+    settings.source = read_text(options.chat_template);
+  }
+  if (settings.source.empty()) return nullptr;
+  try {
+    return std::make_unique<const ChatTemplate>(settings);
+  } catch (const Error& error) {
+    fail("the chat template cannot be used: {}", error.what());
+  }
+}
+
+}  // namespace
+
+TextModel::TextModel(const fs::path& folder, const TextOptions& options) : defaults_(read_defaults(folder, options)) {
+  if (options.skip_tokenizer_init) return;
+  const fs::path& source = options.tokenizer.empty() ? folder : options.tokenizer;
+  if (!fs::exists(source / "tokenizer.json")) {
+    fail(
+        "{} has no tokenizer.json. Name a folder that has one with --tokenizer, or serve token ids alone with "
+        "--skip-tokenizer-init.",
+        source.string());
+  }
+  tokenizer_.emplace(source / "tokenizer.json");
+  const Json config = read_object_if_present(source / "tokenizer_config.json");
+  Json special_tokens = read_special_tokens(source, config);
+  if (special_tokens.contains("eos_token")) eos_token_ = tokenizer_->find(special_tokens.value("eos_token", ""));
+  template_ = load_template(source, config, std::move(special_tokens), options);
+}
+
+TextModel::~TextModel() = default;
+
+Prompt TextModel::prompt(std::string_view text, bool add_special_tokens) const {
+  return {.tokens = tokenizer("prompt").encode(text, add_special_tokens)};
+}
+
+Prompt TextModel::prompt(const Conversation& conversation, bool add_special_tokens) const {
+  const Tokenizer& encoder = tokenizer("messages");
+  if (!template_) {
+    reject("messages", "this model has no chat template. Supply one with --chat-template, or use plain completions.");
+  }
+  ChatTemplate::Rendering rendering = template_->render(conversation);
+  return {.tokens = encoder.encode(rendering.text, add_special_tokens),
+          .format = std::make_shared<const ReplyFormat>(std::move(rendering.format))};
+}
+
+const Tokenizer& TextModel::tokenizer(std::string_view field) const {
+  if (!tokenizer_) {
+    reject(std::string(field), "{} needs a tokenizer, which --skip-tokenizer-init left out. Send token ids instead.",
+           field.empty() ? "this" : field);
+  }
+  return *tokenizer_;
+}
+
+}  // namespace sluice::chat
