@@ -15,7 +15,11 @@ struct ServerOptions {
   int port = 8000;                              // 0 takes a free one, which the log names
   std::string model;                            // as the user gave it
   std::vector<std::string> served_model_names;  // replies carry the first; empty: `model`
-  std::vector<std::string> api_keys;            // if any, every route but /health needs one (Bearer or x-api-key)
+  std::vector<std::string> api_keys;            // empty: no key is needed
+  std::vector<std::string> allowed_origins;     // web pages that may call the server; "*" is any
+  std::vector<std::string> allowed_hosts;       // names in the Host header, besides loopback's; "*" is any
+  int max_num_queued_reqs = 8192;               // choices waiting or running, from which on a request gets 429
+  int shutdown_timeout = 30;                    // seconds that running requests get after a signal
 };
 
 class Server {

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "chat/generation.h"
+#include "engine/engine.h"
+
+namespace sluice::server {
+
+// Prometheus metrics under vLLM's names. As there, each choice counts as a request. Safe to share between threads.
+class Metrics {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  // Follows one Generation, whose choices are in flight for as long as this lives.
+  class Observer {
+   public:
+    Observer(Metrics& metrics, const chat::Generation& generation, Clock::time_point arrival);
+    Observer(const Observer&) = delete;
+    Observer& operator=(const Observer&) = delete;
+    ~Observer();
+
+    void observe(const chat::Event& event);
+
+   private:
+    struct Choice {
+      Clock::time_point first, last;
+      int tokens = 0;
+      bool finished = false;
+    };
+
+    Metrics& metrics_;
+    const chat::Generation& generation_;
+    Clock::time_point arrival_;
+    std::vector<Choice> choices_;
+  };
+
+  Metrics(const Engine& engine, std::string_view model);
+
+  int in_flight() const { return in_flight_; }
+
+  // The text exposition format.
+  std::string text() const;
+
+ private:
+  class Histogram {
+   public:
+    // Bounds go 1, 2, 5, 10, ... times `least`.
+    Histogram(double least, double most);
+    void observe(double value);
+    std::string samples(std::string_view name, std::string_view labels) const;
+
+   private:
+    std::vector<double> bounds_;
+    std::vector<int64_t> counts_;
+    double sum_ = 0;
+  };
+
+  const Engine& engine_;
+  std::string labels_;
+  std::atomic<int> in_flight_ = 0;
+
+  mutable std::mutex mutex_;
+  std::map<std::string_view, int64_t> finished_{{"stop", 0}, {"length", 0}, {"abort", 0}};
+  Histogram first_token_, inter_token_, per_token_, decode_, end_to_end_;
+  Histogram prompt_tokens_, generation_tokens_, n_;
+};
+
+}  // namespace sluice::server

@@ -1,0 +1,129 @@
+#include "server/openai/choices_writer.h"
+
+#include <array>
+#include <variant>
+
+#include "base/overloaded.h"
+#include "server/request_parts.h"
+
+namespace sluice::server {
+namespace {
+
+constexpr int kMaxN = 128;
+constexpr std::string_view kEndOfStream = "data: [DONE]\n\n";
+
+JsonText usage_json(const chat::Usage& usage) {
+  return object({{"prompt_tokens", usage.prompt_tokens},
+                 {"completion_tokens", usage.completion_tokens},
+                 {"total_tokens", usage.prompt_tokens + usage.completion_tokens}});
+}
+
+const Tokenizer* naming_tokenizer(const Field& body, const chat::TextModel& text) {
+  return !body["return_tokens_as_token_ids"].boolean_or(false) && text.has_tokenizer() ? &text.tokenizer() : nullptr;
+}
+
+}  // namespace
+
+ChoicesWriter::ChoicesWriter(const Field& body, const Context& context, const Names& names)
+    : streamed_(body["stream"].boolean_or(false)),
+      final_usage_(body["stream_options"]["include_usage"].boolean_or(false)),
+      running_usage_(final_usage_ && body["stream_options"]["continuous_usage_stats"].boolean_or(false)),
+      token_ids_(body["return_token_ids"].boolean_or(false)),
+      prompt_logprobs_(body["prompt_logprobs"]),
+      logprobs_(naming_tokenizer(body, context.text)),
+      envelope_(object({{"id", std::string(names.id_prefix) + context.request_id},
+                        {"object", streamed_ ? names.chunk : names.whole},
+                        {"created", unix_time()},
+                        {"model", context.model}})) {}
+
+JsonText ChoicesWriter::whole(const chat::Generation& generation, const std::vector<chat::Event>& choices) {
+  JsonText all = array();
+  for (const chat::Event& event : choices) all.push(choice(generation, event));
+  JsonText reply = envelope_;
+  reply.add("choices", all).add("usage", usage_json(generation.usage())).add("system_fingerprint", nullptr);
+  write_opening(generation, choices.front(), reply);
+  return reply;
+}
+
+void ChoicesWriter::stream(const chat::Generation& generation, const chat::Event& event, std::string& out) {
+  const bool first = progress_.empty() || !progress_[event.choice].started;
+  JsonText chunk = envelope_;
+  chunk.add("choices", array().push(choice(generation, event)));
+  if (first) write_opening(generation, event, chunk);
+  if (running_usage_) {
+    chunk.add("usage", usage_json({std::ssize(generation.prompt_of(event.choice)), progress_[event.choice].tokens}));
+  }
+  write_event(out, chunk);
+}
+
+void ChoicesWriter::end_stream(const chat::Generation& generation, std::string& out) {
+  if (final_usage_) {
+    write_event(out, JsonText(envelope_).add("choices", array()).add("usage", usage_json(generation.usage())));
+  }
+  out += kEndOfStream;
+}
+
+void ChoicesWriter::fail_stream(std::string_view reason, std::string& out) {
+  write_event(out, openai_error({.message = std::string(reason)}));
+  out += kEndOfStream;
+}
+
+void ChoicesWriter::write_prompt(const chat::Generation& generation, const chat::Event& event, JsonText& json) const {
+  if (token_ids_) json.add("prompt_token_ids", generation.prompt_of(event.choice));
+  if (prompt_logprobs_) json.add("prompt_logprobs", logprobs_.for_prompt(event.prompt_scores));
+}
+
+JsonText ChoicesWriter::choice(const chat::Generation& generation, const chat::Event& event) {
+  progress_.resize(generation.choices());
+  Progress& progress = progress_[event.choice];
+  JsonText json = object({{"index", event.choice}});
+  write_choice(generation, event, progress, json);
+  progress.started = true;
+  progress.tokens += std::ssize(event.tokens);
+
+  if (event.finish) {
+    constexpr std::array kReasons{"stop", "length", "tool_calls"};
+    const Overloaded to_json{[](std::monostate) { return JsonText(); },
+                             [](const auto& stop) { return JsonText(stop); }};
+    json.add("finish_reason", kReasons[static_cast<size_t>(event.finish->reason)]);
+    json.add("stop_reason", std::visit(to_json, event.finish->matched));
+  } else {
+    json.add("finish_reason", nullptr);
+  }
+  if (token_ids_) {
+    JsonText ids = array();
+    for (const ScoredToken& scored : event.tokens) ids.push(scored.token);
+    json.add("token_ids", ids);
+  }
+  return json;
+}
+
+chat::GenerationOptions read_choices_options(const Field& body, const Context& context) {
+  chat::GenerationOptions options = read_generation_options(body, context);
+  options.n = body["n"].int_or(1, 1, kMaxN);
+  if (const Field best_of = body["best_of"]; best_of.int_or(options.n) != options.n) {
+    best_of.reject("is not supported, unless it equals n");
+  }
+  const Field scores = body["prompt_logprobs"];
+  if (scores && body["stream"].is_set()) scores.reject("cannot be streamed");
+  options.prompt_top_logprobs = scores.int_or(kNoLogprobs, 0, kMaxTopLogprobs);
+  return options;
+}
+
+JsonText openai_error(const Failure& failure) {
+  const auto type = [&] {
+    switch (failure.status) {
+      case 401: return "AuthenticationError";
+      case 403: return "PermissionDeniedError";
+      case 404: return "NotFoundError";
+      case 429: return "RateLimitError";
+      default: return failure.status < 500 ? "BadRequestError" : "InternalServerError";
+    }
+  };
+  return object({{"error", object({{"message", failure.message},
+                                   {"type", type()},
+                                   {"param", failure.field.empty() ? JsonText() : failure.field},
+                                   {"code", failure.status}})}});
+}
+
+}  // namespace sluice::server

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/dialect.h"
+
+// What the dialects' requests have in common.
+namespace sluice::server {
+
+// Sampling, stopping and vLLM's extras, under the names that OpenAI and vLLM give them.
+chat::GenerationOptions read_generation_options(const Field& body, const Context& context);
+
+// Beyond the context it is cut later, so any size will do.
+std::optional<int> read_max_tokens(const Field& field, int least = 1);
+
+// A string or an array of them.
+std::vector<std::string> read_stop(const Field& field);
+
+// A response_format or the like, which can only be plain text.
+void check_output_format(const Field& format);
+
+// A string, or an array of text parts, which are joined by newlines.
+std::string read_content(const Field& content);
+
+// Adds a part or a block to a message's text.
+void append_part(std::string& text, const std::string& part);
+
+chat::Role read_role(const Field& role);
+chat::Tool read_tool(const Field& tool, std::string_view schema_key);
+
+// A JSON object, or a string that holds one.
+std::string read_arguments(const Field& arguments);
+
+// OpenAI's tool_choice and parallel_tool_calls.
+chat::ToolUse read_tool_use(const Field& body);
+
+// chat_template_kwargs, with the arguments that other fields stand for.
+std::string read_template_arguments(const Field& body, const Field& effort, std::optional<bool> thinking = {});
+
+// Applies truncate_prompt_tokens.
+chat::Prompt truncate(chat::Prompt prompt, const Field& body, const Context& context);
+
+}  // namespace sluice::server

@@ -1,0 +1,198 @@
+#include "server/router.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "server/reply_source.h"
+
+namespace sluice::server {
+namespace {
+
+constexpr std::string_view kRequestIdRule = "must have 1 to 128 visible ASCII characters";
+
+bool is_request_id(std::string_view id) {
+  return !id.empty() && id.size() <= 128 && std::ranges::all_of(id, [](char c) { return c > ' ' && c <= '~'; });
+}
+
+std::string request_id(const http::Request& request) {
+  const std::string_view given = request.header("x-request-id");
+  return is_request_id(given) ? std::string(given) : random_id("");
+}
+
+http::Response json_response(const JsonText& json) { return {.body = json.text()}; }
+
+}  // namespace
+
+// Has one of `report`, `translate` and `generate`.
+struct Router::Route {
+  std::string_view path;
+  http::Response (Router::*report)() const = nullptr;
+  JsonText (*translate)(const Field&, const Context&) = nullptr;
+  Job (*generate)(const Field&, const Context&) = nullptr;
+  bool needs_key = true;
+  bool anthropic = false;
+
+  std::string_view method() const { return report ? "GET" : "POST"; }
+  ErrorWriter write_error() const { return anthropic ? anthropic_error : openai_error; }
+};
+
+const Router::Route* Router::find_route(std::string_view path) {
+  static constexpr auto kRoutes = std::to_array<Route>({
+      {.path = "/v1/chat/completions", .generate = read_chat_completion},
+      {.path = "/v1/completions", .generate = read_completion},
+      {.path = "/v1/responses", .generate = read_response},
+      {.path = "/v1/messages", .generate = read_anthropic_message, .anthropic = true},
+      {.path = "/v1/messages/count_tokens", .translate = count_anthropic_tokens, .anthropic = true},
+      {.path = "/tokenize", .translate = tokenize},
+      {.path = "/detokenize", .translate = detokenize},
+      {.path = "/v1/models", .report = &Router::models},
+      {.path = "/version", .report = &Router::version},
+      {.path = "/load", .report = &Router::load},
+      {.path = "/health", .report = &Router::health, .needs_key = false},
+      {.path = "/ping", .report = &Router::health, .needs_key = false},
+      {.path = "/metrics", .report = &Router::metrics, .needs_key = false},
+  });
+  if (path.ends_with('/')) path.remove_suffix(1);
+  const auto* route = std::ranges::find(kRoutes, path, &Route::path);
+  return route == kRoutes.end() ? nullptr : route;
+}
+
+Router::Router(const ServerOptions& options, const Access& access, Engine& engine, const chat::TextModel& text)
+    : options_(options),
+      access_(access),
+      engine_(engine),
+      text_(text),
+      names_(options.served_model_names.empty() ? std::vector{options.model} : options.served_model_names),
+      started_(unix_time()),
+      metrics_(engine, names_.front()) {}
+
+std::optional<http::Response> Router::screen(const http::Request& request) {
+  const Route* route = find_route(request.path);
+  http::Response response;
+  if (const std::optional<Failure> failure = check(request, route)) {
+    response = failed(request, *failure);
+  } else if (request.method != "OPTIONS") {
+    if (!route->report) return std::nullopt;
+    response = (this->*route->report)();
+  }
+  return with_headers(std::move(response), request, request_id(request));
+}
+
+http::Response Router::handle(const http::Request& request, http::Wake wake) {
+  std::string id = request_id(request);
+  http::Response response;
+  try {
+    response = answer(request, id, std::move(wake));
+  } catch (const BadRequest& error) {
+    response = failed(request, {400, error.what(), error.field()});
+  } catch (const std::exception& error) {
+    log::error("request {} to {} failed: {}", id, request.path, error.what());
+    response = failed(request, {500, error.what()});
+  }
+  return with_headers(std::move(response), request, std::move(id));
+}
+
+http::Response Router::refuse(const http::Request& request, int status, const std::string& reason) {
+  return with_headers(failed(request, {status, reason}), request, request_id(request));
+}
+
+std::optional<Failure> Router::check(const http::Request& request, const Route* route) const {
+  if (auto failure = access_.check_source(request)) return failure;
+  if (request.method == "OPTIONS") return std::nullopt;  // a browser's preflight carries no key
+  if (auto failure = access_.check_key(request); failure && (!route || route->needs_key)) return failure;
+  if (!route) return Failure{404, sluice::format("there is no endpoint {}", request.path)};
+  if (request.method != route->method() && !(request.method == "POST" && route->path == "/ping")) {
+    return Failure{405, sluice::format("{} takes {}, not {}", route->path, route->method(), request.method)};
+  }
+  if (route->generate && metrics_.in_flight() >= options_.max_num_queued_reqs) {
+    return Failure{429, sluice::format("the queue is full at {} requests (--max-num-queued-reqs). Try again shortly.",
+                                       options_.max_num_queued_reqs)};
+  }
+  return std::nullopt;
+}
+
+http::Response Router::answer(const http::Request& request, std::string& id, http::Wake wake) {
+  const Metrics::Clock::time_point arrival = Metrics::Clock::now();
+  const Route* route = find_route(request.path);
+  // The queue may have filled while the body arrived.
+  if (const std::optional<Failure> failure = check(request, route)) return failed(request, *failure);
+
+  const Field body = Field::parse(request.body);
+  if (!body.is_object()) body.reject("must be a JSON object");
+  if (const Field given = body["request_id"]) {
+    if (!is_request_id(given.string())) given.reject(kRequestIdRule);
+    id = given.string();
+  }
+  // Claude Code asks for Anthropic's small models in side tasks, whatever model it was given.
+  const std::string model = body["model"].string_or("");
+  if (!model.empty() && std::ranges::count(names_, model) == 0 && !(route->anthropic && model.starts_with("claude-"))) {
+    return failed(
+        request,
+        {404, sluice::format("The model `{:.256}` does not exist. This server has `{}`.", model, names_.front()),
+         "model"});
+  }
+
+  const Context context{.text = text_,
+                        .max_model_len = engine_.capacity().context,
+                        .vocab_size = engine_.model().program.vocab_size(),
+                        .model = names_.front(),
+                        .request_id = id};
+  if (route->translate) return json_response(route->translate(body, context));
+
+  http::Response response{.streamed = body["stream"].boolean_or(false)};
+  if (response.streamed) {
+    response.content_type = "text/event-stream; charset=utf-8";
+    response.headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}};
+  }
+  const ReplySource::Setting setting{engine_, text_, metrics_, arrival, route->write_error()};
+  response.source = std::make_unique<ReplySource>(route->generate(body, context), setting, std::move(wake));
+  return response;
+}
+
+http::Response Router::with_headers(http::Response response, const http::Request& request, std::string id) const {
+  log::debug("request {}: {} {} {}", id, request.method, request.path, response.status);
+  response.headers.emplace_back("X-Request-Id", std::move(id));
+  for (auto& header : access_.cors_headers(request)) response.headers.push_back(std::move(header));
+  return response;
+}
+
+http::Response Router::failed(const http::Request& request, const Failure& failure) {
+  const Route* route = find_route(request.path);
+  http::Response response = json_response((route ? route->write_error() : openai_error)(failure));
+  response.status = failure.status;
+  if (failure.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  if (failure.status == 405) response.headers.emplace_back("Allow", route->method());
+  if (failure.status == 429) response.headers.emplace_back("Retry-After", "1");
+  return response;
+}
+
+http::Response Router::health() const {
+  return {.status = engine_.healthy() ? 200 : 503, .content_type = "text/plain"};
+}
+
+http::Response Router::metrics() const {
+  return {.content_type = "text/plain; version=0.0.4; charset=utf-8", .body = metrics_.text()};
+}
+
+http::Response Router::models() const {
+  JsonText cards = array();
+  for (const std::string& name : names_) {
+    cards.push(object({{"id", name},
+                       {"object", "model"},
+                       {"created", started_},
+                       {"owned_by", "sluice"},
+                       {"root", options_.model},
+                       {"parent", nullptr},
+                       {"max_model_len", engine_.capacity().context}}));
+  }
+  return json_response(object({{"object", "list"}, {"data", cards}}));
+}
+
+http::Response Router::version() const { return json_response(object({{"version", SLUICE_VERSION}})); }
+
+http::Response Router::load() const { return json_response(object({{"server_load", metrics_.in_flight()}})); }
+
+}  // namespace sluice::server

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/access.h"
+#include "server/http.h"
+#include "server/metrics.h"
+#include "server/server.h"
+
+namespace sluice::server {
+
+// Sends each request to its endpoint, and answers those about the server itself.
+class Router final : public http::Handler {
+ public:
+  Router(const ServerOptions& options, const Access& access, Engine& engine, const chat::TextModel& text);
+
+  std::optional<http::Response> screen(const http::Request& request) override;
+  http::Response handle(const http::Request& request, http::Wake wake) override;
+  http::Response refuse(const http::Request& request, int status, const std::string& reason) override;
+
+ private:
+  struct Route;
+  static const Route* find_route(std::string_view path);
+
+  std::optional<Failure> check(const http::Request& request, const Route* route) const;
+  http::Response answer(const http::Request& request, std::string& id, http::Wake wake);
+  http::Response with_headers(http::Response response, const http::Request& request, std::string id) const;
+  static http::Response failed(const http::Request& request, const Failure& failure);
+
+  http::Response health() const;
+  http::Response metrics() const;
+  http::Response models() const;
+  http::Response version() const;
+  http::Response load() const;
+
+  const ServerOptions& options_;
+  const Access& access_;
+  Engine& engine_;
+  const chat::TextModel& text_;
+  std::vector<std::string> names_;
+  int64_t started_;
+  Metrics metrics_;
+};
+
+}  // namespace sluice::server
