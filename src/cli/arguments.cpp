@@ -35,12 +35,22 @@ class Group {
     return value(name, kind, help, [&target](const std::string& text) { target = text; });
   }
 
+  CLI::Option* values(const std::string& name, const std::string& kind, const std::string& help,
+                      const std::function<void(const std::string&)>& store) {
+    return value(name, kind, help, store)->expected(1, -1)->allow_extra_args()->take_all();
+  }
+
   void texts(const std::string& name, const std::string& kind, std::vector<std::string>& target,
              const std::string& help) {
-    value(name, kind, help, [&target](const std::string& text) { target.push_back(text); })
-        ->expected(1, -1)
-        ->allow_extra_args()
-        ->take_all();
+    values(name, kind, help, [&target](const std::string& text) { target.push_back(text); });
+  }
+
+  // As texts(), but vLLM writes these as JSON lists.
+  void lists(const std::string& name, const std::string& kind, std::vector<std::string>& target,
+             const std::string& help) {
+    values(name, kind, help, [name, &target](const std::string& text) {
+      std::ranges::move(parse_list(name, text), std::back_inserter(target));
+    });
   }
 
   template <typename Count>
@@ -153,6 +163,12 @@ void describe(CLI::App& app, Serve& serve) {
   group.count("--port", serve.server.port, "0 takes a free one", {.least = 0, .most = 65535});
   group.texts("--served-model-name", "NAME", serve.server.served_model_names, "What clients call the model [MODEL]");
   group.texts("--api-key", "KEY", serve.server.api_keys, "Keys that clients must send [VLLM_API_KEY]");
+  group.lists("--allowed-origins", "ORIGIN", serve.server.allowed_origins,
+              "Web pages that may call the server; * is any");
+  group.lists("--allowed-hosts", "NAME", serve.server.allowed_hosts, "Host names besides loopback's; * is any");
+  group.count("--max-num-queued-reqs", serve.server.max_num_queued_reqs, "Requests in hand from which more get a 429");
+  group.count("--shutdown-timeout", serve.server.shutdown_timeout, "Seconds that requests get after a signal",
+              kFromZero);
   add_engine(app, serve.model);
   add_text(app, serve.model.text);
   app.footer(R"(Flags are vLLM's. Those that only tune its internals are accepted with a notice; any other is refused.

@@ -105,7 +105,7 @@ Clock::time_point first_token(Child& server, const Client& client, const std::ve
   while (server.running()) {
     try {
       return client.complete(prompt, 1).arrivals.front().time;
-    } catch (const Unreachable&) {
+    } catch (const ConnectionError&) {
       std::this_thread::sleep_for(std::chrono::milliseconds(2));
     }
   }

@@ -25,7 +25,8 @@ tcp::socket connect(asio::io_context& io, const Endpoint& endpoint) {
   boost::system::error_code error;
   const auto addresses = tcp::resolver(io).resolve(endpoint.host, endpoint.port, {}, error);
   if (!error) asio::connect(socket, addresses, error);
-  if (error) throw Unreachable(sluice::format("cannot reach {}:{}: {}", endpoint.host, endpoint.port, error.message()));
+  if (error)
+    throw ConnectionError(sluice::format("cannot reach {}:{}: {}", endpoint.host, endpoint.port, error.message()));
   socket.set_option(tcp::no_delay(true));
   return socket;
 }
@@ -98,7 +99,7 @@ void exchange(const Endpoint& endpoint, std::string_view path, const std::string
     send(socket, endpoint, target, body);
     read_reply(socket, target, receive);
   } catch (const boost::system::system_error& error) {
-    fail("the connection to the server broke during {}: {}", target, error.code().message());
+    throw ConnectionError(sluice::format("the connection broke during {}: {}", target, error.code().message()));
   }
 }
 

@@ -20,7 +20,7 @@ struct Endpoint {
 // Reads http://HOST[:PORT][/ROOT][/v1].
 Endpoint parse_url(const std::string& url);
 
-class Unreachable : public Error {
+class ConnectionError : public Error {
  public:
   using Error::Error;
 };
