@@ -1,8 +1,9 @@
 #include "checkpoint/safetensors.h"
 
+#include <functional>
 #include <future>
-#include <optional>
 #include <set>
+#include <variant>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -17,20 +18,63 @@ namespace fs = std::filesystem;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit
 constexpr std::string_view kRemedy = "delete it and download it again";
 
-std::set<fs::path> indexed_shards(const fs::path& index_file) {
-  const Json index = read_json(index_file);
-  const auto map = index.find("weight_map");
-  if (map == index.end() || !map->is_object()) fail("{} has no weight_map; {}", index_file.string(), kRemedy);
-  std::set<std::string> names;
-  for (const Json& name : *map) {
-    if (!name.is_string()) fail("{} maps a tensor to {}; {}", index_file.string(), name.type_name(), kRemedy);
-    names.insert(name.get_ref<const std::string&>());
+// A value in a JSON text that is no container, with the two outermost keys above it.
+struct Leaf {
+  std::string outer, inner;
+  std::variant<std::monostate, int64_t, std::string_view> value;  // a size, a string, or neither
+};
+
+// Reports leaves without building a tree, which is what takes the time when a checkpoint has 100,000 tensors.
+struct LeafScanner {
+  std::string_view file;
+  std::function<void(const Leaf&)> visit;
+  Leaf leaf = {};
+  int depth = 0;
+
+  bool null() { return report({}); }
+  bool boolean(bool) { return report({}); }
+  bool binary(Json::binary_t&) { return report({}); }
+  bool number_integer(int64_t) { return report({}); }
+  bool number_float(double, const std::string&) { return report({}); }
+  bool number_unsigned(uint64_t value) { return value > INT64_MAX ? report({}) : report(static_cast<int64_t>(value)); }
+  bool string(const std::string& value) { return report(value); }
+  bool start_object(size_t) { return ++depth > 0; }
+  bool end_object() { return --depth >= 0; }
+  bool start_array(size_t) { return true; }
+  bool end_array() { return true; }
+
+  bool key(const std::string& name) {
+    if (depth == 1) leaf = {.outer = name};
+    if (depth == 2) leaf.inner = name;
+    return true;
   }
+
+  bool parse_error(size_t offset, const std::string&, const Json::exception&) const {
+    fail("{} is damaged: its JSON breaks off at byte {}; {}", file, offset, kRemedy);
+  }
+
+  bool report(decltype(Leaf::value) value) {
+    leaf.value = value;
+    visit(leaf);
+    return true;
+  }
+};
+
+void scan_leaves(std::string_view json, LeafScanner scanner) { Json::sax_parse(json, &scanner); }
+
+std::set<fs::path> indexed_shards(const fs::path& index) {
+  std::set<std::string, std::less<>> names;
+  const auto note = [&](const Leaf& leaf) {
+    const auto* name = std::get_if<std::string_view>(&leaf.value);
+    if (leaf.outer == "weight_map" && name != nullptr && !names.contains(*name)) names.emplace(*name);
+  };
+  scan_leaves(read_text(index), {index.native(), note});
+  if (names.empty()) fail("{} has no weight_map; {}", index.string(), kRemedy);
   std::set<fs::path> shards;
-  for (const fs::path name : names) {
-    const fs::path shard = index_file.parent_path() / name;
-    if (name.has_parent_path() || !fs::exists(shard)) {
-      fail("{} names {}, which is not in its folder; download the model again", index_file.string(), name.string());
+  for (const std::string& name : names) {
+    const fs::path shard = index.parent_path() / name;
+    if (name.find('/') != std::string::npos || !fs::exists(shard)) {
+      fail("{} names {}, which is not in its folder; download the model again", index.string(), name);
     }
     shards.insert(shard);
   }
@@ -50,48 +94,69 @@ std::set<fs::path> find_shards(const fs::path& folder) {
   return shards;
 }
 
-std::optional<TensorShape> sizes_at(const Json& entry, const char* key) {
-  const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array()) return std::nullopt;
-  TensorShape sizes;
-  for (const Json& size : *list) {
-    if (!size.is_number_unsigned() || size.get<int64_t>() < 0) return std::nullopt;
-    sizes.push_back(size.get<int64_t>());
-  }
-  return sizes;
-}
-
 // The first number in a dtype's name is its width: 16 for BF16, 8 for F8_E4M3. BOOL has none.
 int64_t bits_per_element(const std::string& dtype) {
   const size_t digit = dtype.find_first_of("123456789");
   return digit == std::string::npos ? 8 : std::strtol(dtype.c_str() + digit, nullptr, 10);
 }
 
+// What a header says about one tensor.
 struct Entry {
-  StoredTensor tensor;
-  int64_t begin = 0;
-  int64_t end = 0;
+  std::string name;
+  StoredTensor tensor = {.elements = 1};
+  std::vector<int64_t> offsets = {};
+  bool malformed = false;
+
+  void add(const Leaf& leaf) {
+    const auto* text = std::get_if<std::string_view>(&leaf.value);
+    const auto* size = std::get_if<int64_t>(&leaf.value);
+    if (leaf.inner == "dtype" && text != nullptr) {
+      tensor.dtype = *text;
+    } else if (leaf.inner == "shape" && size != nullptr) {
+      tensor.shape.push_back(*size);
+      malformed |= __builtin_mul_overflow(tensor.elements, *size, &tensor.elements);
+    } else if (leaf.inner == "data_offsets" && size != nullptr) {
+      offsets.push_back(*size);
+    } else {
+      malformed = true;
+    }
+  }
+
+  bool consistent() const {
+    int64_t bits = 0;
+    return !malformed && !tensor.dtype.empty() && offsets.size() == 2 &&
+           !__builtin_mul_overflow(tensor.elements, bits_per_element(tensor.dtype), &bits) &&
+           bits / 8 == offsets[1] - offsets[0];
+  }
 };
 
-// Nothing if the entry is malformed, or if its shape and its offsets disagree.
-std::optional<Entry> parse_entry(const Json& entry) {
-  const auto dtype = entry.find("dtype");
-  auto shape = sizes_at(entry, "shape");
-  const auto offsets = sizes_at(entry, "data_offsets");
-  if (dtype == entry.end() || !dtype->is_string() || !shape || !offsets || offsets->size() != 2) return std::nullopt;
-  StoredTensor tensor{.dtype = dtype->get<std::string>(), .shape = std::move(*shape), .elements = 1};
-  for (const int64_t size : tensor.shape) {
-    if (__builtin_mul_overflow(tensor.elements, size, &tensor.elements)) return std::nullopt;
+std::vector<Entry> parse_header(std::string_view header, std::string_view file) {
+  std::vector<Entry> entries;
+  const auto note = [&](const Leaf& leaf) {
+    if (leaf.outer == "__metadata__") return;
+    if (entries.empty() || entries.back().name != leaf.outer) entries.push_back({leaf.outer});
+    entries.back().add(leaf);
+  };
+  scan_leaves(header, {file, note});
+
+  std::vector<std::pair<int64_t, int64_t>> extents;
+  for (const Entry& entry : entries) {
+    if (!entry.consistent()) {
+      fail("{} is damaged: the shape, dtype and offsets of {} do not agree; {}", file, entry.name, kRemedy);
+    }
+    extents.emplace_back(entry.offsets[0], entry.offsets[1]);
   }
-  int64_t bits = 0;
-  if (__builtin_mul_overflow(tensor.elements, bits_per_element(tensor.dtype), &bits)) return std::nullopt;
-  if (bits / 8 != offsets->back() - offsets->front()) return std::nullopt;
-  return Entry{std::move(tensor), offsets->front(), offsets->back()};
+  std::ranges::sort(extents);
+  const auto overlap = [](const auto& earlier, const auto& later) { return earlier.second > later.first; };
+  if (std::ranges::adjacent_find(extents, overlap) != extents.end()) {
+    fail("{} is damaged: its tensors overlap; {}", file, kRemedy);
+  }
+  return entries;
 }
 
 // A file is the length of its header in 8 bytes, the header in JSON, then the data.
-StoredTensors map_shard(const fs::path& path) {
-  const std::string name = path.string();
+std::vector<Entry> map_shard(const fs::path& path) {
+  const std::string& name = path.native();
   const auto file = std::make_shared<const MappedFile>(path);
   const std::string_view bytes(reinterpret_cast<const char*>(file->bytes().data()), file->bytes().size());
   const auto require_bytes = [&](uint64_t needed) {
@@ -104,26 +169,13 @@ StoredTensors map_shard(const fs::path& path) {
   if (header_bytes == 0 || header_bytes > kMaxHeaderBytes) fail("{} is not a safetensors file; {}", name, kRemedy);
   const uint64_t data_start = sizeof(uint64_t) + header_bytes;
   require_bytes(data_start);
-  const Json header = parse_json(bytes.substr(sizeof(uint64_t), header_bytes), "the header of " + name);
-  if (!header.is_object()) fail("{} is not a safetensors file; {}", name, kRemedy);
 
-  StoredTensors tensors(header.size());
-  std::vector<std::pair<int64_t, int64_t>> extents;
-  for (const auto& [key, value] : header.get_ref<const Json::object_t&>()) {
-    if (key == "__metadata__") continue;
-    std::optional<Entry> entry = parse_entry(value);
-    if (!entry) fail("{} is damaged: the shape, dtype and offsets of {} do not agree; {}", name, key, kRemedy);
-    require_bytes(data_start + entry->end);
-    entry->tensor.data = {file, file->bytes().data() + data_start + entry->begin};
-    extents.emplace_back(entry->begin, entry->end);
-    tensors.emplace(key, std::move(entry->tensor));
+  std::vector<Entry> entries = parse_header(bytes.substr(sizeof(uint64_t), header_bytes), name);
+  for (Entry& entry : entries) {
+    require_bytes(data_start + entry.offsets[1]);
+    entry.tensor.data = {file, file->bytes().data() + data_start + entry.offsets[0]};
   }
-  std::ranges::sort(extents);
-  const auto overlap = [](const auto& earlier, const auto& later) { return earlier.second > later.first; };
-  if (std::ranges::adjacent_find(extents, overlap) != extents.end()) {
-    fail("{} is damaged: its tensors overlap; {}", name, kRemedy);
-  }
-  return tensors;
+  return entries;
 }
 
 }  // namespace
@@ -136,15 +188,16 @@ std::string to_text(const TensorShape& shape) {
 }
 
 StoredTensors map_safetensors(const fs::path& folder) {
-  std::vector<std::future<StoredTensors>> shards;
+  std::vector<std::future<std::vector<Entry>>> shards;
   for (const fs::path& path : find_shards(folder)) shards.push_back(std::async(map_shard, path));
   StoredTensors tensors;
-  for (auto& pending : shards) {
-    StoredTensors shard = pending.get();
-    tensors.merge(shard);  // leaves behind what `tensors` has already
-    if (!shard.empty()) {
-      fail("{} holds {} in two files; remove the .safetensors files that belong to another release", folder.string(),
-           shard.begin()->first);
+  for (auto& shard : shards) {
+    for (Entry& entry : shard.get()) {
+      const auto [stored, is_new] = tensors.try_emplace(std::move(entry.name), std::move(entry.tensor));
+      if (!is_new) {
+        fail("{} holds {} twice; remove the .safetensors files that belong to another release", folder.string(),
+             stored->first);
+      }
     }
   }
   return tensors;

@@ -35,7 +35,9 @@ class StoredCheckpoint final : public Checkpoint {
       mismatch(sluice::format("{} is stored as {}, which the config does not declare", module, name_of(matrix.format)));
     }
     any_quantised_ = true;
-    for (const char* name : {".input_scale", ".input_global_scale"}) activation_scales_ += unread_.erase(module + name);
+    for (const char* name : {".input_scale", ".input_global_scale"}) {
+      any_activation_scale_ |= unread_.erase(module + name) > 0;
+    }
     return matrix;
   }
 
@@ -51,7 +53,8 @@ class StoredCheckpoint final : public Checkpoint {
 
   std::optional<float> scale(const std::string& name) override {
     if (!unread_.contains(name)) return std::nullopt;
-    return positive_scalar(take(name));
+    const float value = scalar(take(name));
+    return value > 0 ? std::optional(value) : std::nullopt;  // quantisers leave 0 or -1 where they did not calibrate
   }
 
   std::optional<Matrix> stack(const std::string& name, int count, const MatrixSpec& each) override {
@@ -76,10 +79,7 @@ class StoredCheckpoint final : public Checkpoint {
     if (!quantization_.groups.empty() && !any_quantised_) {
       mismatch("the config declares a quantisation, but no weight is quantised");
     }
-    if (activation_scales_ > 0) {
-      log::info("Running quantised weights on unquantised activations; {} activation scales are not needed",
-                activation_scales_);
-    }
+    if (any_activation_scale_) log::info("Activations are not quantised, so the checkpoint's input scales go unused");
   }
 
  private:
@@ -143,8 +143,8 @@ class StoredCheckpoint final : public Checkpoint {
   static void attach_scales(Matrix& matrix, const Tensor& scales, DType dtype) {
     matrix.scales = scales.data.get();
     matrix.scale_dtype = dtype;
-    matrix.owner = std::make_shared<std::array<std::shared_ptr<const void>, 2>>(
-        std::array<std::shared_ptr<const void>, 2>{matrix.owner, scales.data});
+    using Owner = decltype(matrix.owner);
+    matrix.owner = std::make_shared<std::pair<Owner, Owner>>(matrix.owner, scales.data);
   }
 
   Matrix unquantised(const std::string& name, const Tensor& tensor, const MatrixSpec& spec) const {
@@ -192,7 +192,7 @@ class StoredCheckpoint final : public Checkpoint {
   StoredTensors unread_;
   std::vector<std::string> skipped_;
   bool any_quantised_ = false;
-  size_t activation_scales_ = 0;
+  bool any_activation_scale_ = false;
 };
 
 }  // namespace

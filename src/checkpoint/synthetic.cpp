@@ -11,6 +11,9 @@ namespace {
 // So large that the token dominates the residual stream, which keeps the routing of experts uniform in every layer.
 constexpr float kEmbeddingRms = 16;
 
+// Matrices are only described, and vectors are small: 2.4 trillion parameters take under a tenth of this.
+constexpr int64_t kMaxDescriptionBytes = int64_t{1} << 29;
+
 WeightFormat unquantised_format(const Config& config) {
   for (const Config& holder : {text_config(config), config}) {
     for (const char* key : {"dtype", "torch_dtype"}) {
@@ -28,6 +31,7 @@ class SyntheticCheckpoint final : public Checkpoint {
       : quantization_(read_quantization(folder, config)), unquantised_(unquantised_format(config)) {}
 
   Matrix matrix(const std::string& module, const MatrixSpec& spec) override {
+    account_for(static_cast<int64_t>(sizeof(Matrix) + module.size()));
     const WeightFormat format =
         spec.use == MatrixUse::projection ? quantization_.format_of(module).value_or(unquantised_) : unquantised_;
     if (format == WeightFormat::nvfp4 && spec.cols % kNvfp4Group != 0) {
@@ -39,7 +43,9 @@ class SyntheticCheckpoint final : public Checkpoint {
 
   std::vector<float> vector(const std::string& tensor, const VectorSpec& spec) override {
     const uint64_t seed = std::accumulate(tensor.begin(), tensor.end(), uint64_t{0}, random_bits);
-    std::vector<float> values(std::accumulate(spec.shape.begin(), spec.shape.end(), int64_t{1}, std::multiplies()));
+    const int64_t count = std::accumulate(spec.shape.begin(), spec.shape.end(), int64_t{1}, std::multiplies());
+    account_for(count * size_of(DType::f32));
+    std::vector<float> values(count);
     for (size_t i = 0; i < values.size(); ++i) {
       values[i] = std::lerp(spec.low, spec.high, static_cast<float>(random_bits(seed, i) >> 40) * 0x1p-24F);
     }
@@ -47,8 +53,17 @@ class SyntheticCheckpoint final : public Checkpoint {
   }
 
  private:
+  void account_for(int64_t bytes) {
+    description_bytes_ += bytes;
+    if (description_bytes_ > kMaxDescriptionBytes) {
+      fail(
+          "config.json describes a model far too large for any machine; check its counts of layers, heads and experts");
+    }
+  }
+
   Quantization quantization_;
   WeightFormat unquantised_;
+  int64_t description_bytes_ = 0;
 };
 
 }  // namespace

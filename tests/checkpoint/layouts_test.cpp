@@ -147,7 +147,8 @@ TEST_F(Layout, FindsCacheScalesInBothPlaces) {
   tensors_ = {{"a.k_scale", {"BF16", {1}, bytes_of<uint16_t>({0x3F00})}},
               {"a.v_scale", f32_tensor({1}, {2})},
               {"b.k_proj.k_scale", f32_tensor({}, {3})},
-              {"b.v_proj.v_scale", f32_tensor({}, {4})}};
+              {"b.v_proj.v_scale", f32_tensor({}, {4})},
+              {"c.k_scale", f32_tensor({}, {0})}};
   const Weights root = open(kUnquantised);
   EXPECT_THAT((root / "a").cache_scales(), ::testing::FieldsAre(0.5F, 2));
   EXPECT_THAT((root / "b").cache_scales(), ::testing::FieldsAre(3, 4));

@@ -49,7 +49,7 @@ TEST_F(Safetensors, NamesWhatIsMissing) {
 TEST_F(Safetensors, RefusesATensorInTwoFiles) {
   folder_.write("old.safetensors", second_);
   folder_.write("new.safetensors", safetensors_file({{"c", f32_tensor({}, {8})}}));
-  EXPECT_THAT(mapping(), fails_with("holds c in two files"));
+  EXPECT_THAT(mapping(), fails_with("holds c twice"));
 }
 
 TEST_F(Safetensors, RefusesAFileCutAnywhere) {

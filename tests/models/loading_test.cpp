@@ -152,6 +152,11 @@ TEST(Loading, NamesWhatIsWrongWithAConfig) {
   }
 }
 
+TEST(Loading, RefusesAnAbsurdDummyBeforeMemoryRunsOut) {
+  const Edited copy(kHybrid, R"({"text_config": {"linear_num_value_heads": 4096, "linear_conv_kernel_dim": 4096}})");
+  EXPECT_THAT([&] { copy.load(LoadFormat::dummy); }, fails_with("far too large"));
+}
+
 TEST(Loading, AWindowThatIsSwitchedOffDoesNoHarm) {
   EXPECT_NO_THROW(Edited(kDense, R"({"sliding_window": 8})").load());
 }
