@@ -35,7 +35,9 @@ def write(name: str, content: Json) -> None:
 
 
 def score_passage(model: str) -> None:
-    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"]))
+    folder = Path(
+        model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+    )
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode((EXPECTED / "passage.txt").read_text()).ids
     tokens = tokens[:TOKENS]
     stored = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
