@@ -1,0 +1,230 @@
+#include "checkpoint/hub.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "checkpoint/hub/download.h"
+#include "checkpoint/hub/http.h"
+
+namespace sluice {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::set<std::string>;
+
+constexpr const char* kIndex = "model.safetensors.index.json";
+constexpr std::array kDescriptions{"config.json",         "generation_config.json", "hf_quant_config.json",
+                                   "tokenizer.json",      "tokenizer_config.json",  "special_tokens_map.json",
+                                   "chat_template.jinja", "chat_template.json"};
+
+bool is_hex(std::string_view text, size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+// Whether `name`, joined to a folder, stays inside it.
+bool is_plain_path(const std::string& name) {
+  const std::string framed = "/" + name + "/";
+  const auto has = [&](std::string_view part) { return framed.find(part) != std::string::npos; };
+  return !has("//") && !has("/./") && !has("/../") && !has("\\") &&
+         std::none_of(name.begin(), name.end(), [](unsigned char byte) { return byte < ' ' || byte == 0x7F; });
+}
+
+bool is_hub_id(const std::string& model) {
+  return is_plain_path(model) && hub::escape_url(model, "/") == model &&
+         std::count(model.begin(), model.end(), '/') <= 1 && model.find('~') == std::string::npos &&
+         model.find("--") == std::string::npos && model[0] != '.';
+}
+
+// The shards that the snapshot's index names, or else the weights among `available`.
+Names weight_files(const fs::path& snapshot, const Names& available) {
+  Names names;
+  if (available.contains(kIndex)) {
+    const Json index = read_json(snapshot / kIndex);
+    for (const Json& shard : index.at("weight_map")) names.insert(shard.get<std::string>());
+    return names;
+  }
+  for (const std::string& name : available) {
+    // Mistral's repositories hold every weight a second time, "consolidated".
+    if (name.ends_with(".safetensors") && name.find('/') == std::string::npos && !name.starts_with("consolidated"))
+      names.insert(name);
+  }
+  return names;
+}
+
+// Replaces `path` in one step with what `create` makes at a temporary path.
+template <typename Create>
+void publish(const fs::path& path, Create create) {
+  fs::create_directories(path.parent_path());
+  const fs::path temporary = path.parent_path() / format(".{}.{}", path.filename().string(), gettid());
+  fs::remove(temporary);
+  create(temporary);
+  fs::rename(temporary, path);
+}
+
+// A model on the hub, and its folder in the cache.
+class Repository {
+ public:
+  Repository(const std::string& id, const HubOptions& options) : id_(id), options_(options) {
+    const fs::path cache = options.download_dir.empty() ? settings_.cache : options.download_dir;
+    std::string folder = "models--" + id;
+    if (const size_t slash = folder.find('/'); slash != std::string::npos) folder.replace(slash, 1, "--");
+    root_ = cache / folder;
+    locks_ = cache / ".locks" / folder;
+  }
+
+  fs::path locate() {
+    try {
+      if (settings_.offline) fail("the cache lacks it and HF_HUB_OFFLINE is set; unset that to download it");
+      list();
+    } catch (const Error& error) {
+      const std::optional<fs::path> snapshot = cached_snapshot();
+      if (!snapshot) throw;
+      if (!settings_.offline) log::warning("Using the cached copy of {}: {}", id_, error.what());
+      return *snapshot;
+    }
+    return synchronize();
+  }
+
+ private:
+  fs::path snapshot(const std::string& commit) const { return root_ / "snapshots" / commit; }
+  fs::path ref() const { return root_ / "refs" / options_.revision; }
+
+  std::string cached_commit() const {
+    constexpr size_t kCommitDigits = 40;
+    if (is_hex(options_.revision, kCommitDigits)) return options_.revision;
+    return fs::is_regular_file(ref()) ? read_text(ref()).substr(0, kCommitDigits) : "";
+  }
+
+  std::optional<fs::path> cached_snapshot() const {
+    const fs::path folder = snapshot(cached_commit());
+    if (!fs::exists(folder / "config.json")) return std::nullopt;
+    if (!options_.weights) return folder;
+    Names present;
+    for (const fs::path& file : fs::directory_iterator(folder)) present.insert(file.filename());
+    const Names weights = weight_files(folder, present);
+    const auto is_there = [&](const std::string& name) { return fs::exists(folder / name); };
+    return !weights.empty() && std::all_of(weights.begin(), weights.end(), is_there) ? std::optional(folder)
+                                                                                     : std::nullopt;
+  }
+
+  // Asks the hub for the revision's commit and its files.
+  void list() {
+    constexpr size_t kMostListed = size_t{64} << 20;
+    hub::Connection connection(settings_);
+    size_t received = 0;
+    std::string next_query;
+    const auto ask = [&](const std::string& route) {
+      std::string body;
+      const hub::Request request{.route = format("/api/models/{}/{}", id_, route),
+                                 .timeout = settings_.metadata_timeout};
+      next_query = connection.get(request, [&](std::string_view bytes) {
+        if ((received += bytes.size()) > kMostListed) fail("the hub's list of files is too long");
+        body += bytes;
+      });
+      return parse_json(body, "the hub's answer");
+    };
+    commit_ = ask("revision/" + hub::escape_url(options_.revision)).at("sha");
+    if (!is_hex(commit_, 40)) fail("the hub names a commit that is no hash");
+    for (next_query = "?recursive=true"; !next_query.empty();) {
+      for (const Json& entry : ask(format("tree/{}{}", commit_, next_query))) {
+        if (entry.at("type") == "file") files_[entry.at("path")] = entry.value("lfs", entry);
+      }
+    }
+  }
+
+  hub::Blob blob_of(const std::string& name) const {
+    constexpr int64_t kLargestFile = int64_t{1} << 42;
+    if (!is_plain_path(name)) fail("the file name \"{}\" is not safe", hub::escape_url(name, "/"));
+    const auto file = files_.find(name);
+    if (file == files_.end()) fail("{} names {}, which the repository lacks", kIndex, name);
+    const std::string hash = file->second.at("oid");
+    const int64_t size = file->second.at("size");
+    if (!(is_hex(hash, 40) || is_hex(hash, 64)) || size < 0 || size > kLargestFile) {
+      fail("the hub gives no valid hash and size for {}; if the model is gated, accept its terms and set HF_TOKEN",
+           name);
+    }
+    return {.name = name,
+            .route = format("/{}/resolve/{}/{}", id_, commit_, hub::escape_url(name, "/")),
+            .size = size,
+            .hash = hash,
+            .path = root_ / "blobs" / hash,
+            .lock = locks_ / (hash + ".lock")};
+  }
+
+  // Brings files into the snapshot, as links to their blobs.
+  void fetch(const Names& names) const {
+    std::vector<hub::Blob> blobs;
+    for (const std::string& name : names) {
+      hub::Blob blob = blob_of(name);
+      std::error_code missing;
+      if (fs::file_size(snapshot(commit_) / name, missing) != static_cast<uintmax_t>(blob.size))
+        blobs.push_back(std::move(blob));
+    }
+    hub::download(settings_, blobs);
+    for (const hub::Blob& blob : blobs) {
+      publish(snapshot(commit_) / blob.name, [&](const fs::path& link) {
+        fs::create_symlink(blob.path.lexically_relative(link.parent_path()), link);
+      });
+    }
+  }
+
+  fs::path synchronize() const {
+    Names available;
+    for (const auto& [name, file] : files_) available.insert(name);
+    if (!available.contains("config.json")) fail("it has no config.json; name a model in the Hugging Face format");
+    Names descriptions(kDescriptions.begin(), kDescriptions.end());
+    if (options_.weights) descriptions.insert(kIndex);
+    std::erase_if(descriptions, [&](const std::string& name) { return !available.contains(name); });
+    fetch(descriptions);
+    if (options_.weights) {
+      const Names weights = weight_files(snapshot(commit_), available);
+      if (weights.empty()) fail("it has no .safetensors files; name a release in that format");
+      fetch(weights);
+    }
+    // Last, so that an interrupted update leaves the previous snapshot in use offline.
+    if (cached_commit() != commit_) {
+      publish(ref(), [&](const fs::path& file) {
+        if (!(std::ofstream(file) << commit_ << std::flush)) fail("cannot write {}", file.string());
+      });
+    }
+    return snapshot(commit_);
+  }
+
+  const hub::Settings settings_ = hub::Settings::from_environment();
+  const std::string& id_;
+  const HubOptions& options_;
+  fs::path root_, locks_;
+  std::string commit_;
+  std::map<std::string, Json> files_;  // each with "oid" and "size"
+};
+
+}  // namespace
+
+fs::path locate_model(const std::string& model, const HubOptions& options) {
+  std::error_code ignored;
+  if (fs::is_directory(model, ignored)) return model;
+  if (fs::exists(model, ignored)) fail("{} is a file; name the folder that holds the model's config.json", model);
+  if (!is_hub_id(model)) fail("\"{}\" is neither a folder nor a hub id such as Qwen/Qwen3-0.6B", model);
+  if (!is_plain_path(options.revision)) fail("\"{}\" is not a branch, tag or commit", options.revision);
+  try {
+    return Repository(model, options).locate();
+  } catch (const Error& error) {
+    fail("{} is not a folder, and cannot be downloaded: {}", model, error.what());
+  } catch (const Json::exception& error) {
+    fail("cannot download {}: the hub's answer or the index is malformed: {}", model, error.what());
+  } catch (const fs::filesystem_error& error) {
+    fail("cannot download {}: {}: {}; set HF_HOME to a folder that you can write to", model, error.path1().string(),
+         error.code().message());
+  }
+}
+
+}  // namespace sluice

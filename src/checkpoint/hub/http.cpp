@@ -1,0 +1,152 @@
+#include "checkpoint/hub/http.h"
+
+#include <curl/curl.h>
+#include <dlfcn.h>
+#include <strings.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <exception>
+
+namespace sluice::hub {
+namespace {
+
+struct Curl {
+  Curl() { symbol<decltype(curl_global_init)>("curl_global_init")(CURL_GLOBAL_DEFAULT); }
+
+  template <typename Function>
+  Function* symbol(const char* name) const {
+    void* address = library != nullptr ? dlsym(library, name) : nullptr;
+    if (address == nullptr) fail("downloading needs libcurl.so.4; install it (apt install libcurl4) or name a folder");
+    return reinterpret_cast<Function*>(address);
+  }
+
+  void* library = dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
+  decltype(&curl_easy_init) init = symbol<decltype(curl_easy_init)>("curl_easy_init");
+  decltype(&curl_easy_cleanup) cleanup = symbol<decltype(curl_easy_cleanup)>("curl_easy_cleanup");
+  decltype(&curl_easy_setopt) set = symbol<decltype(curl_easy_setopt)>("curl_easy_setopt");
+  decltype(&curl_easy_perform) perform = symbol<decltype(curl_easy_perform)>("curl_easy_perform");
+  decltype(&curl_easy_getinfo) info = symbol<decltype(curl_easy_getinfo)>("curl_easy_getinfo");
+};
+
+const Curl& curl() {
+  static const Curl loaded;
+  return loaded;
+}
+
+// What libcurl's callbacks share during one request.
+struct Transfer {
+  long status() const {
+    long code = 0;
+    curl().info(handle, CURLINFO_RESPONSE_CODE, &code);
+    return code;
+  }
+
+  static size_t on_header(char* data, size_t, size_t size, Transfer* self) {
+    const std::string_view line(data, size);
+    const auto is = [&](std::string_view name) {
+      return size > name.size() && strncasecmp(data, name.data(), name.size()) == 0;
+    };
+    if (is("x-error-code:")) self->error_code = line;
+    if (const size_t next = line.find("rel=\"next\""); is("link:") && next != std::string_view::npos) {
+      // Only the query is taken, since a mirror's links may name the host that it mirrors.
+      const std::string_view url = line.substr(0, line.rfind('>', next));
+      self->next_query = url.substr(std::min(url.rfind('?'), url.size()));
+    }
+    return size;
+  }
+
+  static size_t on_body(char* data, size_t, size_t size, Transfer* self) {
+    std::string_view chunk(data, size);
+    if (self->status() != 206) {  // the server ignored the range
+      const size_t unwanted = std::min<size_t>(self->offset, size);
+      chunk.remove_prefix(unwanted);
+      self->offset -= static_cast<int64_t>(unwanted);
+    }
+    try {
+      self->on_data(chunk);
+      return size;
+    } catch (...) {
+      self->exception = std::current_exception();
+      return 0;
+    }
+  }
+
+  void* handle;
+  int64_t offset;
+  const std::function<void(std::string_view)>& on_data;
+  std::string error_code, next_query;
+  std::exception_ptr exception;
+};
+
+std::string explain_status(long status, std::string_view error_code, bool has_token) {
+  const auto says = [&](std::string_view code) { return error_code.find(code) != std::string_view::npos; };
+  const char* token_remedy = has_token ? "check that your token may read it" : "set HF_TOKEN";
+  if (says("GatedRepo")) return format("the model is gated; accept its terms on its page and {}", token_remedy);
+  if (says("RevisionNotFound")) return "the hub has no such revision; check --revision";
+  if (status == 401 || status == 403 || status == 404) {
+    return format("the hub answered {}; check the name, and for a private model {}", status, token_remedy);
+  }
+  return format("the hub answered {}; try again later", status);
+}
+
+}  // namespace
+
+std::string escape_url(std::string_view text, std::string_view kept) {
+  std::string escaped;
+  for (const char character : text) {
+    const auto byte = static_cast<unsigned char>(character);
+    const bool plain = std::isalnum(byte) != 0 || std::string_view("-._~").find(character) != std::string_view::npos ||
+                       kept.find(character) != std::string_view::npos;
+    escaped += plain ? std::string(1, character) : format("%{:02X}", byte);
+  }
+  return escaped;
+}
+
+Connection::Connection(const Settings& settings) : settings_(settings), handle_(curl().init(), curl().cleanup) {
+  const auto set = [&](CURLoption option, auto value) { curl().set(handle_.get(), option, value); };
+  set(CURLOPT_USERAGENT, "sluice/" SLUICE_VERSION);
+  set(CURLOPT_NOSIGNAL, 1L);
+  set(CURLOPT_FAILONERROR, 1L);
+  set(CURLOPT_FOLLOWLOCATION, 1L);
+  set(CURLOPT_MAXREDIRS, 10L);
+  set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+  set(CURLOPT_BUFFERSIZE, 512L << 10);
+  set(CURLOPT_HEADERFUNCTION, Transfer::on_header);
+  set(CURLOPT_WRITEFUNCTION, Transfer::on_body);
+  if (!settings.ca_file.empty()) set(CURLOPT_CAINFO, settings.ca_file.c_str());
+  if (!settings.ca_folder.empty()) set(CURLOPT_CAPATH, settings.ca_folder.c_str());
+  if (!settings.token.empty()) {
+    set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    set(CURLOPT_XOAUTH2_BEARER, settings.token.c_str());
+  }
+}
+
+std::string Connection::get(const Request& request, const std::function<void(std::string_view)>& on_data) {
+  const auto set = [&](CURLoption option, auto value) { curl().set(handle_.get(), option, value); };
+  Transfer transfer{.handle = handle_.get(), .offset = request.offset, .on_data = on_data};
+  std::array<char, CURL_ERROR_SIZE> cause{};
+  set(CURLOPT_URL, (settings_.endpoint + request.route).c_str());
+  set(CURLOPT_RANGE, request.offset > 0 ? format("{}-", request.offset).c_str() : nullptr);
+  set(CURLOPT_CONNECTTIMEOUT, long{request.timeout});
+  set(CURLOPT_LOW_SPEED_TIME, long{request.timeout});
+  set(CURLOPT_HEADERDATA, &transfer);
+  set(CURLOPT_WRITEDATA, &transfer);
+  set(CURLOPT_ERRORBUFFER, cause.data());
+  const CURLcode result = curl().perform(handle_.get());
+  set(CURLOPT_ERRORBUFFER, nullptr);
+
+  if (transfer.exception) std::rethrow_exception(transfer.exception);
+  if (result == CURLE_OK) return transfer.next_query;
+  if (const long status = transfer.status(); result == CURLE_HTTP_RETURNED_ERROR) {
+    throw HttpError(explain_status(status, transfer.error_code, !settings_.token.empty()),
+                    status == 429 || status >= 500);
+  }
+  if (result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE) {
+    throw HttpError(format("{}; set SSL_CERT_FILE to the certificates that you trust", cause.data()), false);
+  }
+  throw HttpError(format("{}; check the network and HF_ENDPOINT", cause.data()), true);
+}
+
+}  // namespace sluice::hub

@@ -1,0 +1,274 @@
+"""locate_model against a mock hub, with huggingface_hub as the judge of the cache's layout."""
+
+import fcntl
+import json
+import os
+import random
+import ssl
+import subprocess
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+from mock_hub import MODEL, MockHub, blob_hash
+
+ROOT = Path(__file__).resolve().parents[3]
+DRIVER = ROOT / os.environ.get("SLUICE_BUILD", "build/release") / "bin/hub_driver"
+INDEX, SHARD, OTHER_SHARD = "model.safetensors.index.json", "model-1.safetensors", "part 2/model#2.safetensors"
+
+
+def index_of(*shards):
+    return json.dumps({"weight_map": {f"tensor{i}": shard for i, shard in enumerate(shards)}}).encode()
+
+
+CONFIGS = {"config.json": b"{}", "tokenizer.json": b'{"model": 1}', "chat_template.jinja": b""}
+NEEDED = CONFIGS | {
+    INDEX: index_of(SHARD, OTHER_SHARD, SHARD),
+    SHARD: random.Random(1).randbytes(300_000),
+    OTHER_SHARD: b"weights",
+}
+UNNEEDED = {name: b"no" for name in ["README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"]}
+SHARD_HASH = blob_hash(SHARD, NEEDED[SHARD])
+
+
+class User:
+    """Someone with an empty home folder, whose only hub is the mock."""
+
+    def __init__(self, home, hub):
+        self.home = home
+        self.environment = {"HOME": str(home), "HF_ENDPOINT": hub.url + "/"}
+        self.cache = home / ".cache/huggingface/hub"
+        self.blobs = self.cache / "models--org--model/blobs"
+
+    def start(self, model=MODEL, revision="main", download_dir="", files="all", **variables):
+        return subprocess.Popen(
+            [DRIVER, model, revision, download_dir, files],
+            env=self.environment | variables,
+            cwd=self.home,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    def finish(self, process, status):
+        output, self.log = process.communicate(timeout=60)
+        assert process.returncode == status, self.log
+        return Path(output.strip())
+
+    def locate(self, **arguments):
+        return self.finish(self.start(**arguments), 0)
+
+    def error(self, **arguments):
+        self.finish(self.start(**arguments), 1)
+        return self.log.splitlines()[-1]
+
+    def leave_partial(self, content):
+        self.blobs.mkdir(parents=True)
+        (self.blobs / f"{SHARD_HASH}.incomplete").write_bytes(content)
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.fixture
+def hub():
+    with MockHub(UNNEEDED | NEEDED) as hub:
+        yield hub
+
+
+@pytest.fixture
+def user(tmp_path, hub):
+    return User(tmp_path, hub)
+
+
+def test_only_what_is_needed_is_fetched_and_only_once(hub, user):
+    assert contents(user.locate(files="configs")) == CONFIGS
+    assert contents(user.locate()) == NEEDED
+    user.locate()
+    assert hub.downloads() == sorted(name for name, content in NEEDED.items() if content)
+
+
+def test_weights_without_an_index(hub, user):
+    del hub.files[INDEX]
+    assert set(contents(user.locate())) == {*CONFIGS, SHARD}
+    del hub.files[SHARD]
+    assert "no .safetensors files" in user.error()
+
+
+def test_huggingface_hub_reads_the_cache(user):
+    folder = user.locate()
+    assert huggingface_hub.try_to_load_from_cache(MODEL, SHARD, cache_dir=user.cache) == str(folder / SHARD)
+    scan = huggingface_hub.scan_cache_dir(user.cache)
+    assert not scan.warnings
+    assert [(repo.repo_id, repo.nb_files, set(repo.refs)) for repo in scan.repos] == [(MODEL, len(NEEDED), {"main"})]
+    assert os.readlink(folder / SHARD) == f"../../blobs/{SHARD_HASH}"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cache"),
+    [
+        ({"XDG_CACHE_HOME": "~/x"}, "x/huggingface/hub"),
+        ({"XDG_CACHE_HOME": "~/x", "HF_HOME": "~/h"}, "h/hub"),
+        ({"HF_HOME": "~/h", "HF_HUB_CACHE": "~/c"}, "c"),
+        ({"HF_HUB_CACHE": "~/c", "download_dir": "d"}, "d"),
+    ],
+)
+def test_where_the_cache_is(hub, user, arguments, cache):
+    assert user.home / user.locate(**arguments) == user.home / cache / "models--org--model/snapshots" / hub.commit
+
+
+def test_revisions(hub, user):
+    for revision in ["refs/pr/1", hub.commit]:
+        assert user.locate(revision=revision) == user.locate(revision=revision, HF_HUB_OFFLINE="1")
+    assert contents(user.blobs.parent / "refs") == {"refs/pr/1": hub.commit.encode()}
+    assert "not a branch" in user.error(revision="../../x")
+
+
+def test_a_new_commit_reuses_blobs_and_counts_only_when_whole(hub, user):
+    old = user.locate()
+    hub.commit, hub.files[OTHER_SHARD], hub.served[OTHER_SHARD] = "d" * 40, b"new", b"bad"
+    assert "does not match its hash" in user.error()
+    assert user.locate(HF_HUB_OFFLINE="1") == old
+    hub.served, hub.seen = {}, []
+    assert user.locate().name == user.locate(HF_HUB_OFFLINE="1").name == hub.commit
+    assert hub.downloads() == [OTHER_SHARD]
+
+
+def test_folders_need_no_hub(hub, user):
+    (user.home / MODEL).mkdir(parents=True)
+    (user.home / "model.gguf").touch()
+    assert user.locate() == Path(MODEL)
+    assert "is a file" in user.error(model="model.gguf")
+    for model in ["./missing", "/missing", "a/b/c", "../x", "a/..", "a b", "a?b", ""]:
+        assert "neither a folder nor a hub id" in user.error(model=model)
+    assert not hub.seen
+
+
+def test_offline(hub, user):
+    assert "HF_HUB_OFFLINE" in user.error(HF_HUB_OFFLINE="True")
+    assert not hub.seen
+    user.locate(files="configs")
+    assert "HF_HUB_OFFLINE" in user.error(HF_HUB_OFFLINE="1")
+    folder = user.locate()
+    hub.refusal = (503, "")
+    assert user.locate() == folder
+    assert "Using the cached copy" in user.log
+    (user.blobs / SHARD_HASH).unlink()
+    assert "503" in user.error()
+
+
+def test_a_hub_that_is_down(user):
+    folder = user.locate()
+    with MockHub({}) as gone:
+        pass
+    assert user.locate(HF_ENDPOINT=gone.url) == folder
+    assert "check the network" in user.error(HF_ENDPOINT=gone.url, model="org/other")
+
+
+@pytest.mark.parametrize(
+    ("refusal", "remedy"),
+    [((401, ""), "set HF_TOKEN"), ((403, "GatedRepo"), "accept its terms"), ((404, "RevisionNotFound"), "--revision")],
+)
+def test_refusals_name_the_remedy(hub, user, refusal, remedy):
+    hub.refusal = refusal
+    assert remedy in user.error()
+
+
+def test_the_token_reaches_the_hub_alone(hub, user):
+    user.cache.mkdir(parents=True)
+    (user.cache.parent / "token").write_bytes(b"\xef\xbb\xbfhf_file\r\n")
+    with MockHub(NEEDED) as hub.storage:
+        hub.token = "hf_file"
+        assert contents(user.locate()) == NEEDED
+    assert [seen.authorization for seen in hub.storage.seen] == [None, None]
+    hub.token = "hf_variable"
+    user.locate(HF_TOKEN="hf_variable", download_dir="other", files="configs")
+    assert "hf_wrong" not in user.error(HF_TOKEN="hf_wrong", download_dir="third")
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_resuming(hub, user, ranges):
+    hub.ranges = ranges
+    user.leave_partial(NEEDED[SHARD][:100_000])
+    assert contents(user.locate()) == NEEDED
+    assert [seen.range for seen in hub.seen if seen.path.endswith(SHARD)] == ["bytes=100000-"]
+
+
+def test_dropped_connections(hub, user):
+    hub.cut_after = 40_000
+    assert contents(user.locate()) == NEEDED
+    assert hub.downloads().count(SHARD) == 8
+
+
+@pytest.mark.parametrize("size", [1000, 400_000])
+def test_a_damaged_partial_file_is_replaced(user, size):
+    user.leave_partial(b"x" * size)
+    assert contents(user.locate()) == NEEDED
+
+
+def test_a_truncated_blob_is_replaced(user):
+    user.locate()
+    os.truncate(user.blobs / SHARD_HASH, 10)
+    assert contents(user.locate()) == NEEDED
+
+
+@pytest.mark.parametrize(
+    ("name", "served", "cause"),
+    [("config.json", b"[]", "hash"), (OTHER_SHARD, b"wrights", "hash"), (OTHER_SHARD, b"x" * 100, "more than")],
+)
+def test_wrong_bytes_never_enter_the_cache(hub, user, name, served, cause):
+    hub.served[name] = served
+    assert cause in user.error()
+    assert served not in contents(user.cache).values()
+
+
+@pytest.mark.parametrize("name", ["../../../x.safetensors", "a/../../x.safetensors", "a\n.safetensors", "{home}/x"])
+def test_names_that_leave_the_snapshot(hub, user, name):
+    name = name.format(home=user.home)
+    hub.files |= {INDEX: index_of(name), name: b"hostile"}
+    assert "is not safe" in user.error()
+    assert b"hostile" not in contents(user.home).values()
+
+
+def test_hashes_that_leave_the_cache(hub, user):
+    hub.hashes["config.json"] = "../" * 3 + "a" * 31
+    assert "no valid hash" in user.error()
+    hub.commit = "../" * 3 + "a" * 31
+    assert "no hash" in user.error()
+    assert not contents(user.home)
+
+
+def test_a_download_waits_for_another(hub, user):
+    locks = user.cache / ".locks/models--org--model"
+    locks.mkdir(parents=True)
+    with open(locks / f"{SHARD_HASH}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        process = user.start()
+        assert any("Waiting for another download" in line for line in process.stderr)
+        (user.blobs / SHARD_HASH).write_bytes(NEEDED[SHARD])
+    assert contents(user.finish(process, 0)) == NEEDED
+    assert SHARD not in hub.downloads()
+
+
+def test_several_at_once(hub, user):
+    for process in [user.start() for _ in range(4)]:
+        assert contents(user.finish(process, 0)) == NEEDED
+    assert hub.downloads().count(SHARD) == 1
+
+
+def test_a_cache_that_cannot_be_written(user):
+    (user.home / "file").touch()
+    assert "set HF_HOME" in user.error(HF_HOME="~/file")
+
+
+def test_certificates(user):
+    key, certificate = user.home / "key.pem", user.home / "certificate.pem"
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    with MockHub(NEEDED, tls) as hub:
+        assert "set SSL_CERT_FILE" in user.error(HF_ENDPOINT=hub.url)
+        for name in ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"]:
+            user.locate(HF_ENDPOINT=hub.url, download_dir=name, **{name: str(certificate)})
