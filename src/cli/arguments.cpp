@@ -3,6 +3,8 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <functional>
+#include <iomanip>
+#include <sstream>
 #include <type_traits>
 
 #include "base/env.h"
@@ -35,22 +37,15 @@ class Group {
     return value(name, kind, help, [&target](const std::string& text) { target = text; });
   }
 
-  CLI::Option* values(const std::string& name, const std::string& kind, const std::string& help,
-                      const std::function<void(const std::string&)>& store) {
-    return value(name, kind, help, store)->expected(1, -1)->allow_extra_args()->take_all();
-  }
-
+  // Takes several values, or a JSON list of them as vLLM does. CLI11 splits the list and leaves the quotes.
   void texts(const std::string& name, const std::string& kind, std::vector<std::string>& target,
              const std::string& help) {
-    values(name, kind, help, [&target](const std::string& text) { target.push_back(text); });
-  }
-
-  // As texts(), but vLLM writes these as JSON lists.
-  void lists(const std::string& name, const std::string& kind, std::vector<std::string>& target,
-             const std::string& help) {
-    values(name, kind, help, [name, &target](const std::string& text) {
-      std::ranges::move(parse_list(name, text), std::back_inserter(target));
-    });
+    const auto store = [&target](const std::string& text) {
+      std::istringstream item(text);
+      std::string& unquoted = target.emplace_back(text);
+      if ((item >> std::ws).peek() == '"') item >> std::quoted(unquoted);
+    };
+    value(name, kind, help, store)->expected(1, -1)->allow_extra_args()->take_all();
   }
 
   template <typename Count>
@@ -141,6 +136,8 @@ void add_text(CLI::App& app, chat::TextOptions& text) {
   group.text("--chat-template", "FILE", text.chat_template, "A Jinja file, or the template itself");
   group.text("--default-chat-template-kwargs", "JSON", text.default_chat_template_kwargs,
              R"(Such as '{"enable_thinking": false}')");
+  group.text("--reasoning-parser", "NAME", text.reasoning_parser, "Such as qwen3, or none [by the chat template]");
+  group.text("--tool-call-parser", "NAME", text.tool_call_parser, "Such as hermes [by the chat template]");
   group.text("--generation-config", "auto|vllm|DIR", text.generation_config,
              "Sampling defaults: the model's, neutral ones, or a folder's");
   group.text("--override-generation-config", "JSON", text.override_generation_config,
@@ -163,10 +160,10 @@ void describe(CLI::App& app, Serve& serve) {
   group.count("--port", serve.server.port, "0 takes a free one", {.least = 0, .most = 65535});
   group.texts("--served-model-name", "NAME", serve.server.served_model_names, "What clients call the model [MODEL]");
   group.texts("--api-key", "KEY", serve.server.api_keys, "Keys that clients must send [VLLM_API_KEY]");
-  group.lists("--allowed-origins", "ORIGIN", serve.server.allowed_origins,
+  group.texts("--allowed-origins", "ORIGIN", serve.server.allowed_origins,
               "Web pages that may call the server; * is any");
-  group.lists("--allowed-hosts", "NAME", serve.server.allowed_hosts, "Host names besides loopback's; * is any");
-  group.count("--max-num-queued-reqs", serve.server.max_num_queued_reqs, "Requests in hand from which more get a 429");
+  group.texts("--allowed-hosts", "NAME", serve.server.allowed_hosts, "Host names besides loopback's; * is any");
+  group.count("--max-num-queued-reqs", serve.server.max_num_queued_reqs, "Waiting and running, before a 429");
   group.count("--shutdown-timeout", serve.server.shutdown_timeout, "Seconds that requests get after a signal",
               kFromZero);
   add_engine(app, serve.model);
