@@ -29,7 +29,7 @@ Value case_filter(const Call& call) {
 }
 
 Value title(const Call& call) {
-  return capitalize_words(call.heap, subject(call), [](char32_t code) {
+  return change_words(call.heap, subject(call), Case::upper_first, [](char32_t code) {
     return is_space(code) || std::u32string_view(U"-({[<").find(code) != std::u32string_view::npos;
   });
 }

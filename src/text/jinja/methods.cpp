@@ -217,7 +217,7 @@ constexpr Builtin kStringMethods[] = {
     {"strip", strip_method<Sides::both>},
     {"title",
      [](const Call& call) {
-       return capitalize_words(call.heap, call.self.text, [](char32_t code) { return !is_cased(code); });
+       return change_words(call.heap, call.self.text, Case::capitalized, [](char32_t code) { return !is_cased(code); });
      }},
     {"upper", case_method<Case::upper>},
     {"zfill", zfill},

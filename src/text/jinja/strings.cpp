@@ -142,7 +142,7 @@ Value change_case(Heap& heap, std::string_view string, Case to) {
   std::string result;
   for (char32_t previous = 0; !string.empty();) {
     const char32_t code = utf8::take(string);
-    if (to == Case::upper || (to == Case::capitalized && result.empty())) {
+    if (to == Case::upper || (to != Case::lower && result.empty())) {
       append_upper(result, code, to == Case::capitalized);
     } else {
       append_lower(result, code, is_cased(previous) && (string.empty() || !is_cased(utf8::first(string).code)));
@@ -152,13 +152,13 @@ Value change_case(Heap& heap, std::string_view string, Case to) {
   return heap.text(result);
 }
 
-Value capitalize_words(Heap& heap, std::string_view string, bool (*separates)(char32_t)) {
+Value change_words(Heap& heap, std::string_view string, Case to, bool (*separates)(char32_t)) {
   std::string result;
   while (!string.empty()) {
     const std::string_view word = utf8::strip_left(string, separates);
     const std::string_view rest = utf8::strip_left(word, [&](char32_t code) { return !separates(code); });
     heap.append(result, string.substr(0, string.size() - word.size()));
-    result += change_case(heap, word.substr(0, word.size() - rest.size()), Case::capitalized).text;
+    result += change_case(heap, word.substr(0, word.size() - rest.size()), to).text;
     string = rest;
   }
   return heap.text(result);

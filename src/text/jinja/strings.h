@@ -9,7 +9,8 @@
 // Python's string algorithms, on UTF-8.
 namespace sluice::jinja {
 
-enum class Case { lower, upper, capitalized };
+// The last two differ in a first letter such as ß, which becomes Ss in one and SS in the other.
+enum class Case { lower, upper, capitalized, upper_first };
 enum class Sides { left, right, both };
 enum class Align { left, right, center };
 
@@ -34,8 +35,8 @@ Value split_lines(Heap& heap, std::string_view string, bool keep_ends);
 Value change_case(Heap& heap, std::string_view string, Case to);
 Value pad(Heap& heap, std::string_view string, int64_t width, Align align, std::string_view fill);
 
-// Capitalizes each run of characters between those that `separates`.
-Value capitalize_words(Heap& heap, std::string_view string, bool (*separates)(char32_t));
+// Changes each run of characters between those that `separates`.
+Value change_words(Heap& heap, std::string_view string, Case to, bool (*separates)(char32_t));
 
 // Markup stays as it is.
 Value escape_html(Heap& heap, const Value& value);

@@ -11,9 +11,8 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from mock_hub import MODEL, MockHub, blob_hash
+from programs import program
 
-ROOT = Path(__file__).resolve().parents[3]
-DRIVER = ROOT / os.environ.get("SLUICE_BUILD", "build/release") / "bin/hub_driver"
 INDEX, SHARD, OTHER_SHARD = "model.safetensors.index.json", "model-1.safetensors", "part 2/model#2.safetensors"
 
 
@@ -27,7 +26,7 @@ NEEDED = CONFIGS | {
     SHARD: random.Random(1).randbytes(300_000),
     OTHER_SHARD: b"weights",
 }
-UNNEEDED = {name: b"no" for name in ["README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"]}
+UNNEEDED = dict.fromkeys(["README.md", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"], b"no")
 SHARD_HASH = blob_hash(SHARD, NEEDED[SHARD])
 
 
@@ -42,7 +41,7 @@ class User:
 
     def start(self, model=MODEL, revision="main", download_dir="", files="all", **variables):
         return subprocess.Popen(
-            [DRIVER, model, revision, download_dir, files],
+            [program("hub_driver"), model, revision, download_dir, files],
             env=self.environment | variables,
             cwd=self.home,
             stdout=subprocess.PIPE,
