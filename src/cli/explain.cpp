@@ -61,7 +61,7 @@ std::string dtypes_of(const Launch& launch) {
     std::vector<std::string>& names = sides[part.written ? 1 : 0];
     if (std::ranges::count(names, name_of(part.dtype)) == 0) names.emplace_back(name_of(part.dtype));
   }
-  return sluice::format("{}{}-> {}", join(sides[0], "+"), sides[0].empty() ? "" : " ", join(sides[1], "+"));
+  return sluice::format("{:>8} -> {}", join(sides[0], "+"), join(sides[1], "+"));
 }
 
 std::string precision_table(const Precision& precision) {
@@ -77,7 +77,7 @@ std::string precision_table(const Precision& precision) {
 
 std::string launch_table(const FoldedPlan& folded) {
   std::vector<TableRow> rows{
-      {"op", "kernel", "count", "reads -> writes", "weights", "state", "activations", "bound us"}};
+      {"op", "kernel", "count", "   reads -> writes", "weights", "state", "activations", "bound us"}};
   for (const Fold& fold : folded.folds) {
     const Cost& cost = fold.cost;
     const auto each = [&](int64_t bytes) { return bytes == 0 ? "-" : human_bytes(bytes / cost.launches); };
@@ -94,7 +94,7 @@ std::string totals_table(const Hardware& hardware, const Plan& plan, const Cost&
       {"weights", human_bytes(total.weight_bytes)},
       {"KV and recurrent state", human_bytes(total.state_bytes)},
       {"activations", human_bytes(total.activation_bytes), "through an arena of " + human_bytes(plan.arena_bytes)},
-      {"arithmetic", sluice::format("{:.2f} GFLOP", total.flops / 1e9)}};
+      {"arithmetic", sluice::format("{:.4f} TFLOP", total.flops / 1e12)}};
   if (total.bound_seconds > 0) {
     rows.push_back({"time at the bound", sluice::format("{:.3f} ms", 1e3 * total.bound_seconds),
                     sluice::format("at {:.0f} GB/s and {:.4g} TFLOP/s", hardware.bytes_per_second / 1e9,

@@ -1,3 +1,5 @@
+#include <csignal>
+
 #include "cli/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
@@ -5,6 +7,7 @@
 namespace sluice::cli {
 
 void run(const Serve& command) {
+  std::signal(SIGPIPE, SIG_IGN);  // a log reader that goes away must not take the server with it
   server::Server server(command.server);
   Loaded loaded(command.model);
   server.run(loaded.engine(), loaded.text());

@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/json.h"
 
 namespace sluice::cli {
 namespace {
@@ -40,16 +39,6 @@ double parse_real(std::string_view flag, std::string_view text) {
   const std::optional<double> value = read_whole<double>(text);
   if (!value || !std::isfinite(*value)) fail("{} takes a number, not '{}'", flag, text);
   return *value;
-}
-
-std::vector<std::string> parse_list(std::string_view flag, const std::string& text) {
-  if (!text.starts_with("[\"") && !text.starts_with("[ ") && text != "[]") return {text};  // "[::1]" is a host
-  std::vector<std::string> items;
-  for (const Json& item : parse_json(text, flag)) {
-    if (!item.is_string()) fail("{} takes a list of strings, not {}", flag, text);
-    items.push_back(item);
-  }
-  return items;
 }
 
 }  // namespace sluice::cli

@@ -2,9 +2,7 @@
 
 #include <cstdint>
 #include <limits>
-#include <string>
 #include <string_view>
-#include <vector>
 
 // Reads the values of flags. Each function throws Error, naming `flag`.
 namespace sluice::cli {
@@ -18,8 +16,5 @@ struct Range {
 int64_t parse_count(std::string_view flag, std::string_view text, Range range = {});
 
 double parse_real(std::string_view flag, std::string_view text);
-
-// A JSON list of strings, or else the text itself.
-std::vector<std::string> parse_list(std::string_view flag, const std::string& text);
 
 }  // namespace sluice::cli

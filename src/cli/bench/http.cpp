@@ -47,7 +47,6 @@ void read_reply(tcp::socket& socket, const std::string& target, const std::funct
   http::response_parser<http::buffer_body> parser;
   parser.body_limit(std::numeric_limits<uint64_t>::max());
   http::read_header(socket, buffer, parser);
-  parser.eager(true);
   const unsigned status = parser.get().result_int();
 
   std::string message;

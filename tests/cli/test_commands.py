@@ -1,0 +1,170 @@
+"""The `sluice` program as a user runs it: help, flags, complete, chat, pull, explain and serve."""
+
+import json
+import socket
+import urllib.request
+
+import pytest
+from sluice_cli import CHECKPOINTS, CONFIGS, DENSE, HYBRID, refusal, serving, sluice
+
+COMMANDS = ["serve", "chat", "complete", "pull", "explain", "bench"]
+ON_CPU = ["--device", "cpu", "--threads", "1"]
+GREEDY = [*ON_CPU, "--temperature", "0"]
+
+
+def explain(model, *flags, env=None):
+    return json.loads(sluice("explain", CONFIGS / model, "--json", *flags, env=env).stdout)
+
+
+def test_help_lists_the_commands_and_each_has_an_example():
+    for command in COMMANDS:
+        assert f"\n  {command} " in sluice().stdout
+        assert f"\n  sluice {command} " in sluice(command, "--help").stdout
+    assert sluice("--version").stdout.startswith("sluice 0.")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["srve"], "'srve' is not a command"),
+        (["serve"], "name a model"),
+        (["serve", DENSE, "--model", HYBRID], "name the model once"),
+        (["serve", DENSE, "stray"], "unexpected argument 'stray'"),
+        (["serve", DENSE, "--enable_lora"], "--enable-lora is not supported"),
+        (["serve", "--hf-overrides", "{}", DENSE], "--hf-overrides is not supported"),
+        (["serve", DENSE, "-tp", "2"], "-tp 2 is not supported"),
+        (["serve", DENSE, "--dtype=float16"], "--precision sets dtypes"),
+        (["serve", DENSE, "--speculative-config", '{"method": "mtp"}'], "without speculation"),
+        (["serve", DENSE, "--speculative-config.method", "mtp"], "without speculation"),
+        (["serve", DENSE, "--block-size"], "--block-size needs a value"),
+        (["serve", DENSE, "--port"], "--port"),
+        (["serve", DENSE, "--port", "70000"], "--port must be at most 65535"),
+        (["serve", DENSE, "--max-model-len", "lots"], "--max-model-len takes a whole number"),
+        (["serve", DENSE, "--max-num-seqs", "0"], "--max-num-seqs must be at least 1"),
+        (["serve", DENSE, "--device", "tpu"], "use one of auto, cpu, cuda"),
+        (["complete", DENSE], "sluice complete MODEL PROMPT"),
+        (["complete", DENSE, "hi", "--temperature", "nan"], "--temperature takes a number"),
+        (["complete", DENSE, "hi", *ON_CPU, "--top-p", "2"], "top_p must be"),
+        (["complete", DENSE, "hi", *ON_CPU, "--max-model-len", "1M"], "--max-model-len 1048576 exceeds"),
+        (["complete", DENSE, "hi", *ON_CPU, "--max-model-len", "2k", "--kv-cache-memory-bytes", "1M"], "use at most"),
+        (
+            ["complete", CONFIGS / "Qwen3.8-2.4T-A95B", "hi", *ON_CPU, "--load-format=dummy", "--skip-tokenizer-init"],
+            "quantised checkpoint",
+        ),
+        (["explain", CHECKPOINTS], "config.json"),
+        (["explain", DENSE, "--batch", "0"], "the step is empty"),
+        (["explain", DENSE, "--precision", "speed=f32"], "'speed' is not a role"),
+        (["explain", DENSE, "--kv-cache-dtype", "fp8", "--precision", "kv_cache=bf16"], "disagree"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message):
+    assert message in refusal(*arguments)
+
+
+@pytest.mark.parametrize("model", [DENSE, HYBRID], ids=lambda model: model.name)
+def test_complete_writes_what_transformers_does(model):
+    case = json.loads((model / "reference.json").read_text())["cases"][0]
+    run = sluice("complete", model, case["prompt"], *GREEDY, "--max-tokens", len(case["output_ids"]))
+    assert run.stdout == case["output_text"] + "\n"
+
+
+def test_a_seed_repeats_its_text():
+    def text(seed):
+        return sluice(
+            "complete",
+            "--model",
+            DENSE,
+            *ON_CPU,
+            "--temperature=5",
+            "--top-k=0",
+            f"--seed={seed}",
+            "--max-tokens=20",
+            "--",
+            "--a_b",
+        ).stdout
+
+    assert text(1) == text(1) != text(2)
+
+
+def test_a_pasted_vllm_command_runs_with_notices():
+    pasted = "--trust-remote-code --tensor_parallel_size 1 --no-enable-prefix-caching --limit-mm-per-prompt.video 0"
+    run = sluice("complete", *pasted.split(), DENSE, "Monday,", *GREEDY, "--max_tokens=2", "--max_model_len", "1.5k")
+    assert run.stderr.count("has no effect") == 4
+    assert "context 1500" in run.stderr
+
+
+def test_a_context_that_does_not_fit_is_cut_with_a_warning():
+    run = sluice("complete", DENSE, "Monday,", *GREEDY, "--max-tokens=2", "--kv-cache-memory-bytes=1M")
+    assert "the longest that does" in run.stderr
+
+
+def test_chat_answers_each_line_and_clears():
+    def chat(lines):
+        return sluice("chat", DENSE, *GREEDY, "--max-tokens=40", stdin=lines).stdout
+
+    once = chat("Hello\n")
+    assert once.strip()
+    assert chat("\ufeffHello\r\n\r\n/clear\r\nHello\r\n/exit\r\nHello\r\n") == once * 2
+
+
+def test_pull_prints_the_folder():
+    assert sluice("pull", DENSE).stdout == f"{DENSE}\n"
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_explain_adds_up(device):
+    plan = explain("Qwen3.6-27B", "--device", device)
+    launches = plan["launches"]
+    assert all(launch["kernel"] for launch in launches)
+    for launch in launches:
+        assert launch["bytes"] == launch["weight_bytes"] + sum(part["bytes"] for part in launch["traffic"])
+    totals = [plan[f"{kind}_bytes_per_step"] for kind in ("weight", "state", "activation")]
+    assert sum(totals) == sum(launch["bytes"] for launch in launches)
+    # 26.9 billion bf16 parameters, less the 1.27 billion of the embedding, of which a step reads one row.
+    assert totals[0] == pytest.approx(2 * (26.9e9 - 1.27e9), rel=0.01)
+
+
+def test_explain_follows_the_precision_flags():
+    def gdn_output(plan):
+        return plan["precision"]["gdn_output"], plan["activation_bytes_per_step"]
+
+    flags = ["Qwen3.6-35B-A3B-NVFP4", "--device", "cuda", "--prefill", "1K"]
+    narrow = explain(*flags)
+    wide = gdn_output(explain(*flags, "--precision", "gdn_output=f32"))
+    assert (gdn_output(narrow)[0], wide[0]) == ("bf16", "f32")
+    assert wide[1] > gdn_output(narrow)[1]
+    assert gdn_output(explain(*flags, env={"VT_GDN_OUT_BF16": "0"})) == wide
+    small = explain(*flags, "--kv-cache-dtype", "fp8")
+    assert small["precision"]["kv_cache"] == "fp8"
+    assert small["state_bytes_per_step"] < narrow["state_bytes_per_step"]
+
+
+def test_explain_folds_the_layers():
+    text = sluice("explain", CONFIGS / "Qwen3.6-27B-NVFP4", "--device", "cuda", "--batch", "8").stdout
+    assert len(text.splitlines()) < 50
+    assert any(line.split()[:1] == ["mlp.down_proj"] and " 64 " in line for line in text.splitlines())
+    assert "time at the bound" in text
+
+
+def test_a_taken_port_fails_before_the_model_is_looked_at():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert str(port) in refusal("serve", CHECKPOINTS, "--port", port)
+
+
+def test_serve_takes_its_flags_and_the_key_from_the_environment():
+    flags = [
+        "--served-model-name",
+        "a",
+        "b",
+        "--max-model-len",
+        "1K",
+        "--allowed-origins",
+        '["http://a.test", "http://page.test"]',
+    ]
+    with serving(DENSE, *ON_CPU, *flags, env={"VLLM_API_KEY": "secret"}) as url:
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            urllib.request.urlopen(f"{url}/v1/models")
+        headers = {"Authorization": "Bearer secret", "Origin": "http://page.test"}
+        models = json.load(urllib.request.urlopen(urllib.request.Request(f"{url}/v1/models", headers=headers)))
+    assert [(model["id"], model["max_model_len"]) for model in models["data"]] == [("a", 1024), ("b", 1024)]
