@@ -26,7 +26,10 @@ unsigned type_named(const Json& name) {
   return type == kTypes.end() ? kAny : type->second;
 }
 
-unsigned type_of(const Json& value) { return value.is_number_integer() ? kInteger : type_named(value.type_name()); }
+unsigned type_of(const Json& value) {
+  if (value.is_number()) return value.is_number_integer() ? kInteger : kFraction;
+  return type_named(value.type_name());
+}
 
 const Json* member(const Json& object, std::string_view key) {
   const auto found = object.find(std::string(key));

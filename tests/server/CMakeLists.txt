@@ -1,0 +1,1 @@
+sluice_test(server server backends_reference)
