@@ -136,7 +136,8 @@ class StoredCheckpoint final : public Checkpoint {
   }
 
   static Matrix view(const std::string& name, WeightFormat format, const Tensor& codes, const MatrixSpec& spec) {
-    return {{.format = format, .rows = spec.rows, .cols = spec.cols, .codes = codes.data.get()}, name, codes.data};
+    return {
+        {.format = format, .rows = spec.rows, .cols = spec.cols, .codes = codes.data.get()}, name, codes.data, true};
   }
 
   // The scales may lie in another file than the codes.

@@ -19,7 +19,7 @@ Matrix Weights::slice(const Matrix& whole, int first_row, int rows) const {
   }
   MatrixView before = whole;
   before.rows = first_row;
-  Matrix part{whole, path_, whole.owner};
+  Matrix part{whole, path_, whole.owner, whole.file_backed};
   part.rows = rows;
   part.codes += before.code_bytes();
   part.scales += before.scale_bytes();

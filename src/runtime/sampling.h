@@ -41,13 +41,17 @@ struct LogitBias {
   int until = INT32_MAX;
 };
 
+// The variate in (0, 1) behind gumbel_noise.
+SLUICE_PORTABLE float gumbel_uniform(uint64_t seed, int position, Token token) {
+  const uint64_t bits = random_bits(random_bits(seed, position), token);
+  return fminf((static_cast<float>(bits >> 16) + 0.5F) * 0x1p-48F, 1 - 0x1p-24F);
+}
+
 // The sample is the surviving token with the largest logit / temperature + gumbel_noise. `position` is the one that
 // the sampled token will take, so a seed's tokens depend on neither batching nor preemption.
 SLUICE_PORTABLE float gumbel_noise(uint64_t seed, int position, Token token) {
-  const uint64_t bits = random_bits(random_bits(seed, position), token);
   // Winners have a tiny exponential variate. Drawing it as -log1p(-u) keeps float's precision where it matters.
-  const float uniform = fminf((static_cast<float>(bits >> 16) + 0.5F) * 0x1p-48F, 1 - 0x1p-24F);
-  return -logf(-log1pf(-uniform));
+  return -logf(-log1pf(-gumbel_uniform(seed, position, token)));
 }
 
 struct TokenLogprob {

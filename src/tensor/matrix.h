@@ -123,6 +123,7 @@ struct MatrixView {
 struct Matrix : MatrixView {
   std::string name;
   std::shared_ptr<const void> owner;  // keeps `codes` and `scales` mapped
+  bool file_backed = false;           // both lie in a read-only mapping, whose pages may be dropped once read
 };
 
 // Random weights of zero mean and root mean square `rms`, which take no memory until a back end packs them.

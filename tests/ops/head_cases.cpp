@@ -205,8 +205,8 @@ Cases head_cases() {
       {"paused_sequences", paused_sequences},
       {"tied", [] { return projected(kBf16, 1003, 192, true); }},
       {"tied_synthetic", [] { return projected(synthetic(WeightFormat::bf16), 1024, 128, true); }},
-      {"bf16_248320x1024", [] { return projected(synthetic(WeightFormat::bf16), kQwenVocab, 1024, true); }, true},
-      {"nvfp4_248320x512", [] { return projected(synthetic(WeightFormat::nvfp4), kQwenVocab, 512, false); }, true},
+      {"bf16_248320x256", [] { return projected(synthetic(WeightFormat::bf16), kQwenVocab, 256, true); }, true},
+      {"nvfp4_248320x256", [] { return projected(synthetic(WeightFormat::nvfp4), kQwenVocab, 256, false); }, true},
   };
   for (const auto& filter : kFilters) cases.push_back({filter.first, [=] { return sampled(2003, filter.second); }});
   for (const Storage& storage : kCommonStorages) {

@@ -149,6 +149,15 @@ Scenario fp8_cache(const Shape& shape) {
   return scenario;
 }
 
+// On the CPU this leaves no rounding to hide a small mistake.
+Scenario widest_cache(const Shape& shape) {
+  Scenario scenario = attention(shape, mixed_steps, add_norms);
+  scenario.script.step({{4, 200}});
+  scenario.script.step({{4}});
+  scenario.cpu_precision = {{Role::kv_cache, DType::f32}};
+  return scenario;
+}
+
 using DeltaEdit = void (*)(op::GatedDelta&);
 
 Scenario delta(int key_heads, int value_heads, Schedule schedule, DeltaEdit edit = nullptr) {
@@ -234,6 +243,7 @@ Cases attention_cases() {
     for (const NamedSchedule& schedule : kSchedules) {
       add(schedule.name, [=] { return attention(usual, schedule.write, add_norms); });
     }
+    add("widest_cache", [=] { return widest_cache(usual); });
     add(unusual.gated ? "gated" : "ungated", [=] { return attention(unusual, mixed_steps, add_norms); });
     add(
         "uneven_contexts",

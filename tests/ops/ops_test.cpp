@@ -1,7 +1,5 @@
 #include <gtest/gtest.h>
 
-#include <cmath>
-
 #include "ops/scenario.h"
 #include "support/backends.h"
 
@@ -16,12 +14,21 @@ namespace {
 constexpr BackendKind kCudaPortable{"cuda_portable", Device::cuda,
                                     [] { return cuda::make_backend({.portable_kernels = true}); }};
 
+constexpr BackendKind kCpuPortable{
+    "cpu_portable", Device::cpu,
+    [] { return cpu::make_backend({.threads = 1, .instruction_set = cpu::InstructionSet::portable}); }};
+constexpr BackendKind kCpuAvx2{"cpu_avx2", Device::cpu, [] {
+                                 return cpu::make_backend({.threads = 3, .instruction_set = cpu::InstructionSet::avx2});
+                               }};
+
 using Param = std::tuple<Case, BackendKind>;
 
 std::vector<Param> on_every_backend(const Cases& cases) {
+  std::vector kinds{kCpu, kCpuPortable, kCuda, kCudaPortable};
+  if (cpu::supports(cpu::InstructionSet::avx512)) kinds.push_back(kCpuAvx2);  // otherwise kCpu runs it
   std::vector<Param> params;
   for (const Case& c : cases) {
-    for (const BackendKind& kind : {kCpu, kCuda, kCudaPortable}) {
+    for (const BackendKind& kind : kinds) {
       if (!c.gpu_only || kind.device == Device::cuda) params.emplace_back(c, kind);
     }
   }
@@ -57,7 +64,8 @@ class Ops : public OnBackend<Param> {
 
 TEST_P(Ops, MatchTheReference) {
   const Solved& solved = solve(std::get<Case>(GetParam()));
-  const Precision dtypes = kind().device == Device::cuda ? precision(solved.scenario.gpu_precision) : precision();
+  const Precision dtypes =
+      precision(kind().device == Device::cuda ? solved.scenario.gpu_precision : solved.scenario.cpu_precision);
   const std::string report = differences(backend(), dtypes, solved.scenario, solved.expected);
   if (!report.empty()) ADD_FAILURE() << report;
 }

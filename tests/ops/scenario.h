@@ -22,7 +22,7 @@ struct Scenario {
   Program program;
   Script script;
   Tolerance tolerance;
-  PrecisionOverrides gpu_precision;
+  PrecisionOverrides gpu_precision, cpu_precision;
 };
 
 struct Case {

@@ -1,0 +1,74 @@
+#include "backends/cpu/backend.h"
+
+#include "backends/cpu/executor.h"
+#include "backends/cpu/machine.h"
+#include "base/error.h"
+
+namespace sluice::cpu {
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+// Nothing if this processor lacks the instruction set.
+const Kernels* kernels_for(InstructionSet instruction_set) {
+#ifdef __x86_64__
+  // Every processor with these has F16C too.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (instruction_set == InstructionSet::avx2 && avx2) return &avx2_kernels();
+  if (instruction_set == InstructionSet::avx512 && avx2 && __builtin_cpu_supports("avx512f")) return &avx512_kernels();
+#endif
+  return instruction_set == InstructionSet::portable ? &portable_kernels() : nullptr;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const Kernels& kernels, int threads) : kernels_(kernels), threads_(threads) {}
+
+  Hardware hardware() const override {
+    const Machine machine = inspect_machine();
+    return {
+        .name = format("{} ({}, {} thread{})", machine.processor, kernels_.name, threads_, threads_ == 1 ? "" : "s"),
+        .device = Device::cpu,
+        .total_bytes = machine.total_bytes,
+        .free_bytes = machine.free_bytes};
+  }
+
+  Plan plan(const Program& program, const Precision& precision, const StepShape& shape) const override {
+    return planner(program, precision, {.rows = shape.rows(), .readouts = shape.readouts})->describe(shape);
+  }
+
+  MemoryNeeds memory(const Program& program, const Precision& precision, const Capacity& capacity) const override {
+    return planner(program, precision, capacity)->needs();
+  }
+
+  std::unique_ptr<Executor> load(const Program& program, const Precision& precision,
+                                 const Capacity& capacity) const override {
+    return make_executor(planner(program, precision, capacity));
+  }
+
+ private:
+  std::unique_ptr<Planner> planner(const Program& program, const Precision& precision, const Capacity& capacity) const {
+    return std::make_unique<Planner>(program, precision, capacity, kernels_, threads_);
+  }
+
+  const Kernels& kernels_;
+  int threads_;
+};
+
+}  // namespace
+
+bool supports(InstructionSet instruction_set) { return kernels_for(instruction_set) != nullptr; }
+
+std::unique_ptr<Backend> make_backend(const Options& options) {
+  using enum InstructionSet;
+  if (options.threads < 0 || options.threads > kMostThreads) {
+    fail("--threads must be between 1 and {}, not {}", kMostThreads, options.threads);
+  }
+  const Kernels* kernels = kernels_for(options.instruction_set.value_or(supports(avx512) ? avx512
+                                                                        : supports(avx2) ? avx2
+                                                                                         : portable));
+  if (kernels == nullptr) fail("this processor lacks the instruction set that was asked for");
+  return std::make_unique<CpuBackend>(*kernels, options.threads > 0 ? options.threads : inspect_machine().cores);
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,128 @@
+#include "backends/cpu/executor.h"
+
+#include <array>
+#include <chrono>
+
+#include "base/error.h"
+
+namespace sluice::cpu {
+namespace {
+
+class CpuExecutor final : public Executor {
+ public:
+  explicit CpuExecutor(std::unique_ptr<Planner> planner)
+      : planner_(std::move(planner)),
+        arena_(planner_->arena().bytes),
+        pages_(planner_->capacity.pages * planner_->needs().per_page),
+        states_(planner_->capacity.slots * planner_->needs().per_slot),
+        team_(planner_->threads, planner_->scratch_bytes()),
+        frame_{.kernels = planner_->kernels,
+               .team = team_,
+               .gemm = {planner_->kernels, team_, planner_->most_jobs()},
+               .pages = {pages_.data(), planner_->needs().per_page},
+               .states = {states_.data(), planner_->needs().per_slot},
+               .slots = std::vector<Slot>(planner_->capacity.slots)} {
+    for (const int64_t offset : planner_->arena().offsets) frame_.buffers.push_back(arena_.data() + offset);
+    frame_.rows.reserve(planner_->capacity.rows);
+    frame_.first_rows.reserve(planner_->capacity.slots);
+    seconds_.reserve(planner_->stages().size());
+    planner_->weights().load(team_.pool());
+    leader_ = std::thread([this] { lead(); });
+  }
+
+  ~CpuExecutor() override {
+    stopping_ = true;
+    submitted_.raise();
+    leader_.join();
+  }
+
+  void submit(const Step& step) override {
+    if (submitted_.value() - collected_ >= kStepsInFlight) fail("more than {} steps are in flight", kStepsInFlight);
+    Queued& queued = queue_[submitted_.value() % kStepsInFlight];
+    queued.step = step;
+    queued.tokens.assign(step.readouts.size(), {});
+    for (size_t i = 0; i < step.readouts.size(); ++i)
+      queued.tokens[i].top.resize(std::max(step.readouts[i].top_logprobs, 0));
+    last_shape_ = shape_of(step);
+    submitted_.raise();
+  }
+
+  std::vector<ScoredToken> collect() override {
+    if (submitted_.value() == collected_) fail("no step is in flight");
+    completed_.sleep_past(collected_);
+    return std::move(queue_[collected_++ % kStepsInFlight].tokens);
+  }
+
+  const Plan& last_plan() const override { return last_plan_ = planner_->describe(last_shape_); }
+  std::vector<double> last_launch_seconds() override { return seconds_; }
+
+  std::vector<float> read(Value kept) override {
+    const ValueInfo& info = planner_->program.info(kept);
+    if (!info.kept) fail("value {} is not kept", kept.id);
+    return {frame_[kept], frame_[kept] + int64_t{frame_.row_count()} * info.width};
+  }
+
+ private:
+  struct Queued {
+    Step step;
+    std::vector<ScoredToken> tokens;
+  };
+
+  void lead() {
+    flush_subnormals();
+    for (uint32_t done = 0;; ++done) {
+      submitted_.wait_past(done);
+      if (stopping_) return;
+      run(queue_[done % kStepsInFlight]);
+      completed_.raise();
+    }
+  }
+
+  void run(Queued& queued) {
+    const Step& step = queued.step;
+    update_slots(frame_.slots, step);
+    frame_.step = &step;
+    frame_.tokens = queued.tokens.data();
+    frame_.rows.clear();
+    frame_.first_rows.clear();
+    for (const Step::Sequence& sequence : step.sequences) {
+      frame_.first_rows.push_back(frame_.row_count());
+      for (int i = 0; i < sequence.rows; ++i) {
+        const Token token = frame_.slots[sequence.slot].resolve(step.tokens[frame_.row_count()]);
+        frame_.rows.push_back({token, sequence.slot, sequence.position + i});
+      }
+    }
+
+    const StepShape shape = shape_of(step);
+    seconds_.clear();
+    auto last = std::chrono::steady_clock::now();
+    for (const Stage& stage : planner_->stages()) {
+      if (stopping_) return;
+      if (!stage.runs_in(shape)) continue;
+      stage.run(frame_);
+      const auto now = std::chrono::steady_clock::now();
+      seconds_.push_back(std::chrono::duration<double>(now - std::exchange(last, now)).count());
+    }
+  }
+
+  Signal submitted_, completed_;
+  std::unique_ptr<Planner> planner_;
+  Reservation arena_, pages_, states_;
+  Team team_;
+  Frame frame_;
+  std::vector<double> seconds_;
+  std::array<Queued, kStepsInFlight> queue_;
+  uint32_t collected_ = 0;
+  std::atomic<bool> stopping_ = false;
+  StepShape last_shape_;
+  mutable Plan last_plan_;  // described on request, so that steps allocate nothing for it
+  std::thread leader_;
+};
+
+}  // namespace
+
+std::unique_ptr<Executor> make_executor(std::unique_ptr<Planner> planner) {
+  return std::make_unique<CpuExecutor>(std::move(planner));
+}
+
+}  // namespace sluice::cpu

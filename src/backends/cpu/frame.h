@@ -1,0 +1,69 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/cpu/gemm.h"
+#include "runtime/slots.h"
+
+namespace sluice::cpu {
+
+// An array in the arena.
+template <typename T>
+struct Buffer {
+  int id = 0;
+};
+
+// An array of which each thread has its own, for the length of a task.
+template <typename T>
+struct Local {
+  int64_t offset = 0;
+
+  T* in(std::byte* scratch) const { return reinterpret_cast<T*>(scratch + offset); }
+};
+
+// A layer's part of every KV page, or of every slot's state.
+struct CachePart {
+  int64_t offset = 0;
+};
+
+// A page holds its part of every layer, and so does a slot, so that memory is touched in the order in which it is used.
+struct Cache {
+  std::byte* data = nullptr;
+  int64_t stride = 0;
+
+  std::byte* at(int index, CachePart part) const { return data + index * stride + part.offset; }
+};
+
+// Everything that a running step works on.
+struct Frame {
+  struct Row {
+    Token token = 0;
+    int slot = 0;
+    int position = 0;
+  };
+
+  const Kernels& kernels;
+  Team& team;
+  Gemm gemm;
+  std::vector<std::byte*> buffers;  // a value's id is that of its buffer
+  Cache pages, states;
+  std::vector<Slot> slots;
+
+  const Step* step = nullptr;
+  std::vector<Row> rows;
+  std::vector<int> first_rows;    // of each sequence
+  ScoredToken* tokens = nullptr;  // one for each readout
+
+  int row_count() const { return static_cast<int>(rows.size()); }
+  int sequence_count() const { return static_cast<int>(first_rows.size()); }
+  int readout_count() const { return static_cast<int>(step->readouts.size()); }
+
+  template <typename T>
+  T* operator[](Buffer<T> buffer) const {
+    return reinterpret_cast<T*>(buffers[buffer.id]);
+  }
+  float* operator[](Value value) const { return (*this)[Buffer<float>{value.id}]; }
+  float* operator[](const std::optional<Value>& value) const { return value ? (*this)[*value] : nullptr; }
+};
+
+}  // namespace sluice::cpu

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <string_view>
+
+#include "backends/cpu/panels.h"
+#include "runtime/ops.h"
+
+// The inner loops, which simd/ compiles once for each instruction set. They know nothing of threads, steps or pages.
+// Every length is a multiple of kBlockCols.
+namespace sluice::cpu {
+
+// Rows of activations in the order in which `multiply` reads them.
+struct Staged {
+  float* data = nullptr;
+  int rows = 0;
+  int cols = 0;
+};
+
+// y[r][i] = row_scales[i] * dot(x[r], weights[i]) + addend[r][i], for the kGroupRows rows i of a group.
+struct Product {
+  Staged x;
+  Group weights;
+  float* y = nullptr;
+  int64_t stride = 0;               // of y and addend
+  const float* addend = nullptr;    // may be y, or absent
+  const std::byte* next = nullptr;  // a group like `weights` to fetch meanwhile, or none
+};
+
+// One query row's softmax over the keys seen so far (Milakov and Gimelshein, arXiv 1805.02867).
+struct RunningSoftmax {
+  float largest = 0;
+  float sum = 0;
+};
+
+// A causal convolution and SiLU over some channels of one sequence.
+struct Convolution {
+  const float* x = nullptr;
+  const float* taps = nullptr;  // [width, channels], oldest first
+  float* history = nullptr;     // [width - 1, channels]: the inputs before x
+  int64_t stride = 0;           // of those three
+  int width = 0;
+  int rows = 0;
+  int channels = 0;
+  float* y = nullptr;  // [rows, channels]
+  float length = 0;    // to which each row of y is scaled, unless it is 0
+};
+
+// The gated delta rule for one value head of one sequence.
+struct Recurrence {
+  float* state = nullptr;  // in a layout of the kernel's own
+  const float *q = nullptr, *k = nullptr, *v = nullptr;
+  const float *decays = nullptr, *betas = nullptr;
+  int rows = 0;
+  int key_dim = 0;
+  int value_dim = 0;  // a multiple of kGroupRows
+  float* y = nullptr;
+  int64_t stride = 0;  // of y
+};
+
+struct Kernels {
+  std::string_view name;
+  int tile_rows;  // `multiply` is fastest for multiples of this
+
+  // Copies x, normalised if there is a norm, into a row of `to`.
+  void (*stage)(const float* x, const op::RmsNorm* norm, const Staged& to, int row);
+  void (*multiply)(const Product& product);
+
+  // Decodes `cols` columns of a panel into [cols, kPanelRows] floats, without their row scales.
+  void (*expand)(WeightFormat format, const std::byte* panel, int cols, float* to);
+
+  void (*normalise)(const float* x, const op::RmsNorm& norm, float* y);
+  void (*gate_with_silu)(const float* x, const float* gates, int count, float* y);
+  void (*gate_with_sigmoid)(const float* x, const float* gates, int count, float* y);
+  void (*scale)(const float* x, float factor, int count, float* y);
+  void (*add_scaled)(const float* x, float factor, int count, float* y);
+  void (*rotate)(float* x, const float* cosines, const float* sines, int pairs);  // any number of pairs
+  void (*to_f16)(const float* x, int count, uint16_t* y);                         // saturates
+
+  // Takes the first `visible` of a page's scores into `softmax`, and stages their weights as a row of `weights`.
+  // `sums` are the `dim` weighted values so far, which it rescales to match.
+  void (*weigh_page)(const float* scores, int visible, RunningSoftmax& softmax, const Staged& weights, int row,
+                     float* sums, int dim);
+
+  void (*convolve)(const Convolution& convolution);
+  void (*recur)(const Recurrence& recurrence);
+
+  float (*largest)(const float* x, int count);
+  double (*exponentiate)(const float* x, float shift, float factor, int count,
+                         float* y);  // sum of exp((x - shift) factor)
+};
+
+const Kernels& portable_kernels();
+const Kernels& avx2_kernels();
+const Kernels& avx512_kernels();
+
+}  // namespace sluice::cpu

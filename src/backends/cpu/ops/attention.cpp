@@ -1,0 +1,269 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "backends/cpu/planner.h"
+#include "base/error.h"
+
+// Flash attention (Dao and others, arXiv 2205.14135) on the GEMM kernel. For each KV head a page holds two matrices in
+// panels: its keys as [kPageTokens, head_dim], then its values as [head_dim, kPageTokens].
+namespace sluice::cpu {
+namespace {
+
+// The query rows of a task, which are all heads of one KV head for some tokens. They share each read of a page.
+constexpr int kBlockQueries = 48;
+
+// A step with fewer tasks than this for each thread cuts each one's pages into parts, and merges their results.
+constexpr int kTasksPerThread = 4;
+
+// Neighbouring rows of one sequence.
+struct Block {
+  int first_row = 0;
+  int rows = 0;
+};
+
+class Attention {
+ public:
+  Attention(Planner& planner, const op::Attention& op)
+      : op_(op),
+        format_(planner.precision[Role::kv_cache] == DType::f16 ? WeightFormat::f16 : WeightFormat::f32),
+        dim_(op.shape.head_dim),
+        group_(op.shape.heads / op.shape.kv_heads),
+        block_rows_(std::max(1, kBlockQueries / group_)),
+        block_queries_(block_rows_ * group_),
+        wanted_tasks_(planner.threads == 1 ? 1 : kTasksPerThread * planner.threads),
+        query_stride_(op.shape.gated ? 2 * dim_ : dim_),
+        qkv_width_(planner.program.info(op.qkv).width),
+        matrix_bytes_(kPageTokens / kPanelRows * panel_bytes(format_, op.shape.head_dim)),
+        cache_(planner.page_part(2 * matrix_bytes_ * op.shape.kv_heads)),
+        rotations_(planner.rotations(op.frequencies)),
+        blocks_(planner.buffer<Block>(planner.capacity.rows)),
+        part_sums_(planner.buffer<float>(2 * dim_ * wanted_tasks_ * block_queries_)),
+        part_softmaxes_(planner.buffer<RunningSoftmax>(int64_t{2} * wanted_tasks_ * block_queries_)),
+        head_(planner.local<float>(dim_)),
+        halves_(planner.local<uint16_t>(dim_)),
+        queries_(planner.local<float>(block_queries_ * dim_)),
+        scores_(planner.local<float>(int64_t{block_queries_} * kPageTokens)),
+        weights_(planner.local<float>(int64_t{block_queries_} * kPageTokens)),
+        sums_(planner.local<float>(block_queries_ * dim_)),
+        softmaxes_(planner.local<RunningSoftmax>(block_queries_)) {}
+
+  void extend_cache(Frame& frame) const {
+    const int blocks = cut_into_blocks(frame, kPageTokens);
+    frame.team.run(blocks * op_.shape.kv_heads, [&](int task, std::byte* scratch) {
+      const Block block = frame[blocks_][task % blocks];
+      for (int row = block.first_row; row < block.first_row + block.rows; ++row)
+        cache_row(frame, row, task / blocks, scratch);
+    });
+  }
+
+  void attend(Frame& frame) const {
+    const int blocks = cut_into_blocks(frame, block_rows_);
+    const int wholes = blocks * op_.shape.kv_heads;
+    int most_pages = 0;
+    for (const Step::Sequence& sequence : frame.step->sequences) {
+      most_pages = std::max(most_pages, ceil_div(sequence.position + sequence.rows, kPageTokens));
+    }
+    const int parts = std::min(ceil_div(wanted_tasks_, wholes), most_pages);
+
+    frame.team.run(wholes * parts, [&](int task, std::byte* scratch) {
+      const int whole = task / parts;
+      const Task work{frame[blocks_][whole % blocks], whole / blocks};
+      const Partial partial =
+          parts > 1 ? shared_partial(frame, task) : Partial{sums_.in(scratch), softmaxes_.in(scratch)};
+      attend_to_part(frame, work, task % parts, parts, partial, scratch);
+      if (parts == 1) write_output(frame, work, partial);
+    });
+    if (parts == 1) return;
+    // Few tasks were split, so merging them takes less time than another parallel region would.
+    for (int whole = 0; whole < wholes; ++whole) {
+      const Task work{frame[blocks_][whole % blocks], whole / blocks};
+      const Partial total = shared_partial(frame, whole * parts);
+      for (int part = 1; part < parts; ++part) merge(frame, work, shared_partial(frame, whole * parts + part), total);
+      write_output(frame, work, total);
+    }
+  }
+
+ private:
+  struct Task {
+    Block block;
+    int kv_head = 0;
+  };
+
+  // For each query of a task, its weighted values and softmax over some of the pages.
+  struct Partial {
+    float* sums = nullptr;
+    RunningSoftmax* softmaxes = nullptr;
+  };
+
+  Partial shared_partial(Frame& frame, int64_t task) const {
+    return {frame[part_sums_] + task * block_queries_ * dim_, frame[part_softmaxes_] + task * block_queries_};
+  }
+
+  // Blocks start at multiples of `rows` positions, so that blocks of kPageTokens never share a page.
+  int cut_into_blocks(Frame& frame, int rows) const {
+    int count = 0;
+    for (int i = 0; i < frame.sequence_count(); ++i) {
+      const Step::Sequence& sequence = frame.step->sequences[i];
+      for (int done = 0; done < sequence.rows; done += frame[blocks_][count++].rows) {
+        frame[blocks_][count] = {frame.first_rows[i] + done,
+                                 std::min(rows - (sequence.position + done) % rows, sequence.rows - done)};
+      }
+    }
+    return count;
+  }
+
+  std::byte* keys(Frame& frame, int slot, int page_index, int kv_head) const {
+    return frame.pages.at(frame.slots[slot].pages()[page_index], cache_) + 2 * matrix_bytes_ * kv_head;
+  }
+
+  // A query or key head, normalised, scaled and rotated.
+  const float* prepare(Frame& frame, int64_t row, int64_t col, const std::optional<op::RmsNorm>& norm, float factor,
+                       std::byte* scratch) const {
+    const float* x = frame[op_.qkv] + row * qkv_width_ + col;
+    float* head = head_.in(scratch);
+    if (norm) frame.kernels.normalise(x, *norm, head);
+    frame.kernels.scale(norm ? head : x, factor, op_.shape.head_dim, head);
+    const int pairs = static_cast<int>(op_.frequencies.size());
+    const float* cosines = frame[rotations_] + 2 * row * pairs;
+    frame.kernels.rotate(head, cosines, cosines + pairs, pairs);
+    return head;
+  }
+
+  void cache_row(Frame& frame, int row, int kv_head, std::byte* scratch) const {
+    const int position = frame.rows[row].position;
+    const int64_t token = position % kPageTokens;
+    std::byte* page = keys(frame, frame.rows[row].slot, position / kPageTokens, kv_head);
+    // Unseen values are multiplied by zero, so what the page's last owner left must not be infinite.
+    if (token == 0) memset(page + matrix_bytes_, 0, matrix_bytes_);
+
+    const int64_t key_col = op_.shape.heads * query_stride_ + kv_head * dim_;
+    const float* key = prepare(frame, row, key_col, op_.k_norm, 1, scratch);
+    const float* value = frame[op_.qkv] + row * qkv_width_ + key_col + op_.shape.kv_heads * dim_;
+    const auto write = [&]<typename T>(const auto& encode, T* elements) {
+      const T* encoded = encode(key);
+      T* column = elements + token / kPanelRows * kPanelRows * dim_ + token % kPanelRows;
+      for (int64_t d = 0; d < dim_; ++d) column[d * kPanelRows] = encoded[d];
+      encoded = encode(value);
+      T* values = elements + kPageTokens * dim_ + token * kPanelRows;
+      for (int64_t d = 0; d < dim_; d += kPanelRows)
+        memcpy(values + d * kPageTokens, encoded + d, sizeof(T) * kPanelRows);
+    };
+    if (format_ == WeightFormat::f32) return write([](const float* x) { return x; }, reinterpret_cast<float*>(page));
+    write(
+        [&](const float* x) {
+          frame.kernels.to_f16(x, op_.shape.head_dim, halves_.in(scratch));
+          return halves_.in(scratch);
+        },
+        reinterpret_cast<uint16_t*>(page));
+  }
+
+  void attend_to_part(Frame& frame, const Task& task, int part, int parts, const Partial& partial,
+                      std::byte* scratch) const {
+    const Kernels& kernels = frame.kernels;
+    const Frame::Row& first = frame.rows[task.block.first_row];
+    const int count = task.block.rows * group_;
+    const Staged queries{queries_.in(scratch), count, op_.shape.head_dim};
+    for (int i = 0; i < count; ++i) {
+      const int64_t col = (task.kv_head * group_ + i % group_) * query_stride_;
+      kernels.stage(prepare(frame, task.block.first_row + i / group_, col, op_.q_norm, op_.score_scale, scratch),
+                    nullptr, queries, i);
+    }
+    std::fill_n(partial.sums, count * dim_, 0.0F);
+    std::fill_n(partial.softmaxes, count, RunningSoftmax{std::numeric_limits<float>::lowest(), 0});
+
+    const Staged weights{weights_.in(scratch), count, kPageTokens};
+    float* scores = scores_.in(scratch);
+    const int64_t key_panel = panel_bytes(format_, op_.shape.head_dim);
+    const int64_t value_panel = panel_bytes(format_, kPageTokens);
+    const int pages = ceil_div(first.position + task.block.rows, kPageTokens);
+    const int end = pages * (part + 1) / parts;
+    for (int index = pages * part / parts; index < end; ++index) {
+      const std::byte* page = keys(frame, first.slot, index, task.kv_head);
+      const std::byte* next = keys(frame, first.slot, std::min(index + 1, end - 1), task.kv_head);
+      const int visible = first.position + 1 - index * kPageTokens;  // to the first row
+      for (int token = 0; token < std::min(kPageTokens, visible + task.block.rows - 1); token += kGroupRows) {
+        const int64_t offset = token / kPanelRows * key_panel;
+        kernels.multiply(
+            {queries, {format_, page + offset, key_panel}, scores + token, kPageTokens, nullptr, next + offset});
+      }
+      for (int i = 0; i < count; ++i) {
+        kernels.weigh_page(scores + int64_t{i} * kPageTokens, visible + i / group_, partial.softmaxes[i], weights, i,
+                           partial.sums + i * dim_, op_.shape.head_dim);
+      }
+      for (int d = 0; d < dim_; d += kGroupRows) {
+        const int64_t offset = matrix_bytes_ + d / kPanelRows * value_panel;
+        kernels.multiply(
+            {weights, {format_, page + offset, value_panel}, partial.sums + d, dim_, partial.sums + d, next + offset});
+      }
+    }
+  }
+
+  void merge(Frame& frame, const Task& task, const Partial& part, const Partial& total) const {
+    for (int i = 0; i < task.block.rows * group_; ++i) {
+      const float largest = std::max(part.softmaxes[i].largest, total.softmaxes[i].largest);
+      const float kept = std::exp(total.softmaxes[i].largest - largest);
+      const float added = std::exp(part.softmaxes[i].largest - largest);
+      total.softmaxes[i] = {largest, kept * total.softmaxes[i].sum + added * part.softmaxes[i].sum};
+      frame.kernels.scale(total.sums + i * dim_, kept, op_.shape.head_dim, total.sums + i * dim_);
+      frame.kernels.add_scaled(part.sums + i * dim_, added, op_.shape.head_dim, total.sums + i * dim_);
+    }
+  }
+
+  void write_output(Frame& frame, const Task& task, const Partial& total) const {
+    for (int i = 0; i < task.block.rows * group_; ++i) {
+      const int64_t row = task.block.first_row + i / group_;
+      const int head = task.kv_head * group_ + i % group_;
+      float* y = frame[op_.output] + (row * op_.shape.heads + head) * dim_;
+      frame.kernels.scale(total.sums + i * dim_, 1 / total.softmaxes[i].sum, op_.shape.head_dim, y);
+      if (!op_.shape.gated) continue;
+      frame.kernels.gate_with_sigmoid(y, frame[op_.qkv] + row * qkv_width_ + head * query_stride_ + dim_,
+                                      op_.shape.head_dim, y);
+    }
+  }
+
+  const op::Attention& op_;
+  WeightFormat format_;
+  int64_t dim_;
+  int group_;  // query heads for each KV head
+  int block_rows_;
+  int block_queries_;
+  int wanted_tasks_;
+  int64_t query_stride_;
+  int64_t qkv_width_;
+  int64_t matrix_bytes_;
+  CachePart cache_;
+  Buffer<float> rotations_;
+  Buffer<Block> blocks_;
+  Buffer<float> part_sums_;
+  Buffer<RunningSoftmax> part_softmaxes_;
+  Local<float> head_;
+  Local<uint16_t> halves_;
+  Local<float> queries_, scores_, weights_, sums_;
+  Local<RunningSoftmax> softmaxes_;
+};
+
+}  // namespace
+
+void plan_op(Planner& planner, const Op& op, const op::Attention& attention) {
+  if (attention.shape.head_dim % kGroupRows != 0) {
+    fail("{} has heads of {} dimensions; the CPU kernels need a multiple of {}", op.label, attention.shape.head_dim,
+         kGroupRows);
+  }
+  const Attention planned(planner, attention);
+  const Role role = planner.program.info(attention.qkv).role;
+  const int64_t kv_width = int64_t{2} * attention.shape.kv_heads * attention.shape.head_dim;
+  const int64_t query_width = planner.program.info(attention.qkv).width - kv_width;
+  planner.add({"kv_write",
+               [=, &attention](Tally& tally, const StepShape& shape) {
+                 tally.reads(role, shape.rows() * kv_width).extends_cache(attention);
+               },
+               [planned](Frame& frame) { planned.extend_cache(frame); }});
+  planner.add({"flash_attention",
+               [=, &attention](Tally& tally, const StepShape& shape) {
+                 tally.reads(role, shape.rows() * query_width).attends(attention).writes(attention.output);
+               },
+               [planned](Frame& frame) { planned.attend(frame); }});
+}
+
+}  // namespace sluice::cpu

@@ -1,0 +1,65 @@
+#include <algorithm>
+#include <limits>
+
+#include "backends/cpu/planner.h"
+#include "backends/cpu/sampler.h"
+
+namespace sluice::cpu {
+
+void plan_op(Planner& planner, const Op& op, const op::Head& head) {
+  const PackedMatrix* weight = planner.pack_head(head.weight);
+  const int vocab = head.weight.rows;
+  const int padded = round_up(vocab, kGroupRows);
+  const Buffer<int> rows = planner.buffer<int>(planner.capacity.readouts);
+  const Buffer<float> all_logits = planner.buffer<float>(int64_t{planner.capacity.readouts} * padded);
+  const Local<float> adjusted = planner.local<float>(padded);
+  const Local<float> weights = planner.local<float>(padded);
+  const Local<Sampler::Candidate> candidates = planner.local<Sampler::Candidate>(padded);
+
+  const auto project = [=, &head](Frame& frame) {
+    for (int i = 0; i < frame.readout_count(); ++i) {
+      frame[rows][i] = frame.first_rows[frame.step->readouts[i].sequence] + frame.step->readouts[i].row;
+    }
+    frame.gemm.add({frame[head.input.value], frame.readout_count(), norm_of(head.input), frame[rows]},
+                   {.weight = weight, .y = frame[all_logits], .stride = padded});
+    frame.gemm.run();
+  };
+
+  const auto read_out = [=](Frame& frame, int index, std::byte* scratch) {
+    const Step::Readout& readout = frame.step->readouts[index];
+    const Sampler sampler{frame.kernels, vocab, padded, weights.in(scratch), candidates.in(scratch)};
+    float* logits = frame[all_logits] + int64_t{index} * padded;
+    std::fill(logits + vocab, logits + padded, -std::numeric_limits<float>::infinity());
+    const bool scored = readout.top_logprobs != kNoLogprobs;
+
+    ScoredToken& result = frame.tokens[index];
+    result.token = readout.token;
+    if (readout.token == kSample) {
+      const Frame::Row& row = frame.rows[frame[rows][index]];
+      Slot& slot = frame.slots[row.slot];
+      // Scores come from the raw logits.
+      const std::span<float> changed(scored ? adjusted.in(scratch) : logits, padded);
+      if (scored) std::copy_n(logits, padded, changed.data());
+      slot.adjust(changed, row.position + 1);
+      result.token = sampler.sample(changed.data(), slot.sampling(), row.position + 1);
+      slot.record_sample(result.token);
+    }
+    if (scored) sampler.score(logits, result);
+  };
+
+  planner.add({.kernel = with_formats("gemm", {&head.weight}),
+               .tally = [&op](Tally& tally, const StepShape&) { tally.runs(op); },
+               .run = project,
+               .needs_readouts = true});
+  planner.add({.kernel = "sample",
+               .tally = [vocab](Tally& tally,
+                                const StepShape& shape) { tally.reads(Role::logits, int64_t{shape.readouts} * vocab); },
+               .run =
+                   [read_out](Frame& frame) {
+                     frame.team.run(frame.readout_count(),
+                                    [&](int index, std::byte* scratch) { read_out(frame, index, scratch); });
+                   },
+               .needs_readouts = true});
+}
+
+}  // namespace sluice::cpu

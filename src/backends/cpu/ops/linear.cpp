@@ -1,0 +1,71 @@
+#include "backends/cpu/planner.h"
+
+namespace sluice::cpu {
+namespace {
+
+// Adds an op that is a single launch.
+void add_whole(Planner& planner, const Op& op, std::string_view kernel, std::function<void(Frame&)> run) {
+  planner.add({with_formats(kernel, matrices_of(op)), [&op](Tally& tally, const StepShape&) { tally.runs(op); },
+               std::move(run)});
+}
+
+}  // namespace
+
+void plan_op(Planner& planner, const Op& op, const op::Embed& embed) {
+  const PackedMatrix* table = planner.pack(embed.table);
+  const int64_t width = table->cols();
+  const Local<float> panel = planner.local<float>(width * kPanelRows);
+  add_whole(planner, op, "embed", [=, &embed](Frame& frame) {
+    frame.team.run(frame.row_count(), [&](int row, std::byte* scratch) {
+      const Token token = frame.rows[row].token;
+      const WeightFormat format = embed.table.format;
+      float* weights = panel.in(scratch);
+      frame.kernels.expand(format, table->data + token / kPanelRows * panel_bytes(format, table->cols()), table->cols(),
+                           weights);
+      const float scale = table->row_scales()[token];
+      float* y = frame[embed.output] + row * width;
+      for (int64_t col = 0; col < width; ++col) y[col] = weights[col * kPanelRows + token % kPanelRows] * scale;
+    });
+  });
+}
+
+void plan_op(Planner& planner, const Op& op, const op::Linear& linear) {
+  struct Shard {
+    const PackedMatrix* weight;
+    Value value;
+    int first_col;
+    int stride;
+  };
+  std::vector<Shard> shards;
+  for (const op::Linear::Output& output : linear.outputs) {
+    int col = 0;
+    for (const Matrix& matrix : output.shards) {
+      shards.push_back({planner.pack(matrix), output.value, col, planner.program.info(output.value).width});
+      col += matrix.rows;
+    }
+  }
+  add_whole(planner, op, "gemm", [shards, &linear](Frame& frame) {
+    frame.gemm.add({frame[linear.input.value], frame.row_count(), norm_of(linear.input)},
+                   static_cast<int>(shards.size()), [&](int index) {
+                     const Shard& shard = shards[index];
+                     return Gemm::Output{
+                         .weight = shard.weight,
+                         .y = frame[shard.value] + shard.first_col,
+                         .stride = shard.stride,
+                         .residual = linear.residual ? frame[linear.residual] + shard.first_col : nullptr};
+                   });
+    frame.gemm.run();
+  });
+}
+
+void plan_op(Planner& planner, const Op& op, const op::SwiGlu& glu) {
+  const PackedMatrix* gate = planner.pack(glu.gate);
+  const PackedMatrix* up = planner.pack(glu.up);
+  add_whole(planner, op, "gemm_swiglu", [=, &glu](Frame& frame) {
+    frame.gemm.add({frame[glu.input.value], frame.row_count(), norm_of(glu.input)},
+                   {.weight = gate, .up = up, .y = frame[glu.output], .stride = gate->rows()});
+    frame.gemm.run();
+  });
+}
+
+}  // namespace sluice::cpu

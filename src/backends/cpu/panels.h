@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tensor/matrix.h"
+
+// The layout of every matrix that the CPU multiplies by, be it weights or a page of keys or values.
+//
+// A panel is kPanelRows rows, interleaved so that a vector load takes one unit of each row. A unit holds one or more
+// neighbouring columns. Along a panel lie blocks of kBlockCols columns, each followed by its scales.
+namespace sluice::cpu {
+
+constexpr int kPanelRows = 16;
+constexpr int kBlockCols = kNvfp4Group;
+
+// A group of panels is the unit of work. Two give the memory system two streams, which it serves a fifth faster than
+// one, and still split a small matrix evenly among threads.
+constexpr int kGroupPanels = 2;
+constexpr int kGroupRows = kGroupPanels * kPanelRows;
+
+// bf16 and E2M1 fill 32-bit units, from which a shift takes each column.
+constexpr int unit_bytes(WeightFormat format) {
+  return format == WeightFormat::f16 ? 2 : code_bits(format) == 8 ? 1 : 4;
+}
+
+constexpr int block_code_bytes(WeightFormat format) { return kPanelRows * kBlockCols * code_bits(format) / 8; }
+
+// NVFP4 has an E4M3 scale for each row of a block, and block-scaled FP8 one float.
+constexpr int block_bytes(WeightFormat format) {
+  return block_code_bytes(format) + (format == WeightFormat::nvfp4       ? kPanelRows
+                                     : format == WeightFormat::fp8_block ? 4
+                                                                         : 0);
+}
+
+constexpr int64_t panel_bytes(WeightFormat format, int cols) {
+  return int64_t{cols / kBlockCols} * block_bytes(format);
+}
+
+// Kernels read E4M3 as the f16 with the same exponent and mantissa fields, which is this many times smaller.
+constexpr float kE4m3Shortfall = 256;
+
+// Calls body.operator()<format>().
+template <typename Body>
+void with_format(WeightFormat format, const Body& body) {
+  using enum WeightFormat;
+  switch (format) {
+    case f32: return body.template operator()<f32>();
+    case f16: return body.template operator()<f16>();
+    case bf16: return body.template operator()<bf16>();
+    case fp8: return body.template operator()<fp8>();
+    case fp8_block: return body.template operator()<fp8_block>();
+    case nvfp4: return body.template operator()<nvfp4>();
+  }
+}
+
+struct Group {
+  WeightFormat format = WeightFormat::f32;
+  const std::byte* data = nullptr;
+  int64_t panel_stride = 0;
+  const float* row_scales = nullptr;  // kGroupRows of them, or none
+};
+
+}  // namespace sluice::cpu

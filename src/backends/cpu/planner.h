@@ -1,0 +1,102 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "backends/cpu/frame.h"
+#include "runtime/arena.h"
+#include "runtime/traffic.h"
+
+namespace sluice::cpu {
+
+// One launch: what it does, and what the visible plan says of it.
+struct Stage {
+  std::string kernel;
+  std::function<void(Tally&, const StepShape&)> tally;
+  std::function<void(Frame&)> run;
+  bool needs_readouts = false;
+  std::string label;
+
+  bool runs_in(const StepShape& shape) const { return !needs_readouts || shape.readouts > 0; }
+};
+
+// Turns a program into the stages that run any step within a capacity, and works out where everything lies in memory.
+// It allocates none of that memory and reads no weights.
+class Planner {
+ public:
+  Planner(const Program& program, const Precision& precision, const Capacity& capacity, const Kernels& kernels,
+          int threads);
+
+  const Program& program;
+  const Precision precision;
+  const Capacity capacity;
+  const Kernels& kernels;
+  const int threads;
+
+  // For the ops, while they are planned.
+
+  void add(Stage stage);
+  const PackedMatrix* pack(const Matrix& matrix);
+  const PackedMatrix* pack_head(const Matrix& matrix);  // shares the table of a tied model
+  CachePart page_part(int64_t bytes) { return {take(needs_.per_page, bytes)}; }
+  CachePart slot_part(int64_t bytes) { return {take(needs_.per_slot, bytes)}; }
+
+  // These two last for the op that asks for them.
+  template <typename T>
+  Buffer<T> buffer(int64_t count) {
+    lifetimes_.push_back({count * int64_t{sizeof(T)}, op_index_, op_index_});
+    return {static_cast<int>(lifetimes_.size()) - 1};
+  }
+
+  template <typename T>
+  Local<T> local(int64_t count) {
+    const int64_t offset = take(local_bytes_, count * int64_t{sizeof(T)});
+    scratch_bytes_ = std::max(scratch_bytes_, local_bytes_);
+    return {offset};
+  }
+
+  // The cosines, then the sines, of each row's angles. Layers with the same frequencies share them.
+  Buffer<float> rotations(const std::vector<float>& frequencies);
+
+  // For the back end and the executor.
+
+  Plan describe(const StepShape& shape) const;
+  const MemoryNeeds& needs() const { return needs_; }
+  const std::vector<Stage>& stages() const { return stages_; }
+  const ArenaLayout& arena() const { return arena_; }
+  int64_t scratch_bytes() const { return scratch_bytes_; }
+  int64_t most_jobs() const { return most_jobs_; }
+  Weights& weights() { return weights_; }
+
+ private:
+  static int64_t take(int64_t& used, int64_t bytes) {
+    return std::exchange(used, used + round_up(bytes, kCacheLineBytes));
+  }
+
+  std::vector<Stage> stages_;
+  Weights weights_;
+  std::vector<Lifetime> lifetimes_;
+  std::vector<std::pair<const std::vector<float>*, Buffer<float>>> rotations_;
+  ArenaLayout arena_;
+  MemoryNeeds needs_;
+  int64_t scratch_bytes_ = 0;
+  int64_t most_jobs_ = 0;
+  int op_index_ = 0;
+  int64_t local_bytes_ = 0;
+};
+
+// Such as "gemm[nvfp4+bf16]".
+std::string with_formats(std::string_view kernel, const std::vector<const Matrix*>& matrices);
+
+// Each adds the stages of one op.
+void plan_op(Planner& planner, const Op& op, const op::Embed& embed);
+void plan_op(Planner& planner, const Op& op, const op::Linear& linear);
+void plan_op(Planner& planner, const Op& op, const op::SwiGlu& glu);
+void plan_op(Planner& planner, const Op& op, const op::Attention& attention);
+void plan_op(Planner& planner, const Op& op, const op::GatedDelta& delta);
+void plan_op(Planner& planner, const Op& op, const op::Moe& moe);
+void plan_op(Planner& planner, const Op& op, const op::Head& head);
+
+}  // namespace sluice::cpu

@@ -1,0 +1,53 @@
+// Vectors of kLanes elements, in the compiler's generic notation.
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr uint32_t kSignBit = 0x80000000U;
+
+template <typename To, typename From>
+SLUICE_INLINE To as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <typename Vector = Floats>
+SLUICE_INLINE Vector load(const void* from) {
+  Vector vector;
+  __builtin_memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+template <typename Vector>
+SLUICE_INLINE void store(void* to, Vector vector) {
+  __builtin_memcpy(to, &vector, sizeof vector);
+}
+
+SLUICE_INLINE Floats splat(float x) { return x - Floats{}; }
+
+// Both return `b` if either is NaN.
+SLUICE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+SLUICE_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+SLUICE_INLINE Ints lane_indices() {
+  constexpr int32_t kIndices[]{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kIndices);
+}
+
+// Exchanges each lane with the one whose index differs in the bit kDistance.
+template <int kDistance, int... kIndices>
+SLUICE_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, kIndices...> /*lanes*/) {
+  return __builtin_shufflevector(x, x, (kIndices ^ kDistance)...);
+}
+
+SLUICE_INLINE Floats add(Floats a, Floats b) { return a + b; }
+
+template <Floats (*kCombine)(Floats, Floats), int kDistance = kLanes / 2>
+SLUICE_INLINE float reduce(Floats x) {
+  if constexpr (kDistance == 0) {
+    return x[0];
+  } else {
+    return reduce<kCombine, kDistance / 2>(
+        kCombine(x, swap_lanes<kDistance>(x, std::make_integer_sequence<int, kLanes>())));
+  }
+}
