@@ -1,5 +1,7 @@
+#include <chrono>
 #include <csignal>
 
+#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
@@ -9,7 +11,9 @@ namespace sluice::cli {
 void run(const Serve& command) {
   std::signal(SIGPIPE, SIG_IGN);  // a log reader that goes away must not take the server with it
   server::Server server(command.server);
+  const auto start = std::chrono::steady_clock::now();
   Loaded loaded(command.model);
+  log::info("Loaded in {:.2f} s", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   server.run(loaded.engine(), loaded.text());
 }
 

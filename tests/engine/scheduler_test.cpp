@@ -175,6 +175,17 @@ TEST(Scheduler, ABetterPriorityPreemptsAndAnEqualOneWaits) {
   rig.finish_and_check();
 }
 
+TEST(Scheduler, APreemptedSequenceResumesOnlyOnceItsLastTokenIsKnown) {
+  Rig rig({.slots = 3, .pages = 10, .context = 640, .rows = 640, .readouts = 3});
+  rig.add(300, 10, 1);
+  rig.add(5, 10, 2);
+  rig.advance();
+  rig.add(350, 3);  // takes the place of both, and leaves room for the small one
+  EXPECT_THAT(rig.advance(), ElementsAre(350));
+  EXPECT_THAT(rig.advance(), ElementsAre(1, 6));
+  rig.finish_and_check();
+}
+
 TEST(Scheduler, APromptThatWaitsForPagesIsOvertakenOnlyWhileItsEldersRun) {
   Rig rig({.slots = 4, .pages = 10, .context = 640, .rows = 640, .readouts = 4});
   const RequestId elder = rig.add(300, 10);
