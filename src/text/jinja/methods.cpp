@@ -231,19 +231,19 @@ Value get(const Call& call) {
   return found != nullptr ? *found : fallback.or_else(none());
 }
 
-template <Value Entry::*part>
+template <Kind kind>
 Value view(const Call& call) {
   std::vector<Value> items;
   items.reserve(call.self.dict->entries.size());
-  for (const Entry& entry : call.self.dict->entries) items.push_back(entry.*part);
-  return call.heap.sequence(items, Kind::view);
+  for (const Entry& entry : call.self.dict->entries) items.push_back(kind == Kind::dict_keys ? entry.key : entry.value);
+  return call.heap.sequence(items, kind);
 }
 
 constexpr Builtin kDictMethods[] = {
     {"get", get},
-    {"items", [](const Call& call) { return pairs(call.heap, *call.self.dict, Kind::view); }},
-    {"keys", view<&Entry::key>},
-    {"values", view<&Entry::value>},
+    {"items", [](const Call& call) { return pairs(call.heap, *call.self.dict, Kind::dict_items); }},
+    {"keys", view<Kind::dict_keys>},
+    {"values", view<Kind::dict_values>},
     {"copy", copy},
     {"clear"},
     {"pop"},

@@ -19,8 +19,6 @@ namespace {
   fail("cannot {} {} and {}", action, left.type_name(), right.type_name());
 }
 
-bool are_same_sequence_type(const Value& left, const Value& right) { return left.has_items() && right.is(left.kind); }
-
 Integer checked(Operator op, Integer left, Integer right) {
   Integer result = 0;
   const bool overflows = op == Operator::add        ? __builtin_add_overflow(left, right, &result)
@@ -151,7 +149,7 @@ std::partial_ordering compare(Heap& heap, const Value& left, const Value& right)
     heap.spend(std::min(left.text.size(), right.text.size()) / 64);
     return left.text <=> right.text;
   }
-  if (!are_same_sequence_type(left, right)) mismatch("compare", left, right);
+  if (!left.is_indexed() || !right.is(left.kind)) mismatch("compare", left, right);
   for (size_t i = 0; i < std::min(left.items.size(), right.items.size()); ++i) {
     if (!equal(heap, left.items[i], right.items[i])) return compare(heap, left.items[i], right.items[i]);
   }

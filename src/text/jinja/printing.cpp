@@ -3,6 +3,7 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <string>
 
@@ -46,11 +47,14 @@ class Printer {
       case Kind::boolean: return put(value.truthy() ? "True" : "False");
       case Kind::integer: return put(format("{}", value.integer));
       case Kind::real: return repr_real(value.real);
-      case Kind::string: return repr_string(value.text);
+      case Kind::string:
+        return value.markup ? repr_items("Markup(", std::array{text(value.text)}, ")") : repr_string(value.text);
       case Kind::tuple: return repr_items("(", value.items, value.items.size() == 1 ? ",)" : ")");
-      case Kind::list:
-      case Kind::range:
-      case Kind::view: return repr_items("[", value.items, "]");
+      case Kind::list: return repr_items("[", value.items, "]");
+      case Kind::range: value.is_not("printable; make it a list");
+      case Kind::dict_keys:
+      case Kind::dict_values:
+      case Kind::dict_items: return repr_items(format("{}([", value.type_name()), value.items, "])");
       case Kind::dict: return repr_dict("{", *value.dict, "}");
       case Kind::name_space: return repr_dict("<Namespace {", *value.dict, "}>");
       default: return put(format("<{}>", value.type_name()));

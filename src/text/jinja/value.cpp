@@ -44,7 +44,9 @@ std::string_view Value::type_name() const {
     case Kind::list: return "list";
     case Kind::tuple: return "tuple";
     case Kind::range: return "range";
-    case Kind::view: return "dict view";
+    case Kind::dict_keys: return "dict_keys";
+    case Kind::dict_values: return "dict_values";
+    case Kind::dict_items: return "dict_items";
     case Kind::generator: return "generator";
     case Kind::dict: return "dict";
     case Kind::name_space: return "Namespace";

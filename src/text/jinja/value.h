@@ -29,7 +29,9 @@ enum class Kind : uint8_t {
   list,
   tuple,
   range,      // in `items`
-  view,       // of a dict, in `items`
+  dict_keys,  // in `items`, as are the next two
+  dict_values,
+  dict_items,
   generator,  // `remaining` shrinks as it is read
   dict,
   name_space,  // in `dict`
@@ -75,7 +77,7 @@ struct Value {
   bool is_integral() const { return is(Kind::integer) || is(Kind::boolean); }
   bool is_number() const { return is_integral() || is(Kind::real); }
   bool is_indexed() const { return is(Kind::list) || is(Kind::tuple) || is(Kind::range); }
-  bool has_items() const { return is_indexed() || is(Kind::view); }
+  bool has_items() const { return kind >= Kind::list && kind <= Kind::dict_items; }
   bool is_given() const { return !is(Kind::absent) && !is(Kind::none); }
   Value or_else(const Value& fallback) const { return is(Kind::absent) ? fallback : *this; }
 
