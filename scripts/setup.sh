@@ -45,6 +45,7 @@ configure() {
     echo "This machine has a GPU but no CUDA toolkit; getting NVIDIA's compiler"
     need python3-pip=python:pip
     python3 -m pip install --quiet --upgrade --no-deps --target "$wheels" -r scripts/cuda-requirements.txt
+    ln -sfn lib "$wheels/nvidia/cu13/lib64" # where nvcc looks for the runtime
     nvcc=$wheels/nvidia/cu13/bin/nvcc
   fi
   local cuda=(-DSLUICE_CUDA=OFF)
