@@ -94,7 +94,8 @@ std::string totals_table(const Hardware& hardware, const Plan& plan, const Cost&
       {"weights", human_bytes(total.weight_bytes)},
       {"KV and recurrent state", human_bytes(total.state_bytes)},
       {"activations", human_bytes(total.activation_bytes), "through an arena of " + human_bytes(plan.arena_bytes)},
-      {"arithmetic", sluice::format("{:.4f} TFLOP", total.flops / 1e12)}};
+      {"arithmetic", total.flops < 1e12 ? sluice::format("{:.2f} GFLOP", total.flops / 1e9)
+                                        : sluice::format("{:.2f} TFLOP", total.flops / 1e12)}};
   if (total.bound_seconds > 0) {
     rows.push_back({"time at the bound", sluice::format("{:.3f} ms", 1e3 * total.bound_seconds),
                     sluice::format("at {:.0f} GB/s and {:.4g} TFLOP/s", hardware.bytes_per_second / 1e9,

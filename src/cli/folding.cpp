@@ -30,11 +30,11 @@ void Cost::add(const Launch& launch, const Hardware& hardware, double measured) 
 }
 
 void FoldedPlan::add(const Plan& plan, const Hardware& hardware, std::span<const double> seconds) {
-  std::map<std::string, int> parts;
+  std::map<std::pair<std::string, std::string>, int> parts;
   for (size_t i = 0; i < plan.launches.size(); ++i) {
     const Launch& launch = plan.launches[i];
     const std::string op = without_layer(launch.label);
-    const int part = parts[launch.label]++;
+    const int part = parts[{launch.label, launch.kernel}]++;
     auto fold = std::ranges::find_if(folds, [&](const Fold& other) {
       return other.op == op && other.part == part && other.first.kernel == launch.kernel;
     });

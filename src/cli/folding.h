@@ -25,7 +25,7 @@ struct Cost {
 // The launches that do one job in different layers.
 struct Fold {
   std::string op;  // the label without its layer, such as "mlp.down_proj"
-  int part = 0;    // tells apart the launches of one op
+  int part = 0;    // tells apart an op's launches of one kernel
   Launch first;
   Cost cost;
 };

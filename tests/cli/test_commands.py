@@ -144,6 +144,9 @@ def test_explain_folds_the_layers():
     assert len(text.splitlines()) < 50
     assert any(line.split()[:1] == ["mlp.down_proj"] and " 64 " in line for line in text.splitlines())
     assert "time at the bound" in text
+    on_cpu = sluice("explain", CONFIGS / "Qwen3-0.6B", "--device", "cpu").stdout
+    kernels = [line.split()[1] for line in on_cpu.splitlines() if line.startswith("  self_attn ")]
+    assert len(kernels) == len(set(kernels)) > 0
 
 
 def test_a_taken_port_fails_before_the_model_is_looked_at():

@@ -51,10 +51,13 @@ class Report {
                       percent(cost.seconds, total.seconds)});
     }
     if (json_) return;
-    print(sluice::format(
-        "{}: {:.3f} ms; bound {:.3f} ms ({}); {} launches timed one by one {:.3f} ms; context {}\n{}\n", measure.name,
-        1e3 * profile.wall_seconds, 1e3 * total.bound_seconds, percent(total.bound_seconds, profile.wall_seconds),
-        total.launches, 1e3 * total.seconds, profile.context, tabulate("llrrrrr", rows)));
+    std::string title = sluice::format("{}: {:.3f} ms", measure.name, 1e3 * profile.wall_seconds);
+    if (total.bound_seconds > 0) {
+      title += sluice::format(", bound {:.3f} ms ({})", 1e3 * total.bound_seconds,
+                              percent(total.bound_seconds, profile.wall_seconds));
+    }
+    print(sluice::format("{}; {} launches add up to {:.3f} ms at context {}\n{}\n", title, total.launches,
+                         1e3 * total.seconds, profile.context, tabulate("llrrrrr", rows)));
   }
 
   void finish() const {
