@@ -21,6 +21,8 @@ sluice_layer(chat engine)
 sluice_layer(server chat)
 sluice_layer(cli server backends/reference backends/cpu backends/cuda)
 
+add_subdirectory(benchmarks)
+
 option(SLUICE_TESTS "Build the tests" ON)
 if(SLUICE_TESTS)
   enable_testing()

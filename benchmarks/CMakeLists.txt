@@ -1,0 +1,4 @@
+if(SLUICE_CUDA)
+  add_executable(gemm_sweep EXCLUDE_FROM_ALL gemm_sweep.cpp)
+  target_link_libraries(gemm_sweep PRIVATE sluice_backends_cuda)
+endif()

@@ -1,0 +1,126 @@
+// Times every candidate tiling of some GEMMs beside the chooser's estimate, as CSV. The cost model in gemm_tiling.cpp
+// is fitted to this. Each line of standard input is a problem:
+//
+//   FORMAT OUT_FEATURES IN_FEATURES ROWS store|swiglu|residual [EXPERTS_REACHED]
+//
+// Launches overlap and rotate through more weights than L2 holds, as in a model.
+#include <algorithm>
+#include <cstdio>
+#include <iostream>
+#include <sstream>
+
+#include "backends/cuda/device/device.h"
+#include "backends/cuda/device/handles.h"
+#include "backends/cuda/plan/gemm_tiling.h"
+#include "backends/cuda/plan/memory.h"
+#include "base/error.h"
+
+using namespace sluice;
+using namespace sluice::cuda;
+
+namespace {
+
+constexpr int kLaunches = 12;
+constexpr int64_t kPoolBytes = int64_t{12} << 30;
+
+template <typename T>
+T* to_device(Bump& pool, const std::vector<T>& values) {
+  T* target = pool.take<T>(values.size());
+  check(cudaMemcpy(target, values.data(), values.size() * sizeof(T), cudaMemcpyHostToDevice), "setting up");
+  return target;
+}
+
+PackedMatrix random_weights(Bump& pool, WeightFormat format, int rows, int cols) {
+  PackJob job{.target = {.packing = packing_of(format), .strips = rows / kStripRows, .k_tiles = cols / kTileCols},
+              .source_count = 1};
+  job.target.tiles = pool.take<std::byte>(job.target.bytes());
+  job.target.row_scales = pool.take<float>(rows);
+  job.sources[0] = synthetic_matrix("sweep", format, rows, cols, 0.01F);
+  if (pool.size() > kPoolBytes) fail("the problem is too large");
+  pack(job, 0, job.target.strips, nullptr);
+  return job.target;
+}
+
+void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
+  std::string format_name, ending;
+  int features = 0, width = 0, rows = 0, experts = 0;
+  std::istringstream(line) >> format_name >> features >> width >> rows >> ending >> experts;
+  const auto format =
+      static_cast<WeightFormat>(std::ranges::find(kWeightFormatNames, format_name) - kWeightFormatNames.begin());
+
+  Bump pool(memory);
+  const int copies = std::clamp<int64_t>(
+      (int64_t{3} << 30) / (int64_t{features} * width * code_bits(format) * std::max(experts, 1)), 1, kLaunches);
+  std::vector<PackedMatrix> weights;
+  for (int i = 0; i < copies; ++i) {
+    weights.push_back(random_weights(pool, format, features * std::max(experts, 1), width));
+    weights.back().strips = features / kStripRows;
+  }
+
+  GemmProblem problem{{weights.front()}, rows};
+  Gemm gemm{.count = to_device<int>(pool, {rows}), .swiglu = ending == "swiglu"};
+  gemm.input =
+      reinterpret_cast<Bf16*>(random_weights(pool, WeightFormat::bf16, round_up(rows, kStripRows), width).tiles);
+  const int outputs = gemm.swiglu ? features / 2 : features;
+  const auto activations = [&] { return pool.take<Bf16>(int64_t{rows} * outputs); };
+  gemm.segments[0] = {.output = reinterpret_cast<std::byte*>(activations()), .width = outputs, .stride = outputs};
+  const Staging norm{
+      activations(), weights.front().row_scales, pool.take<double>(rows * 16), rows <= 128 ? 16 : 1, 1, 1};
+  if (ending == "residual") gemm.residual = activations();
+  (gemm.residual ? gemm.output_norm : gemm.input_norm) = norm;
+  gemm.split_sums = pool.take<std::byte>(kSplitSumBytes);
+  gemm.split_arrivals = to_device(pool, std::vector<unsigned>(kSplitArrivals));
+  if (experts > 0) {
+    problem.group_tokens = expert_group_tokens(gpu, rows / 9, 1.0 * rows / experts);
+    std::vector<TokenGroup> groups;
+    for (int expert = 0; expert < experts; ++expert) {
+      const int end = int64_t{rows} * (expert + 1) / experts;
+      for (int first = int64_t{rows} * expert / experts; first < end; first += problem.group_tokens) {
+        groups.push_back({expert, first, std::min(problem.group_tokens, end - first)});
+      }
+    }
+    problem.groups = groups.size();
+    gemm.groups = to_device(pool, groups);
+    gemm.count = to_device<int>(pool, {problem.groups});
+    gemm.just_routed = gemm.swiglu;
+  }
+  uint64_t* stamps = pool.take<uint64_t>(kLaunches);
+  check(cudaDeviceSynchronize(), "setting up");
+
+  const Stream stream = make_stream();
+  const double best = estimated_seconds(gpu, problem, choose_tiling(gpu, problem));
+  for (const GemmTiling& tiling : candidate_tilings(gpu, problem)) {
+    const double estimate = estimated_seconds(gpu, problem, tiling);
+    if (estimate > best * (best < 1e-4 ? 1.8 : 1.4)) continue;
+    const int launches = best < 1e-4 ? kLaunches : 4;
+    const Graph graph = capture(stream.get(), [&] {
+      for (int i = 0; i < launches; ++i) {
+        problem.segments = {weights[i % copies]};
+        apply_tiling(gemm, problem, tiling);
+        launch(gemm, {.stream = stream.get(), .overlap = gpu.hopper, .stamp = stamps + i});
+      }
+    });
+    uint64_t times[kLaunches];
+    for (int repeat = 0; repeat < 2; ++repeat) check(cudaGraphLaunch(graph.get(), stream.get()), "timing");
+    check(cudaStreamSynchronize(stream.get()), "timing");
+    check(cudaMemcpy(times, stamps, sizeof times, cudaMemcpyDeviceToHost), "timing");
+    std::printf("%s,%d,%d,%d,%s,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2f\n", format_name.c_str(), features, width, rows,
+                ending.c_str(), problem.groups, tiling.wgmma, tiling.tokens, tiling.warp_strips, tiling.strip_warps,
+                tiling.splits, tiling.stage_tiles, tiling.stages, tiling.blocks, estimate * 1e6,
+                (times[launches - 1] - times[1]) * 1e-3 / (launches - 2));
+  }
+}
+
+}  // namespace
+
+int main() try {
+  const Gpu gpu = open_card().gpu;
+  const auto memory = allocate_device<std::byte>(kPoolBytes);
+  std::puts(
+      "format,out,in,rows,ending,groups,wgmma,tokens,warp_strips,strip_warps,splits,stage_tiles,stages,blocks,estimate_"
+      "us,us");
+  for (std::string line; std::getline(std::cin, line);) sweep(gpu, memory.get(), line);
+} catch (const Error& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
+}

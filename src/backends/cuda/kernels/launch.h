@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "backends/cuda/kernels/launches.h"
+
+namespace sluice::cuda {
+
+// Throws Error unless `status` is success.
+void check(cudaError_t status, const char* doing);
+
+// What a launch needs beside its arguments.
+struct Queue {
+  cudaStream_t stream = nullptr;
+  bool overlap = false;       // programmatic dependent launch
+  uint64_t* stamp = nullptr;  // receives the time at which the predecessor ended
+  StepCounts counts;          // sizes the grids of prefill kernels, which no graph holds
+  const std::byte* inbox = nullptr;
+  ReadoutResult* outbox = nullptr;
+};
+
+void launch(const BeginStep& arguments, const Queue& queue);
+void launch(const Embed& arguments, const Queue& queue);
+void launch(const Stage& arguments, const Queue& queue);
+void launch(const Gemm& arguments, const Queue& queue);
+void launch(const Route& arguments, const Queue& queue);
+void launch(const Combine& arguments, const Queue& queue);
+void launch(const AttentionDecode& arguments, const Queue& queue);
+void launch(const AttentionMerge& arguments, const Queue& queue);
+void launch(const AttentionPrepare& arguments, const Queue& queue);
+void launch(const AttentionPrefill& arguments, const Queue& queue);
+void launch(const GdnDecode& arguments, const Queue& queue);
+void launch(const GdnPrefill& arguments, const Queue& queue);
+void launch(const Sample& arguments, const Queue& queue);
+
+// Packs strips [first_strip, first_strip + strips) from sources that are synthetic or on the device.
+void pack(const PackJob& job, int first_strip, int strips, cudaStream_t stream);
+
+void apply_patches(const Patch* patches, int count, cudaStream_t stream);
+
+// The architecture (90 for Hopper) of the kernels that this build has for the GPU, or 0 if it has none.
+int compiled_architecture();
+
+}  // namespace sluice::cuda

@@ -1,0 +1,236 @@
+#pragma once
+
+#include <variant>
+
+#include "backends/cuda/kernels/gemm.h"
+#include "runtime/ops.h"
+
+// The arguments of every kernel, as plain data that the planner fills without CUDA.
+//
+// Launches overlap. Each kernel waits for its predecessor and only then lets its successor start, so before its own
+// wait a kernel may read anything but what its predecessor writes, and may write nothing.
+namespace sluice::cuda {
+
+// Copies the step to the device and zeroes the sums of squares.
+struct BeginStep {
+  std::byte* step = nullptr;
+  int step_bytes = 0;
+  double* squares = nullptr;
+  int64_t square_count = 0;
+};
+
+struct Embed {
+  StepView step;
+  int rows = 0;
+  PackedMatrix table;
+  const Token* last_sampled = nullptr;
+  Bf16* output = nullptr;
+  Staging norm;
+};
+
+// Stages a value for a norm that its producer did not.
+struct Stage {
+  StepView step;
+  int rows = 0;
+  int width = 0;
+  const Bf16* input = nullptr;
+  Staging norm;
+};
+
+// ---- Mixture of experts ----
+
+constexpr int kMaxExperts = 512;
+constexpr int kMaxChoices = 16;  // of a row, with the shared expert
+
+// A row's choice of one expert.
+struct Choice {
+  int place;  // its row in the experts' activations
+  float weight;
+};
+
+// Chooses experts and lists each expert's rows. The shared expert, if any, is every row's last choice.
+struct Route {
+  StepView step;
+  int rows = 0;
+  const float* logits = nullptr;  // the shared expert's gate follows the experts'
+  int stride = 0;
+  int experts = 0;
+  int top_k = 0;
+  bool renormalise = false;
+  bool shared = false;
+  bool shared_gated = false;
+  bool shared_grouped = false;  // it runs with the others, as expert number `experts`
+  int group_tokens = 0;
+
+  Choice* choices = nullptr;  // [rows, top_k + shared]
+  int* gather = nullptr;      // the shared expert's rows come first
+  TokenGroup* groups = nullptr;
+  int* group_count = nullptr;
+  unsigned* arrivals = nullptr;
+};
+
+// output = residual + the weighted sum of each row's experts.
+struct Combine {
+  StepView step;
+  int rows = 0;
+  int width = 0;
+  int choices_per_row = 0;
+  const Choice* choices = nullptr;
+  const Bf16* expert_outputs = nullptr;
+  const Bf16* residual = nullptr;
+  Bf16* output = nullptr;
+  Staging norm;
+};
+
+// ---- Attention ----
+
+constexpr int kDecodeHeads = 8;  // query heads that share one pass over the keys
+
+SLUICE_PORTABLE constexpr int head_groups(const op::Attention::Shape& shape) {
+  return ceil_div(shape.heads / shape.kv_heads, kDecodeHeads);
+}
+
+constexpr int query_tile_rows(bool wgmma) { return wgmma ? 128 : 64; }
+
+struct AttentionLayer {
+  StepView step;
+  op::Attention::Shape shape;
+  const Bf16* qkv = nullptr;
+  Bf16* output = nullptr;
+
+  const float* q_norm = nullptr;
+  const float* k_norm = nullptr;
+  float q_eps = 0, k_eps = 0;
+  const float* frequencies = nullptr;
+  int frequency_count = 0;
+  float score_scale = 0;
+
+  std::byte* cache = nullptr;  // [page][kv head][K, V][kPageTokens][head_dim]
+  bool fp8_cache = false;
+  float key_scale = 1, value_scale = 1;
+  const int* page_tables = nullptr;
+  int pages_per_slot = 0;
+};
+
+// Softmax-weighted sums over key ranges, not yet normalised.
+struct AttentionPartials {
+  float* sums = nullptr;        // [range][head][head_dim]
+  float* statistics = nullptr;  // [range][head][largest score in base 2, sum of weights]
+};
+
+// Norms, rotation, the cache write and attention over one key range.
+struct AttentionDecode : AttentionLayer {
+  int parallel_ranges = 0;
+  int shared_bytes = 0;  // that a block may use
+  AttentionPartials partials;
+};
+
+// Joins the ranges and applies the gate.
+struct AttentionMerge : AttentionLayer {
+  int rows = 0;
+  AttentionPartials partials;
+};
+
+// Norms, rotation and the cache write for prefill rows.
+struct AttentionPrepare : AttentionLayer {
+  Bf16* queries = nullptr;
+};
+
+struct AttentionPrefill : AttentionLayer {
+  const Bf16* queries = nullptr;
+  bool wgmma = false;
+  int shared_bytes = 0;  // that a block may use
+};
+
+// ---- Gated delta net ----
+
+constexpr int kGdnDim = 128;
+constexpr int kGdnConvWidth = 4;
+constexpr int kGdnFoldPeriod = 8;  // decoding writes the state at every position that is a multiple of this
+constexpr int kGdnLogFloats = 2 * kGdnDim + 4;  // an update: k, u, then its decay
+
+struct GdnLayer {
+  StepView step;
+  op::GatedDelta::Shape shape;
+  const Bf16* qkv = nullptr;
+  const Bf16* gates = nullptr;
+  const std::byte* z = nullptr;
+  bool wide = false;  // z and the recurrence's output are f32
+  Bf16* output = nullptr;
+
+  const float* conv = nullptr;
+  const float* decay_rate = nullptr;
+  const float* dt_bias = nullptr;
+  const float* norm = nullptr;
+  float eps = 0;
+
+  Bf16* history = nullptr;  // [slot][position % kGdnConvWidth][channel], before the convolution
+  float* states = nullptr;  // [slot][head][value][key]
+  float* logs = nullptr;    // [slot][head][kGdnFoldPeriod - 1][kGdnLogFloats]
+};
+
+// One row from the convolution to the gated norm.
+struct GdnDecode : GdnLayer {
+  int rows = 0;
+};
+
+// The four passes of the chunked form.
+struct GdnPrefill : GdnLayer {
+  enum class Pass : uint8_t { convolve, solve, scan, normalise };
+
+  Pass pass = Pass::convolve;
+  bool wgmma = false;
+  Bf16* activations = nullptr;      // [row][channel]
+  Bf16* mixers = nullptr;           // [chunk][head][2][kChunkRows][kChunkRows]
+  float* log_decays = nullptr;      // [chunk][head][kChunkRows], summed from the chunk's start
+  std::byte* recurrence = nullptr;  // [row][head][value]
+};
+
+// ---- Sampling ----
+
+constexpr int kLogitGroup = 256;
+
+struct SlotSampling {
+  SamplingParams params;
+  int bias_count = 0;
+  bool adjusts = false;  // has penalties or biases, and so a row of TokenRecords
+};
+
+// What a slot knows of one token, as three bit fields.
+struct TokenRecord {
+  static constexpr uint32_t kTimesOutput = (1U << 20) - 1;
+  static constexpr uint32_t kInPrompt = 1U << 20;
+  static constexpr int kBiasShift = 21;  // 1 + the index of its first bias
+};
+
+// Of kLogitGroup logits. "Raw" is before biases and penalties.
+struct LogitSummary {
+  float raw_max, raw_sum;
+  float max, sum;  // the sum of exp((logit - max) / temperature)
+  uint64_t best;   // the winner if nothing is truncated
+};
+
+struct Sample {
+  enum class Pass : uint8_t { summarise, choose };
+
+  Pass pass = Pass::summarise;
+  StepView step;
+  int readouts = 0;
+  int vocab_size = 0;
+  const std::byte* logits = nullptr;
+  int stride = 0;
+  bool wide = false;
+
+  const SlotSampling* slots = nullptr;
+  const LogitBias* biases = nullptr;  // [slot][kMaxLogitBiases], by token
+  uint32_t* records = nullptr;        // [slot][vocab_size]
+  Token* last_sampled = nullptr;
+
+  LogitSummary* summaries = nullptr;
+  float* candidates = nullptr;  // [readout][vocab_size]
+};
+
+using Kernel = std::variant<BeginStep, Embed, Stage, Gemm, Route, Combine, AttentionDecode, AttentionMerge,
+                            AttentionPrepare, AttentionPrefill, GdnDecode, GdnPrefill, Sample>;
+
+}  // namespace sluice::cuda

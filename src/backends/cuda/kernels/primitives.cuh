@@ -1,0 +1,169 @@
+#pragma once
+
+#include <cuda_bf16.h>
+
+#include <cstdint>
+
+#include "backends/cuda/kernels/gemm.h"
+
+// Small pieces that all kernels use. Names of instructions are those of the PTX ISA.
+namespace sluice::cuda {
+
+constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+constexpr float kLog2E = 1.44269504F;
+
+__device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
+
+// Tells the compiler that a value is the same in all lanes, so that it may keep it in a uniform register.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
+
+__device__ __forceinline__ void record_time(uint64_t* stamp) {
+  if (threadIdx.x == 0 && blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) {
+    uint64_t nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    *stamp = nanoseconds;
+  }
+}
+
+// Waits until the previous launch has ended, then lets the next one start. Every block must get here.
+__device__ __forceinline__ void await_predecessor(uint64_t* stamp) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+#endif
+  record_time(stamp);
+}
+
+// ---- Numbers ----
+
+__device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ Bf16 narrow(float value) { return static_cast<Bf16>(pack_bf16(value, 0)); }
+
+__device__ __forceinline__ float2 unpack_bf16(uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
+}
+
+__device__ __forceinline__ float4 unpack_bf16(uint2 pairs) {
+  const float2 low = unpack_bf16(pairs.x), high = unpack_bf16(pairs.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
+// Activations are read past L1, which an overlapping launch may have filled with their earlier contents.
+__device__ __forceinline__ float load(const Bf16* address) { return from_bf16(__ldcg(address)); }
+
+__device__ __forceinline__ uint32_t load_pair(const Bf16* address) {
+  return __ldcg(reinterpret_cast<const uint32_t*>(address));
+}
+
+__device__ __forceinline__ float4 load_four(const Bf16* address) {
+  return unpack_bf16(__ldcg(reinterpret_cast<const uint2*>(address)));
+}
+
+template <typename T>
+__device__ __forceinline__ T load_struct(const T* address) {
+  int words[sizeof(T) / 4];
+#pragma unroll
+  for (int i = 0; i < sizeof(T) / 4; ++i) words[i] = __ldcg(reinterpret_cast<const int*>(address) + i);
+  return load_unaligned<T>(words);
+}
+
+__device__ __forceinline__ void store_pair(Bf16* address, float low, float high) {
+  *reinterpret_cast<uint32_t*>(address) = pack_bf16(low, high);
+}
+
+__device__ __forceinline__ void store_four(Bf16* address, float4 values) {
+  *reinterpret_cast<uint2*>(address) = {pack_bf16(values.x, values.y), pack_bf16(values.z, values.w)};
+}
+
+// An element of an array that the precision policy makes f32 (`wide`) or bf16.
+__device__ __forceinline__ float load(const std::byte* array, int64_t index, bool wide) {
+  return wide ? __ldcg(reinterpret_cast<const float*>(array) + index)
+              : load(reinterpret_cast<const Bf16*>(array) + index);
+}
+
+__device__ __forceinline__ float4 load_four(const std::byte* array, int64_t index, bool wide) {
+  return wide ? __ldcg(reinterpret_cast<const float4*>(array + 4 * index))
+              : load_four(reinterpret_cast<const Bf16*>(array) + index);
+}
+
+__device__ __forceinline__ float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+
+__device__ __forceinline__ float4 operator*(float4 a, float b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+
+// sum += factor * values
+__device__ __forceinline__ void accumulate(float4& sum, float factor, float4 values) {
+  sum = {fmaf(factor, values.x, sum.x), fmaf(factor, values.y, sum.y), fmaf(factor, values.z, sum.z),
+         fmaf(factor, values.w, sum.w)};
+}
+
+__device__ __forceinline__ float fast_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ float fast_rsqrt(float x) {
+  float result;
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-kLog2E * x)); }
+__device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
+
+// Keys that compare as the floats do.
+__device__ __forceinline__ uint32_t ordered_key(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);  // -0 becomes 0
+  return bits ^ (static_cast<int32_t>(bits) >> 31 | 0x80000000U);
+}
+
+__device__ __forceinline__ float from_ordered_key(uint32_t key) {
+  return __uint_as_float(key ^ (static_cast<int32_t>(~key) >> 31 | 0x80000000U));
+}
+
+// ---- Reductions over the lanes whose indices differ only in the bits from kLow up to, not including, kHigh ----
+
+template <int kLow = 1, int kHigh = 32, typename T>
+__device__ __forceinline__ T lanes_sum(T value) {
+#pragma unroll
+  for (int bit = kLow; bit < kHigh; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
+  return value;
+}
+
+template <int kLow = 1, int kHigh = 32, typename T>
+__device__ __forceinline__ T lanes_max(T value) {
+#pragma unroll
+  for (int bit = kLow; bit < kHigh; bit *= 2) value = max(value, __shfl_xor_sync(kAllLanes, value, bit));
+  return value;
+}
+
+// Publishes the warp's writes. True in the last of `warps` to do so, which then sees the others' and has zeroed
+// `counter`.
+__device__ __forceinline__ bool warp_arrives_last(unsigned* counter, int warps) {
+  __syncwarp();
+  unsigned earlier = 0;
+  if (lane_index() == 0) {
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(counter), "r"(warps - 1)
+                 : "memory");
+  }
+  __syncwarp();
+  return __shfl_sync(kAllLanes, earlier, 0) == warps - 1;
+}
+
+// ---- Staging for a norm ----
+
+// Rounded to a multiple of 2^-32, addends sum exactly up to 2^21, and to 53 bits beyond: their order does not show.
+__device__ __forceinline__ void add_squares(const Staging& norm, int row, float squares) {
+  atomicAdd(norm.squares + int64_t{row} * norm.squares_stride,
+            static_cast<double>(rintf(squares * 0x1p32F) * 0x1p-32F));
+}
+
+}  // namespace sluice::cuda

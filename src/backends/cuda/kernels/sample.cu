@@ -1,0 +1,320 @@
+#include "backends/cuda/kernels/launch.cuh"
+#include "backends/cuda/kernels/primitives.cuh"
+
+// Sampling without sorting. `summarise` reduces each group of logits to its maxima and sums. `choose` turns the groups'
+// maxima into a lower bound on any logit that matters, visits only the groups that reach it, and finds the exact
+// thresholds of top-k and top-p by bisection. Counts and masses are integers, so no order of summation shows.
+namespace sluice::cuda {
+namespace {
+
+constexpr int kSummariseWarps = 8;
+constexpr int kChooseThreads = 1024;
+constexpr int kPerLane = kLogitGroup / 32;
+
+// Compares by score, then prefers the lower token.
+__device__ uint64_t ranked(float score, Token token) {
+  return uint64_t{ordered_key(score)} << 32 | ~static_cast<uint32_t>(token);
+}
+__device__ Token token_of(uint64_t rank) { return static_cast<Token>(~static_cast<uint32_t>(rank)); }
+
+// One readout's logits.
+class Logits {
+ public:
+  __device__ Logits(const Sample& sample, int readout)
+      : sample_(sample),
+        readout_(readout),
+        task(load_struct(sample.step.readouts + readout)),
+        slot(sample.slots[task.slot]) {}
+
+  __device__ int groups() const { return ceil_div(sample_.vocab_size, kLogitGroup); }
+  __device__ LogitSummary* summaries() const { return sample_.summaries + int64_t{readout_} * groups(); }
+  __device__ uint32_t* records() const { return sample_.records + int64_t{task.slot} * sample_.vocab_size; }
+  __device__ bool greedy() const { return slot.params.temperature == 0; }
+  __device__ bool limits_count() const { return slot.params.top_k > 0 && slot.params.top_k < sample_.vocab_size; }
+  __device__ bool truncates() const {
+    return !greedy() && (limits_count() || slot.params.top_p < 1 || slot.params.min_p > 0);
+  }
+  __device__ float raw(Token token) const {
+    return load(sample_.logits, int64_t{readout_} * sample_.stride + token, sample_.wide);
+  }
+
+  // Relative to `largest`, which keeps low temperatures finite.
+  __device__ float weight(float logit, float largest) const {
+    return logit == largest ? 1 : __expf((logit - largest) / slot.params.temperature);
+  }
+
+  __device__ uint64_t contend(float logit, Token token) const {
+    const float temperature = slot.params.temperature;
+    if (greedy()) return ranked(logit, token);
+    return ranked(logit + temperature * gumbel_noise(slot.params.seed, task.position, token), token);
+  }
+
+  // This lane's logits of a group. Those past the vocabulary are minus infinity.
+  __device__ void load_group(int group, bool adjusted, float (&logits)[kPerLane]) const {
+    uint32_t known[kPerLane];
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const bool real = token(group, i) < sample_.vocab_size;
+      logits[i] = real ? raw(token(group, i)) : -INFINITY;
+      known[i] = real && adjusted && slot.adjusts ? __ldcg(records() + token(group, i)) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (known[i] != 0) logits[i] = adjust(logits[i], token(group, i), known[i]);
+    }
+  }
+
+  static __device__ Token token(int group, int i) { return group * kLogitGroup + 32 * i + lane_index(); }
+
+ private:
+  __device__ float adjust(float logit, Token token, uint32_t record) const {
+    const LogitBias* biases = sample_.biases + task.slot * kMaxLogitBiases;
+    for (int i = static_cast<int>(record >> TokenRecord::kBiasShift) - 1;
+         i >= 0 && i < slot.bias_count && biases[i].token == token; ++i) {
+      if (task.position < biases[i].until) logit += biases[i].bias;
+    }
+    return slot.params.penalise(logit, record & TokenRecord::kInPrompt, record & TokenRecord::kTimesOutput);
+  }
+
+  const Sample& sample_;
+  int readout_;
+
+ public:
+  const ReadoutTask task;
+  const SlotSampling slot;
+};
+
+__global__ void __launch_bounds__(32 * kSummariseWarps)
+    summarise_kernel(const __grid_constant__ Sample sample, uint64_t* stamp) {
+  if (blockIdx.y >= __ldcg(&sample.step.counts->readouts)) return await_predecessor(stamp);
+  const Logits logits(sample, blockIdx.y);
+  const int group = blockIdx.x * kSummariseWarps + warp_index();
+  await_predecessor(stamp);
+  if (group >= logits.groups()) return;
+
+  LogitSummary summary{.raw_max = -INFINITY, .max = -INFINITY};
+  float values[kPerLane];
+  if (logits.task.top_logprobs != kNoLogprobs) {
+    logits.load_group(group, false, values);
+    for (const float value : values) summary.raw_max = fmaxf(summary.raw_max, value);
+    summary.raw_max = lanes_max(summary.raw_max);
+    for (const float value : values) summary.raw_sum += __expf(value - summary.raw_max);
+    summary.raw_sum = lanes_sum(summary.raw_sum);
+  }
+  if (logits.task.token == kSample) {
+    logits.load_group(group, true, values);
+    if (logits.truncates()) {
+      for (const float value : values) summary.max = fmaxf(summary.max, value);
+      summary.max = lanes_max(summary.max);
+      for (const float value : values) summary.sum += logits.weight(value, summary.max);
+      summary.sum = lanes_sum(summary.sum);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i)
+        summary.best = max(summary.best, logits.contend(values[i], logits.token(group, i)));
+      summary.best = lanes_max(summary.best);
+    }
+  }
+  if (lane_index() == 0) logits.summaries()[group] = summary;
+}
+
+// All threads of the block call every method together.
+class Chooser {
+ public:
+  struct Shared {
+    uint64_t partials[2][32];
+    int candidates;
+  };
+
+  __device__ Chooser(const Sample& sample, const Logits& logits, Shared& shared)
+      : logits_(logits),
+        shared_(shared),
+        candidates_(sample.candidates + int64_t{blockIdx.x} * sample.vocab_size),
+        vocab_size_(sample.vocab_size) {}
+
+  __device__ Token sample() {
+    uint64_t best = 0;
+    if (logits_.truncates()) {
+      for_each_logit(true, threshold(),
+                     [&](float logit, Token token) { best = max(best, logits_.contend(logit, token)); });
+    } else {
+      for_each_summary([&](const LogitSummary& summary) { best = max(best, summary.best); });
+    }
+    return min(static_cast<uint32_t>(token_of(largest(best))), vocab_size_ - 1);  // in range even if all are NaN
+  }
+
+  __device__ void score(Token token, ReadoutResult& result) {
+    float peak = -INFINITY, total = 0;
+    for_each_summary([&](const LogitSummary& summary) { peak = fmaxf(peak, summary.raw_max); });
+    peak = largest(peak);
+    for_each_summary([&](const LogitSummary& summary) { total += summary.raw_sum * __expf(summary.raw_max - peak); });
+    const float log_total = logf(reduce(total, [](float x) { return lanes_sum(x); }));
+
+    const float own = logits_.raw(token);
+    uint32_t larger = 0;
+    for_each_logit(false, own, [&](float logit, Token) { larger += logit > own; });
+    larger = sum(larger);
+    if (threadIdx.x == 0) result.logprob = own - peak - log_total, result.rank = larger + 1;
+    if (logits_.task.top_logprobs == 0) return;
+
+    const float bound = bound_for(logits_.task.top_logprobs, &LogitSummary::raw_max);
+    uint64_t previous = ~uint64_t{0};
+    for (int place = 0; place < logits_.task.top_logprobs; ++place) {
+      uint64_t best = 0;
+      for_each_logit(false, bound, [&](float logit, Token other) {
+        if (ranked(logit, other) < previous) best = max(best, ranked(logit, other));
+      });
+      previous = largest(best);
+      if (threadIdx.x == 0)
+        result.top[place] = {token_of(previous), from_ordered_key(previous >> 32) - peak - log_total};
+    }
+  }
+
+ private:
+  // The smallest logit that survives min-p, top-k and top-p.
+  __device__ float threshold() {
+    const SamplingParams& params = logits_.slot.params;
+    float peak = -INFINITY, total = 0;
+    for_each_summary([&](const LogitSummary& summary) { peak = fmaxf(peak, summary.max); });
+    peak = largest(peak);
+    float lowest = params.min_p > 0 ? peak + params.temperature * logf(params.min_p) : -INFINITY;
+    if (!logits_.limits_count() && params.top_p >= 1) return lowest;
+
+    for_each_summary([&](const LogitSummary& summary) { total += summary.sum * logits_.weight(summary.max, peak); });
+    total = reduce(total, [](float x) { return lanes_sum(x); });
+    const bool only_top_p = !logits_.limits_count() && params.min_p <= 0;
+    if (only_top_p) {
+      // All tokens below this together hold less than 1 - top_p.
+      lowest = fminf(peak, peak + params.temperature * logf(total * (1 - params.top_p) / vocab_size_));
+    } else if (logits_.limits_count()) {
+      lowest = fmaxf(lowest, bound_for(params.top_k, &LogitSummary::max));
+    }
+
+    if (threadIdx.x == 0) shared_.candidates = 0;
+    __syncthreads();
+    for_each_logit(true, lowest, [&](float logit, Token) { candidates_[atomicAdd(&shared_.candidates, 1)] = logit; });
+    __syncthreads();
+    const int count = shared_.candidates;
+    const auto candidate = [&](int i) { return candidates_[i]; };
+    if (logits_.limits_count())
+      lowest = fmaxf(lowest, select(
+                                 count, candidate, [](float) { return 1U; }, params.top_k));
+    if (params.top_p >= 1) return lowest;
+
+    constexpr float kWhole = 0x1p31F;
+    const auto mass = [&](float logit) {
+      return logit >= lowest ? __float2uint_rn(logits_.weight(logit, peak) * (kWhole / total)) : 0;
+    };
+    uint32_t left = 0;
+    for (int i = threadIdx.x; i < count && !only_top_p; i += kChooseThreads) left += mass(candidate(i));
+    const uint32_t wanted = __float2uint_ru(params.top_p * (only_top_p ? kWhole : sum(left)));
+    return fmaxf(lowest, select(count, candidate, mass, max(wanted, 1U)));
+  }
+
+  // At least k logits reach the k-th largest of the groups' maxima.
+  __device__ float bound_for(int k, float LogitSummary::*maximum) {
+    return select(
+        logits_.groups(), [&](int i) { return __ldcg(&(logits_.summaries()[i].*maximum)); }, [](float) { return 1U; },
+        k);
+  }
+
+  // The largest x such that the values at or above x weigh at least `wanted`; minus infinity if there is none.
+  template <typename Value, typename Weight>
+  __device__ float select(int count, Value value, Weight weight, uint32_t wanted) {
+    const float first = threadIdx.x < count ? value(threadIdx.x) : -INFINITY;
+    const uint32_t first_weight = threadIdx.x < count ? weight(first) : 0;
+    uint32_t found = 0;
+    for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
+      uint32_t reached = ordered_key(first) >= (found | bit) ? first_weight : 0;
+#pragma unroll 4
+      for (int i = threadIdx.x + kChooseThreads; i < count; i += kChooseThreads) {
+        const float other = value(i);
+        reached += ordered_key(other) >= (found | bit) ? weight(other) : 0;
+      }
+      if (sum(reached) >= wanted) found |= bit;
+    }
+    return found == 0 ? -INFINITY : from_ordered_key(found);
+  }
+
+  template <typename Visit>
+  __device__ void for_each_summary(Visit visit) const {
+    for (int group = threadIdx.x; group < logits_.groups(); group += kChooseThreads)
+      visit(load_struct(logits_.summaries() + group));
+  }
+
+  // Calls visit(logit, token) for each logit at or above `lowest`.
+  template <typename Visit>
+  __device__ void for_each_logit(bool adjusted, float lowest, Visit visit) const {
+    for (int first = warp_index(); first < logits_.groups(); first += kChooseThreads) {
+      const LogitSummary* summary = logits_.summaries() + first + 32 * lane_index();
+      const bool reaches = first + 32 * lane_index() < logits_.groups() &&
+                           __ldcg(adjusted ? &summary->max : &summary->raw_max) >= lowest;
+      for (unsigned lanes = __ballot_sync(kAllLanes, reaches); lanes != 0; lanes &= lanes - 1) {
+        const int group = first + 32 * (__ffs(lanes) - 1);
+        float values[kPerLane];
+        logits_.load_group(group, adjusted, values);
+#pragma unroll
+        for (int i = 0; i < kPerLane; ++i) {
+          if (values[i] >= lowest && logits_.token(group, i) < vocab_size_) visit(values[i], logits_.token(group, i));
+        }
+      }
+    }
+  }
+
+  // Two buffers in turn save a barrier.
+  template <typename T, typename OverLanes>
+  __device__ T reduce(T value, OverLanes over_lanes) {
+    T* partials = reinterpret_cast<T*>(shared_.partials[turn_ ^= 1]);
+    value = over_lanes(value);
+    if (lane_index() == 0) partials[threadIdx.x / 32] = value;
+    __syncthreads();
+    return over_lanes(partials[lane_index()]);
+  }
+
+  __device__ uint32_t sum(uint32_t value) {
+    return reduce(value, [](uint32_t x) { return __reduce_add_sync(kAllLanes, x); });
+  }
+
+  template <typename T>
+  __device__ T largest(T value) {
+    return reduce(value, [](T x) { return lanes_max(x); });
+  }
+
+  const Logits& logits_;
+  Shared& shared_;
+  float* candidates_;
+  int vocab_size_;
+  int turn_ = 0;
+};
+
+__global__ void __launch_bounds__(kChooseThreads)
+    choose_kernel(const __grid_constant__ Sample sample, ReadoutResult* outbox, uint64_t* stamp) {
+  __shared__ Chooser::Shared shared;
+  if (blockIdx.x >= __ldcg(&sample.step.counts->readouts)) return await_predecessor(stamp);
+  const Logits logits(sample, blockIdx.x);
+  Chooser chooser(sample, logits, shared);
+  await_predecessor(stamp);
+
+  const bool samples = logits.task.token == kSample;
+  const Token token = samples ? chooser.sample() : logits.task.token;
+  if (threadIdx.x == 0) {
+    outbox[blockIdx.x].token = token;
+    if (samples) sample.last_sampled[logits.task.slot] = token;
+    if (samples && logits.slot.adjusts) atomicAdd(logits.records() + token, 1);
+  }
+  if (logits.task.top_logprobs != kNoLogprobs) chooser.score(token, outbox[blockIdx.x]);
+  record_time(stamp + 1);
+}
+
+}  // namespace
+
+void launch(const Sample& sample, const Queue& queue) {
+  if (sample.pass == Sample::Pass::summarise) {
+    const dim3 blocks(ceil_div(sample.vocab_size, kSummariseWarps * kLogitGroup), sample.readouts);
+    enqueue<summarise_kernel>(queue, {blocks, 32 * kSummariseWarps}, sample);
+  } else {
+    enqueue<choose_kernel>(queue, {dim3(sample.readouts), kChooseThreads}, sample, queue.outbox);
+  }
+}
+
+}  // namespace sluice::cuda

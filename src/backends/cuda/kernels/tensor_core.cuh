@@ -1,0 +1,203 @@
+#pragma once
+
+#include "backends/cuda/kernels/pipeline.cuh"
+
+// bf16 products with f32 sums. With g = lane / 4 and t = lane % 4, a lane holds
+//
+//   of A (16 x 16): rows g, g + 8, g, g + 8 at columns 2t, 2t, 2t + 8, 2t + 8, each with the next column
+//   of C (16 x 8):  (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
+//
+// for `mma` and `wgmma` alike. B lies in shared memory as panels: rows of 64 values under the 128-byte swizzle.
+namespace sluice::cuda {
+
+using Fragment = uint32_t[4];
+
+constexpr int kPanelRowBytes = 128;
+
+// The offset in a panel of a row's `piece`th 16 bytes.
+__device__ __forceinline__ int panel_offset(int row, int piece) {
+  return row * kPanelRowBytes + ((piece ^ row) & 7) * 16;
+}
+
+// Two neighbouring C tiles, as the A of the next product.
+__device__ __forceinline__ void to_fragment(Fragment& a, const float (&left)[4], const float (&right)[4]) {
+  a[0] = pack_bf16(left[0], left[1]);
+  a[1] = pack_bf16(left[2], left[3]);
+  a[2] = pack_bf16(right[0], right[1]);
+  a[3] = pack_bf16(right[2], right[3]);
+}
+
+__device__ __forceinline__ void mma(float (&c)[4], const Fragment& a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+template <bool kTransposed = false>
+__device__ __forceinline__ void load_matrices(Fragment& out, uint32_t row_address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(row_address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(row_address));
+  }
+}
+
+// Transposes an 8 x 8 matrix of which each lane holds one pair.
+__device__ __forceinline__ uint32_t transpose(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// Rows [row, row + 16) of a panel at its `step`th 16 columns, as A.
+__device__ __forceinline__ void load_fragment(Fragment& a, uint32_t panel, int row, int step) {
+  load_matrices(a, panel + panel_offset(row + lane_index() % 16, 2 * step + lane_index() / 16));
+}
+
+// The `mma` core: one warp, done when the call returns.
+struct WarpCore {
+  // c += a * panel[8 * kTiles rows][the step-th 16 columns]^T
+  template <int kTiles>
+  static __device__ __forceinline__ void multiply(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile += 2) {
+      Fragment b;
+      load_matrices(b, panel + panel_offset(lane / 16 * 8 + lane % 8, 2 * step + lane / 8 % 2) + tile * 1024);
+      mma(c[tile], a, b[0], b[1]);
+      mma(c[tile + 1], a, b[2], b[3]);
+    }
+  }
+
+  // c += a * panel[the step-th 16 rows][64 columns]
+  static __device__ __forceinline__ void multiply_rows(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
+    const int lane = lane_index();
+#pragma unroll
+    for (int tile = 0; tile < 8; tile += 2) {
+      Fragment b;
+      load_matrices<true>(b, panel + panel_offset(lane % 16, tile + lane / 16) + step * 2048);
+      mma(c[tile], a, b[0], b[1]);
+      mma(c[tile + 1], a, b[2], b[3]);
+    }
+  }
+
+  // c += left[this warp's 16 of 64 rows] * right[64 rows]^T, at the step-th 16 columns of both
+  static __device__ __forceinline__ void multiply_panels(float (*c)[4], uint32_t left, uint32_t right, int step) {
+    Fragment a;
+    load_fragment(a, left, threadIdx.x / 32 % 4 * 16, step);
+    multiply<8>(c, a, right, step);
+  }
+
+  static __device__ __forceinline__ void see_shared_writes() {}
+  static __device__ __forceinline__ void begin() {}
+  static __device__ __forceinline__ void commit() {}
+  template <int kPendingGroups>
+  static __device__ __forceinline__ void await() {}
+  template <typename Registers>
+  static __device__ __forceinline__ void settle(Registers&) {}
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+#define SLUICE_C4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define SLUICE_C16(i) SLUICE_C4(i), SLUICE_C4(i + 1), SLUICE_C4(i + 2), SLUICE_C4(i + 3)
+#define SLUICE_A "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+#define SLUICE_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define SLUICE_FIRST_32 SLUICE_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SLUICE_FIRST_64                                                               \
+  SLUICE_FIRST_32                                                                     \
+  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51," \
+  "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SLUICE_WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "
+
+// The `wgmma` core: the same products by four warps at once, asynchronously. Panels are aligned to 1 KiB. Products
+// stand between begin and commit; after await, settle the sums before reading them.
+struct GroupCore {
+  template <int kTiles>
+  static __device__ __forceinline__ void multiply(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
+    const uint64_t b = descriptor(panel + 32 * step);
+    if constexpr (kTiles == 4) {
+      asm volatile(SLUICE_WGMMA(32) "{" SLUICE_FIRST_16 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
+                   : SLUICE_C16(0)
+                   : SLUICE_A, "l"(b));
+    } else if constexpr (kTiles == 8) {
+      asm volatile(SLUICE_WGMMA(64) "{" SLUICE_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
+                   : SLUICE_C16(0), SLUICE_C16(4)
+                   : SLUICE_A, "l"(b));
+    } else {
+      static_assert(kTiles == 16);
+      asm volatile(SLUICE_WGMMA(128) "{" SLUICE_FIRST_64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;"
+                   : SLUICE_C16(0), SLUICE_C16(4), SLUICE_C16(8), SLUICE_C16(12)
+                   : SLUICE_A, "l"(b));
+    }
+  }
+
+  static __device__ __forceinline__ void multiply_rows(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
+    asm volatile(SLUICE_WGMMA(64) "{" SLUICE_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
+                 : SLUICE_C16(0), SLUICE_C16(4)
+                 : SLUICE_A, "l"(descriptor(panel + 2048 * step)));
+  }
+
+  static __device__ __forceinline__ void multiply_panels(float (*c)[4], uint32_t left, uint32_t right, int step) {
+    asm volatile(SLUICE_WGMMA(64) "{" SLUICE_FIRST_32 "}, %32, %33, 1, 1, 1, 0, 0;"
+                 : SLUICE_C16(0), SLUICE_C16(4)
+                 : "l"(descriptor(left + 32 * step)), "l"(descriptor(right + 32 * step)));
+  }
+
+  static __device__ __forceinline__ void see_shared_writes() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  static __device__ __forceinline__ void begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+  static __device__ __forceinline__ void commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+  template <int kPendingGroups>
+  static __device__ __forceinline__ void await() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPendingGroups) : "memory");
+  }
+
+  // Keeps the compiler from moving a use of the sums across this point.
+  template <int kTiles>
+  static __device__ __forceinline__ void settle(float (&c)[kTiles][4]) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; ++tile) asm volatile("" : SLUICE_C4(tile)::"memory");
+  }
+
+  template <int kCount>
+  static __device__ __forceinline__ void settle(Fragment (&a)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(a[i][0]), "+r"(a[i][1]), "+r"(a[i][2]), "+r"(a[i][3]));
+  }
+
+ private:
+  // Groups of eight rows lie 1 KiB apart, under the 128-byte swizzle.
+  static __device__ __forceinline__ uint64_t descriptor(uint32_t address) {
+    return uint64_t{1} << 62 | uint64_t{64} << 32 | (64U << 16 | address >> 4);
+  }
+};
+
+#undef SLUICE_C4
+#undef SLUICE_C16
+#undef SLUICE_A
+#undef SLUICE_FIRST_16
+#undef SLUICE_FIRST_32
+#undef SLUICE_FIRST_64
+#undef SLUICE_WGMMA
+
+// In a block of three warpgroups, the one that loads gives its registers to the two that multiply.
+__device__ __forceinline__ void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 56;"); }
+__device__ __forceinline__ void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 224;"); }
+
+#else
+
+// Never planned on these cards.
+struct GroupCore : WarpCore {};
+__device__ __forceinline__ void give_registers() {}
+__device__ __forceinline__ void take_registers() {}
+
+#endif
+
+}  // namespace sluice::cuda

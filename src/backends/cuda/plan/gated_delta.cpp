@@ -1,0 +1,83 @@
+#include "backends/cuda/plan/scheduler.h"
+#include "base/error.h"
+
+namespace sluice::cuda {
+namespace {
+
+constexpr int64_t kStateFloats = int64_t{kGdnDim} * kGdnDim;
+
+void plan_decode(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& scheduler) {
+  // Averaged over a period of the log.
+  const int64_t heads = int64_t{scheduler.shape().decode_rows} * layer.shape.value_heads;
+  const int64_t read = kStateFloats + kGdnLogFloats * (kGdnFoldPeriod - 1) / 2;
+  const int64_t written = (kStateFloats + int64_t{kGdnLogFloats} * (kGdnFoldPeriod - 1)) / kGdnFoldPeriod;
+  Tally tally = scheduler.decode_tally();
+  tally.reads(delta.qkv).reads(delta.z).reads(delta.gates).convolves(delta).writes(delta.output);
+  tally.reads(Role::ssm_state, heads * read).writes(Role::ssm_state, heads * written);
+  scheduler.add("gdn_decode_packed", GdnDecode{layer, scheduler.bucket().decode_rows}, tally);
+}
+
+void plan_prefill(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& scheduler) {
+  const int64_t heads = layer.shape.value_heads, channels = layer.shape.channels();
+  const int64_t rows = scheduler.bucket().rows(), head_chunks = heads * scheduler.step_layout().max_chunks();
+  GdnPrefill kernel{layer};
+  kernel.wgmma = scheduler.layout().gpu.hopper;
+  kernel.activations = scheduler.scratch<Bf16>(rows * channels);
+  kernel.mixers = scheduler.scratch<Bf16>(head_chunks * 2 * kChunkRows * kChunkRows);
+  kernel.log_decays = scheduler.scratch<float>(head_chunks * kChunkRows);
+  kernel.recurrence = scheduler.scratch<std::byte>(rows * heads * kGdnDim * (layer.wide ? 4 : 2));
+  const auto add = [&](GdnPrefill::Pass pass, const std::string& name, const Tally& tally) {
+    kernel.pass = pass;
+    scheduler.add(name, kernel, tally);
+  };
+
+  const int64_t live = scheduler.shape().prefill_rows;
+  const int64_t outputs = live * heads * kGdnDim, mixers = live * heads * 2 * kChunkRows;
+  const auto tally = [&] { return scheduler.prefill_tally(); };
+  using enum GdnPrefill::Pass;
+  add(convolve, "gdn_convolve",
+      tally().reads(delta.qkv).convolves(delta).writes(Role::gdn_activation, live * channels));
+  add(solve, "gdn_solve",
+      tally()
+          .reads(delta.gates)
+          .reads(Role::gdn_activation, live * channels - outputs)
+          .writes(Role::gdn_activation, mixers));
+  add(scan, kernel.wgmma ? "gdn_prefill_wgmma" : "gdn_prefill_mma",
+      tally().reads(Role::gdn_activation, live * channels + mixers).recurs(delta).writes(Role::gdn_output, outputs));
+  add(normalise, "gdn_gated_norm", tally().reads(Role::gdn_output, outputs).reads(delta.z).writes(delta.output));
+}
+
+}  // namespace
+
+OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
+  const op::GatedDelta::Shape& shape = delta.shape;
+  if (shape.key_dim != kGdnDim || shape.value_dim != kGdnDim || shape.conv_width != kGdnConvWidth) {
+    fail("the GPU kernels take delta net heads of {} and a convolution of {}, not {} x {} and {}; use --device cpu",
+         kGdnDim, kGdnConvWidth, shape.key_dim, shape.value_dim, shape.conv_width);
+  }
+  DeviceMemory& memory = layout.memory;
+  const GdnLayer placed{
+      .shape = shape,
+      .qkv = reinterpret_cast<Bf16*>(layout.values[delta.qkv.id]),
+      .gates = reinterpret_cast<Bf16*>(layout.values[delta.gates.id]),
+      .z = layout.values[delta.z.id],
+      .wide = layout.precision[Role::gdn_output] == DType::f32,
+      .output = reinterpret_cast<Bf16*>(layout.values[delta.output.id]),
+      .conv = memory.floats(delta.conv),
+      .decay_rate = memory.floats(delta.decay_rate),
+      .dt_bias = memory.floats(delta.dt_bias),
+      .norm = memory.floats(delta.norm.scale),
+      .eps = delta.norm.eps,
+      .history = memory.per_slot<Bf16>(int64_t{kGdnConvWidth} * shape.channels()),
+      .states = memory.per_slot<float>(shape.value_heads * kStateFloats),
+      .logs = memory.per_slot<float>(int64_t{shape.value_heads} * (kGdnFoldPeriod - 1) * kGdnLogFloats)};
+
+  return [&delta, placed](Scheduler& scheduler) {
+    GdnLayer layer = placed;
+    layer.step = scheduler.step();
+    if (scheduler.bucket().decode_rows > 0) plan_decode(delta, layer, scheduler);
+    if (scheduler.bucket().prefill_rows > 0) plan_prefill(delta, layer, scheduler);
+  };
+}
+
+}  // namespace sluice::cuda

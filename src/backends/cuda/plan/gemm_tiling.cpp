@@ -1,0 +1,143 @@
+#include "backends/cuda/plan/gemm_tiling.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <optional>
+
+#include "base/env.h"
+#include "base/error.h"
+
+namespace sluice::cuda {
+
+double knob(const char* name, double fallback) { return env(name) ? std::stod(*env(name)) : fallback; }
+
+namespace {
+
+const PackedMatrix& largest_segment(const GemmProblem& problem) {
+  return *std::ranges::max_element(problem.segments, {}, &PackedMatrix::bytes);
+}
+
+// A segment in a wider format than the largest gets fewer strips, so that all items take equally long.
+int item_strips(const GemmProblem& problem, const GemmTiling& tiling, const PackedMatrix& segment) {
+  const int equal = tiling.item_strips() * tile_bytes(largest_segment(problem).packing) / tile_bytes(segment.packing);
+  return std::clamp(equal, 1, tiling.item_strips());
+}
+
+int groups(const GemmProblem& problem, const GemmTiling& tiling) {
+  return problem.group_tokens > 0 ? problem.groups : ceil_div(problem.rows, tiling.tokens);
+}
+
+int64_t output_items(const GemmProblem& problem, const GemmTiling& tiling) {
+  int64_t items = 0;
+  for (const PackedMatrix& segment : problem.segments)
+    items += ceil_div(segment.strips, item_strips(problem, tiling, segment));
+  return items * groups(problem, tiling);
+}
+
+// Fills in the stages and the grid, if the tiling can run.
+std::optional<GemmTiling> completed(const Gpu& gpu, const GemmProblem& problem, GemmTiling tiling) {
+  const int k_tiles = problem.segments.front().k_tiles, k_warps = kGemmWarps / tiling.strip_warps;
+  const int64_t outputs = output_items(problem, tiling);
+  if (tiling.splits > 1) {
+    const int64_t warps = outputs * tiling.strip_warps;
+    if (problem.group_tokens > 0 || tiling.splits * k_warps > k_tiles || warps > kSplitArrivals ||
+        outputs * tiling.splits > 3 * gpu.multiprocessors ||
+        warps * tiling.splits * tiling.warp_sum_bytes() > kSplitSumBytes) {
+      return std::nullopt;
+    }
+  }
+
+  int weight_bytes = 0;  // for each tile along K
+  for (const PackedMatrix& segment : problem.segments) {
+    weight_bytes = std::max(weight_bytes, item_strips(problem, tiling, segment) * tile_bytes(segment.packing));
+  }
+  // Only Hopper and later overlap launches.
+  const int residents =
+      gpu.hopper ? gemm_blocks_per_multiprocessor(tiling.wgmma, tiling.tokens, tiling.warp_strips) : 1;
+  tiling.stages = 0;
+  const int room = gpu.shared_bytes_per_block(residents) - tiling.shared_bytes();
+  const int bytes = weight_bytes + tiling.tokens * kTileCols * 2;
+  const int wanted_stages = static_cast<int>(knob("K_STAGES", 4));
+  tiling.stage_tiles =
+      std::min(std::max(room / wanted_stages / bytes / k_warps, 1) * k_warps, ceil_div(k_tiles, tiling.splits));
+  tiling.stage_weight_bytes = tiling.stage_tiles * weight_bytes;
+  tiling.stages = std::min(room / (tiling.stage_tiles * bytes), kMaxGemmStages);
+  if (tiling.stages < 2) return std::nullopt;
+  tiling.blocks = gpu.multiprocessors;
+  return tiling;
+}
+
+}  // namespace
+
+int expert_group_tokens(const Gpu& gpu, int rows, double mean) {
+  // Two deviations above the mean: few experts then need a second group.
+  const int most = std::min(rows, std::max(8, static_cast<int>(mean + 2 * std::sqrt(mean))));
+  return std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(most))), gpu.hopper ? 128 : 64);
+}
+
+std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& problem) {
+  const int whole = static_cast<int>(std::bit_ceil(static_cast<unsigned>(problem.rows)));
+  std::vector<int> token_counts{problem.group_tokens > 0 ? problem.group_tokens : std::min(whole, 64)};
+  if (problem.group_tokens == 0 && whole > 64) token_counts.push_back(128);
+
+  std::vector<GemmTiling> tilings;
+  for (const bool wgmma : {false, true}) {
+    for (const int tokens : token_counts) {
+      for (int strips = 1; gemm_exists(wgmma, tokens, strips) && (gpu.hopper || !wgmma); ++strips) {
+        for (int warps = wgmma ? kGemmWarps : 1; warps <= kGemmWarps; warps *= 2) {
+          for (const int splits : {1, 2, 3, 4, 5, 6, 8}) {
+            const GemmTiling outline{
+                .wgmma = wgmma, .tokens = tokens, .warp_strips = strips, .strip_warps = warps, .splits = splits};
+            if (const auto tiling = completed(gpu, problem, outline)) tilings.push_back(*tiling);
+          }
+        }
+      }
+    }
+  }
+  return tilings;
+}
+
+double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
+  const PackedMatrix& weights = largest_segment(problem);
+  const int k_warps = kGemmWarps / tiling.strip_warps, token_tiles = ceil_div(tiling.tokens, 8);
+  const int tiles = ceil_div(weights.k_tiles, tiling.splits);
+  const double waves = ceil_div(output_items(problem, tiling) * tiling.splits, tiling.blocks);
+  const double tokens = std::min<double>(tiling.tokens, 1.0 * problem.rows / groups(problem, tiling));
+
+  const double decode = weights.packing == Packing::nvfp4 ? 90 : weights.packing == Packing::bf16 ? 20 : 100;
+  const double product = tiling.wgmma ? std::max(2.0 * tiling.tokens, 64.0) : 26.0 * token_tiles;
+  const double compute = ceil_div(tiles, k_warps) * 2.0 *
+                         (20 + tiling.warp_strips * (std::max(decode, product) + 0.2 * std::min(decode, product)));
+  const double intake = tiles * (tiling.item_strips() * tile_bytes(weights.packing) + tokens * 128) / 45;
+  const double ending = 300 + 40.0 * tiling.warp_strips * token_tiles;
+  const double join = tiling.splits > 1 ? 2000 + tiling.splits * (200 + 20.0 * tiling.warp_strips * token_tiles) : 0;
+  double bytes = 0;
+  for (const PackedMatrix& segment : problem.segments) bytes += static_cast<double>(segment.bytes());
+  const double memory =
+      bytes * std::max(problem.groups, 1) / gpu.bytes_per_second * gpu.clock_hz * (tiling.stages < 3 ? 1.1 : 1);
+  const double busy = waves * (std::max(compute, intake) + ending + join) - ending - join;
+  return (std::max(memory, busy) + 0.25 * std::min(memory, busy) + ending + join) / gpu.clock_hz;
+}
+
+GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem) {
+  const std::vector<GemmTiling> tilings = candidate_tilings(gpu, problem);
+  if (tilings.empty()) fail("this GPU has too little shared memory for Sluice's GEMM; use --device cpu");
+  return *std::ranges::min_element(tilings, {},
+                                   [&](const GemmTiling& tiling) { return estimated_seconds(gpu, problem, tiling); });
+}
+
+void apply_tiling(Gemm& gemm, const GemmProblem& problem, const GemmTiling& tiling) {
+  gemm.tiling = tiling;
+  gemm.segment_count = 0;
+  gemm.items = 0;
+  for (const PackedMatrix& weights : problem.segments) {
+    GemmSegment& segment = gemm.segments[gemm.segment_count++];
+    segment.weights = weights;
+    segment.item_strips = item_strips(problem, tiling, weights);
+    segment.items = ceil_div(weights.strips, segment.item_strips);
+    gemm.items += segment.items;
+  }
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/cuda/gpu.h"
+#include "backends/cuda/kernels/gemm.h"
+
+// Chooses how a GEMM is cut up, from its shape and formats alone.
+namespace sluice::cuda {
+
+// What blocks that split K may use to join their sums.
+constexpr int64_t kSplitSumBytes = int64_t{32} << 20;
+constexpr int kSplitArrivals = 1 << 14;
+
+struct GemmProblem {
+  std::vector<PackedMatrix> segments;
+  int rows = 0;
+  // For experts: the rows come in about `groups` groups of up to `group_tokens`.
+  int group_tokens = 0;
+  int groups = 0;
+};
+
+// The group size for experts that get `mean` of a step's `rows` tokens each.
+int expert_group_tokens(const Gpu& gpu, int rows, double mean);
+
+std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& problem);
+double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling);
+GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem);
+
+// Sets the tiling and, of each segment, the weights and their cut into items.
+void apply_tiling(Gemm& gemm, const GemmProblem& problem, const GemmTiling& tiling);
+
+}  // namespace sluice::cuda

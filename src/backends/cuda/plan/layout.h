@@ -1,0 +1,86 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "backends/cuda/kernels/launches.h"
+#include "backends/cuda/plan/memory.h"
+#include "backends/cuda/plan/step_layout.h"
+
+namespace sluice::cuda {
+
+class Scheduler;
+
+// Adds one op's launches to a schedule.
+using OpPlanner = std::function<void(Scheduler&)>;
+
+// A plan, and the launches that it describes.
+struct Schedule {
+  Plan plan;
+  StepLayout step;
+  std::vector<Kernel> kernels;
+  int64_t scratch_bytes = 0;
+};
+
+// Where a program's weights, caches and activations lie on the device, given the address of its one allocation.
+struct Layout {
+  Layout(const Gpu& gpu, const Program& program, const Precision& precision, const Capacity& capacity,
+         const void* base);
+
+  Schedule schedule(const StepShape& shape) const;
+
+  // Between rows of a value. Kernels store pairs.
+  int stride(Value value) const { return round_up(program.info(value).width, 2); }
+
+  // A norm of some operand.
+  struct NormSite {
+    int index = 0;
+    Staging staging;
+    bool by_producer = false;
+  };
+
+  Gpu gpu;
+  const Program& program;
+  Precision precision;
+  Capacity capacity;
+  StepShape largest;  // no bucket exceeds it in any count
+  DeviceMemory memory;
+
+  std::vector<std::byte*> values;
+  std::map<const op::Operand*, NormSite> norms;
+  std::map<int, const NormSite*> producer_norms;  // by value
+  int64_t value_bytes = 0;
+  int attention_blocks = 1;
+  PackedMatrix embedding;
+
+  int pages_per_slot = 0;
+  int* page_tables = nullptr;
+  Token* last_sampled = nullptr;
+  SlotSampling* sampling = nullptr;
+  LogitBias* biases = nullptr;
+  uint32_t* token_records = nullptr;
+
+  std::byte* step = nullptr;
+  int step_bytes = 0;
+  double* squares = nullptr;
+  std::byte* split_sums = nullptr;
+  unsigned* arrivals = nullptr;
+  std::byte* scratch = nullptr;  // of whichever op is running
+
+ private:
+  void place_values();
+
+  std::vector<OpPlanner> planners_;
+};
+
+// Each places an op's weights and caches.
+OpPlanner place(const op::Embed& embed, Layout& layout);
+OpPlanner place(const op::Linear& linear, Layout& layout);
+OpPlanner place(const op::SwiGlu& glu, Layout& layout);
+OpPlanner place(const op::Attention& attention, Layout& layout);
+OpPlanner place(const op::GatedDelta& delta, Layout& layout);
+OpPlanner place(const op::Moe& moe, Layout& layout);
+OpPlanner place(const op::Head& head, Layout& layout);
+
+}  // namespace sluice::cuda

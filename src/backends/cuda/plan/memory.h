@@ -1,0 +1,83 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/cuda/kernels/packing.h"
+#include "runtime/arena.h"
+#include "runtime/backend.h"
+
+namespace sluice::cuda {
+
+// Hands out consecutive aligned pieces of a block of memory, which need not exist.
+class Bump {
+ public:
+  explicit Bump(const void* base) : base_(reinterpret_cast<uintptr_t>(base)) {}
+
+  template <typename T>
+  T* take(int64_t count) {
+    T* start = reinterpret_cast<T*>(base_ + size_);  // NOLINT(performance-no-int-to-ptr): a device address
+    size_ += round_up(count * static_cast<int64_t>(sizeof(T)), kArenaAlignment);
+    return start;
+  }
+
+  int64_t size() const { return size_; }
+
+ private:
+  uintptr_t base_;
+  int64_t size_ = 0;
+};
+
+// The one allocation that holds everything an executor has on the device, and what to fill it with. Nothing in it ever
+// moves, so no captured graph can go stale.
+class DeviceMemory {
+ public:
+  struct FloatUpload {
+    float* target;
+    std::span<const float> source;
+  };
+
+  DeviceMemory(const void* base, const Capacity& capacity) : bump_(base), capacity_(capacity) {}
+
+  template <typename T>
+  T* workspace(int64_t count) {
+    return bump_.take<T>(count);
+  }
+
+  template <typename T>
+  T* per_slot(int64_t count) {
+    needs_.per_slot += count * static_cast<int64_t>(sizeof(T));
+    return bump_.take<T>(count * capacity_.slots);
+  }
+
+  std::byte* per_page(int64_t bytes) {
+    needs_.per_page += bytes;
+    return bump_.take<std::byte>(bytes * capacity_.pages);
+  }
+
+  const float* floats(const std::vector<float>& values);
+
+  using Sources = std::vector<const Matrix*>;
+
+  // Packs each list of sources into one matrix; all get one shape and packing, and lie back to back. Sources of mixed
+  // formats, and all sources if `widen`, become bf16.
+  struct PackOptions {
+    bool interleave = false;
+    bool widen = false;
+  };
+  PackedMatrix pack(const std::vector<Sources>& matrices, PackOptions options);
+
+  int64_t size() const { return bump_.size(); }
+  MemoryNeeds needs() const;
+  const std::vector<PackJob>& pack_jobs() const { return pack_jobs_; }
+  const std::vector<FloatUpload>& float_uploads() const { return float_uploads_; }
+
+ private:
+  Bump bump_;
+  Capacity capacity_;
+  MemoryNeeds needs_;
+  std::vector<PackJob> pack_jobs_;
+  std::vector<FloatUpload> float_uploads_;
+};
+
+}  // namespace sluice::cuda

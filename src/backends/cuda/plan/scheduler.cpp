@@ -1,0 +1,120 @@
+#include "backends/cuda/plan/scheduler.h"
+
+#include <algorithm>
+
+#include "base/format.h"
+
+namespace sluice::cuda {
+
+double knob(const char* name, double fallback);
+
+Scheduler::Scheduler(const Layout& layout, const StepShape& shape)
+    : layout_(layout),
+      bucket_(bucket_of(shape)),
+      schedule_{.plan = {.shape = shape, .precision = layout.precision},
+                .step = StepLayout(layout.gpu, bucket_, layout.capacity.slots, layout.attention_blocks)},
+      step_(schedule_.step.view(layout.step)),
+      scratch_(layout.scratch) {
+  schedule_.kernels.emplace_back(
+      BeginStep{.step = layout.step,
+                .step_bytes = schedule_.step.bytes(),
+                .squares = layout.squares,
+                .square_count = std::ssize(layout.norms) * bucket_.rows() * squares_stride()});
+  schedule_.plan.launches.push_back(tally().launch("begin_step", "step"));
+}
+
+void Scheduler::begin(const Op& op) {
+  op_ = &op;
+  scratch_ = Bump(layout_.scratch);
+}
+
+Schedule Scheduler::finish() {
+  link_prefetches();
+  schedule_.plan.arena_bytes = layout_.value_bytes + schedule_.scratch_bytes;
+  return std::move(schedule_);
+}
+
+Staging Scheduler::staging_of(const Layout::NormSite& site) const {
+  Staging staging = site.staging;
+  staging.squares_stride = squares_stride();
+  staging.squares = layout_.squares + int64_t{site.index} * bucket_.rows() * squares_stride();
+  return staging;
+}
+
+Staging Scheduler::staging_of(Value value, Tally& tally) const {
+  const auto found = layout_.producer_norms.find(value.id);
+  if (found == layout_.producer_norms.end()) return {};
+  tally.writes(Role::linear_input, int64_t{shape().rows()} * layout_.program.info(value).width);
+  return staging_of(*found->second);
+}
+
+Gemm Scheduler::gemm_reading(const op::Operand& operand) {
+  Gemm gemm{.input = address(operand.value), .count = &step_.counts->rows};
+  if (!operand.norm) return gemm;
+  const Layout::NormSite& site = layout_.norms.at(&operand);
+  gemm.input_norm = staging_of(site);
+  if (!site.by_producer) {
+    const int width = layout_.program.info(operand.value).width;
+    add("stage_norm", Stage{step_, bucket_.rows(), width, gemm.input, gemm.input_norm},
+        tally().reads(operand.value).writes(Role::linear_input, int64_t{shape().rows()} * width));
+  }
+  gemm.input = gemm.input_norm.scaled;
+  return gemm;
+}
+
+void Scheduler::add(const std::string& name, const Kernel& kernel, const Tally& tally, const std::string& part) {
+  schedule_.kernels.push_back(kernel);
+  schedule_.plan.launches.push_back(tally.launch(name, part.empty() ? op_->label : op_->label + "." + part));
+}
+
+void Scheduler::add(Gemm gemm, const GemmProblem& problem, const Tally& tally, const std::string& part) {
+  std::vector<int> key{problem.rows, problem.group_tokens, problem.groups};
+  std::vector<std::string> formats;
+  for (const PackedMatrix& segment : problem.segments) {
+    key.insert(key.end(), {static_cast<int>(segment.packing), segment.strips, segment.k_tiles});
+    if (std::ranges::count(formats, name_of(segment.packing)) == 0) formats.emplace_back(name_of(segment.packing));
+  }
+  const auto [known, is_new] = tilings_.try_emplace(key);
+  if (is_new) known->second = choose_tiling(layout_.gpu, problem);
+  apply_tiling(gemm, problem, known->second);
+  gemm.split_sums = layout_.split_sums;
+  gemm.split_arrivals = layout_.arrivals;
+  add(sluice::format("gemm_{}[{}]", gemm.tiling.wgmma ? "wgmma" : "mma", join(formats, "+")), gemm, tally, part);
+}
+
+// Small kernels leave memory idle. So a GEMM, once it has asked for its own last weights, asks for the first of the
+// next one whose weights are known, in proportion to the launches in between.
+void Scheduler::link_prefetches() {
+  if (bucket_.rows() > 64) return;
+  const double adjacent = knob("K_PF0", 0) * 1e6, per_launch = knob("K_PF1", 0) * 1e6;
+  std::vector<Kernel>& kernels = schedule_.kernels;
+  std::map<size_t, int64_t> fetched;  // bytes of each strip, by launch
+  for (size_t i = 0; i < kernels.size(); ++i) {
+    auto* gemm = std::get_if<Gemm>(&kernels[i]);
+    if (gemm == nullptr) continue;
+    size_t next = i + 1;
+    while (next < kernels.size() && !std::holds_alternative<Gemm>(kernels[next])) ++next;
+    const double bytes = next == i + 1 ? adjacent : per_launch;
+    const auto is_dense = [&](size_t j) {
+      return std::holds_alternative<Gemm>(kernels[j]) && std::get<Gemm>(kernels[j]).groups == nullptr;
+    };
+    while (next < kernels.size() && !is_dense(next)) ++next;
+    if (next == kernels.size()) break;
+
+    const Gemm& target = std::get<Gemm>(kernels[next]);
+    PackedMatrix weights = target.segments[0].weights;
+    for (int s = 1; s < target.segment_count; ++s) {
+      const PackedMatrix& more = target.segments[s].weights;
+      if (more.packing == weights.packing && more.tiles == weights.tiles + weights.bytes())
+        weights.strips += more.strips;
+    }
+    int64_t& done = fetched[next];
+    const int64_t piece =
+        std::min(static_cast<int64_t>(bytes / weights.strips) / 128 * 128, weights.strip_bytes() - done);
+    if (piece > 0)
+      gemm->prefetch = {weights.tiles + done, weights.strip_bytes(), weights.strips, static_cast<int>(piece)};
+    done += piece;
+  }
+}
+
+}  // namespace sluice::cuda

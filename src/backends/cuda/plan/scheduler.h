@@ -1,0 +1,75 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "backends/cuda/plan/gemm_tiling.h"
+#include "backends/cuda/plan/layout.h"
+#include "runtime/traffic.h"
+
+namespace sluice::cuda {
+
+// With few rows, every block adds to the same few sums of squares at once, so each gets a cache line of its own.
+constexpr int kSpreadRows = 128;
+constexpr int kSpreadStride = 16;
+
+// Builds one Schedule, op by op.
+class Scheduler {
+ public:
+  Scheduler(const Layout& layout, const StepShape& shape);
+
+  void begin(const Op& op);
+  Schedule finish();
+
+  // Kernels are chosen for the bucket, and bytes are counted for the shape.
+  const StepShape& shape() const { return schedule_.plan.shape; }
+  const StepShape& bucket() const { return bucket_; }
+  const Layout& layout() const { return layout_; }
+  const StepLayout& step_layout() const { return schedule_.step; }
+  const StepView& step() const { return step_; }
+  const Op& op() const { return *op_; }
+
+  Tally tally() const { return tally(shape()); }
+  Tally tally(const StepShape& part) const { return {layout_.program, layout_.precision, part}; }
+  Tally decode_tally() const { return tally({.decode_rows = shape().decode_rows, .context = shape().context}); }
+  Tally prefill_tally() const { return tally({.prefill_rows = shape().prefill_rows, .context = shape().context}); }
+
+  template <typename T = Bf16>
+  T* address(Value value) const {
+    return reinterpret_cast<T*>(layout_.values[value.id]);
+  }
+
+  bool is_wide(Role role) const { return layout_.precision[role] == DType::f32; }
+
+  // Memory that lasts until the op ends. `count` must not shrink as the bucket grows.
+  template <typename T>
+  T* scratch(int64_t count) {
+    T* start = scratch_.take<T>(count);
+    schedule_.scratch_bytes = std::max(schedule_.scratch_bytes, scratch_.size());
+    return start;
+  }
+
+  // What the producer of `value` must stage, if anything. The extra write is added to `tally`.
+  Staging staging_of(Value value, Tally& tally) const;
+
+  // A GEMM over the step's rows that reads `operand`, which is staged first if its producer has not.
+  Gemm gemm_reading(const op::Operand& operand);
+
+  void add(const std::string& name, const Kernel& kernel, const Tally& tally, const std::string& part = "");
+  void add(Gemm gemm, const GemmProblem& problem, const Tally& tally, const std::string& part = "");
+
+ private:
+  Staging staging_of(const Layout::NormSite& site) const;
+  int squares_stride() const { return bucket_.rows() <= kSpreadRows ? kSpreadStride : 1; }
+  void link_prefetches();
+
+  const Layout& layout_;
+  StepShape bucket_;
+  Schedule schedule_;
+  StepView step_;
+  const Op* op_ = nullptr;
+  Bump scratch_;
+  std::map<std::vector<int>, GemmTiling> tilings_;  // layers repeat
+};
+
+}  // namespace sluice::cuda
