@@ -1,0 +1,1 @@
+sluice_test(accuracy engine backends_reference backends_cpu backends_cuda)
