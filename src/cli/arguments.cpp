@@ -18,6 +18,11 @@ namespace {
 constexpr Range kFromZero{.least = 0};
 constexpr int64_t kLargest = std::numeric_limits<int64_t>::max();
 
+// The groups of flags that `bench` hands on to a server of its own.
+constexpr const char* kModel = "Model";
+constexpr const char* kDevice = "Device";
+constexpr const char* kMemory = "Memory and batching";
+
 // Adds flags to one group of a command's help. All values arrive as text, so CLI11 is instantiated once.
 class Group {
  public:
@@ -87,7 +92,7 @@ class Group {
 };
 
 void add_source(CLI::App& app, ModelFlags& flags) {
-  Group group(app, "Model");
+  Group group(app, kModel);
   group.text("MODEL", "", flags.model, "A folder, or a Hugging Face id such as Qwen/Qwen3.5-0.8B");
   group.text("--model", "MODEL", flags.model, "The same, as a flag");
   group.text("--revision", "NAME", flags.hub.revision, "A branch, tag or commit on the hub [main]");
@@ -95,7 +100,7 @@ void add_source(CLI::App& app, ModelFlags& flags) {
 }
 
 void add_device(CLI::App& app, ModelFlags& flags) {
-  Group group(app, "Device");
+  Group group(app, kDevice);
   group.choice("--device", flags.device, {{"auto", {}}, {"cpu", Device::cpu}, {"cuda", Device::cuda}},
                "auto takes the GPU if there is one");
   group.count("--threads", flags.threads, "CPU threads [every core]", {.most = 1024});
@@ -107,7 +112,7 @@ void add_device(CLI::App& app, ModelFlags& flags) {
 
 void add_engine(CLI::App& app, ModelFlags& flags) {
   add_source(app, flags);
-  Group(app, "Model")
+  Group(app, kModel)
       .choice(
           "--load-format", flags.load_format,
           {{"auto", LoadFormat::safetensors}, {"safetensors", LoadFormat::safetensors}, {"dummy", LoadFormat::dummy}},
@@ -115,7 +120,7 @@ void add_engine(CLI::App& app, ModelFlags& flags) {
   add_device(app, flags);
 
   EngineOptions& engine = flags.engine;
-  Group group(app, "Memory and batching");
+  Group group(app, kMemory);
   group.value("--max-model-len", "N", "Tokens of prompt and reply [the model's, or the most that fit]",
               [&engine](const std::string& text) {
                 if (text != "auto" && text != "-1") engine.max_model_len = parse_count("--max-model-len", text);
@@ -246,7 +251,7 @@ void describe(CLI::App& app, Bench& bench) {
   remote.count("--vocab-size", bench.vocab_size, "Prompts use ids below this [32000]");
   add_sampling(app, bench.sampling, "Sampling (greedy by default)");
   add_engine(app, bench.model);
-  Group(app, "Model").toggle("--skip-tokenizer-init", bench.model.text.skip_tokenizer_init, "Loads no tokenizer");
+  Group(app, kModel).toggle("--skip-tokenizer-init", bench.model.text.skip_tokenizer_init, "Loads no tokenizer");
   app.footer(R"(decode-N    ms per step while N sequences decode
 prefill-N   ms to the first token of one prompt of N tokens
 serve       output tokens a second under load
@@ -258,49 +263,50 @@ Examples:
   sluice bench --url http://127.0.0.1:8000 --measure serve --json)");
 }
 
-// The flags given to `from` that shape how `serve` runs the model.
 std::vector<std::string> model_flags(const CLI::App& from) {
   std::vector<std::string> flags;
   for (const CLI::Option* option : from.get_options()) {
     const std::string& group = option->get_group();
-    if (group != "Model" && group != "Device" && group != "Memory and batching") continue;
+    if (group != kModel && group != kDevice && group != kMemory) continue;
     if (option->count() == 0 || !option->nonpositional() || option->check_lname("model")) continue;
     flags.push_back(option->get_name() + (option->get_items_expected() > 0 ? "=" + option->results().back() : ""));
   }
   return flags;
 }
 
-// Checks what CLI11 cannot, and fills in what comes from the environment.
-template <typename Chosen>
-void finish(const CLI::App& app, Chosen& command) {
-  const std::vector<std::string> extras = app.remaining();
-  for (const std::string& extra : extras) {
+void refuse_extras(const CLI::App& app) {
+  for (const std::string& extra : app.remaining()) {
     if (extra == "--") continue;
     if (!extra.starts_with('-')) fail("unexpected argument '{}'; see `sluice {} --help`", extra, app.get_name());
     fail("{} is not supported; `sluice {} --help` lists the flags", extra.substr(0, extra.find('=')), app.get_name());
   }
-  const bool named_twice = app.count("MODEL") > 0 && app.count("--model") > 0;
-  if constexpr (std::is_same_v<Chosen, Complete>) {
-    if (named_twice && app.count("PROMPT") == 0) {
-      command.prompt = app.get_option("MODEL")->results().back();
-    } else if (named_twice || app.count("PROMPT") == 0) {
-      fail("write `sluice complete MODEL PROMPT`");
-    }
-  } else if (named_twice) {
-    fail("name the model once: as MODEL or with --model");
-  }
+}
 
-  const std::optional<std::string> api_key = env("VLLM_API_KEY");
-  if constexpr (std::is_same_v<Chosen, Serve>) {
-    command.server.model = command.model.model;
-    if (command.server.api_keys.empty() && api_key) command.server.api_keys = {*api_key};
-  } else if constexpr (std::is_same_v<Chosen, Bench>) {
-    command.serve_flags = model_flags(app);
-    if (command.api_key.empty()) command.api_key = api_key.value_or("");
-    if (!command.url.empty()) return;
+void require_one_model(const CLI::App& app, const ModelFlags& flags) {
+  if (app.count("MODEL") > 0 && app.count("--model") > 0) fail("name the model once: as MODEL or with --model");
+  if (flags.model.empty()) fail("name a model, as a folder or a Hugging Face id: `sluice {} MODEL`", app.get_name());
+}
+
+// Each `finish` checks what CLI11 cannot, and fills in what no single flag gives.
+void finish(const CLI::App& app, const auto& command) { require_one_model(app, command.model); }
+
+void finish(const CLI::App& app, Serve& serve) {
+  require_one_model(app, serve.model);
+  serve.server.model = serve.model.model;
+  if (const auto key = env("VLLM_API_KEY"); key && serve.server.api_keys.empty()) serve.server.api_keys = {*key};
+}
+
+void finish(const CLI::App& app, Complete& complete) {
+  if (app.count("MODEL") == 0 || (app.count("--model") > 0) == (app.count("PROMPT") > 0)) {
+    fail("write `sluice complete MODEL PROMPT`");
   }
-  if (command.model.model.empty())
-    fail("name a model, as a folder or a Hugging Face id: `sluice {} MODEL`", app.get_name());
+  if (app.count("--model") > 0) complete.prompt = app.get_option("MODEL")->results().back();
+}
+
+void finish(const CLI::App& app, Bench& bench) {
+  if (bench.url.empty()) require_one_model(app, bench.model);
+  bench.serve_flags = model_flags(app);
+  if (bench.api_key.empty()) bench.api_key = env("VLLM_API_KEY").value_or("");
 }
 
 template <typename Chosen>
@@ -309,6 +315,7 @@ void add_command(CLI::App& root, const std::string& name, std::optional<Command>
   CLI::App* app = root.add_subcommand(name)->group("Commands")->allow_extras();
   describe(*app, *command);
   app->callback([app, command, &chosen] {
+    refuse_extras(*app);
     finish(*app, *command);
     chosen = *command;
   });

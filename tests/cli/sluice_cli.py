@@ -1,8 +1,6 @@
 """Runs the built `sluice` program."""
 
-import contextlib
 import os
-import re
 import subprocess
 from pathlib import Path
 
@@ -12,9 +10,11 @@ CONFIGS = ROOT / "tests/data/models"
 CHECKPOINTS = ROOT / "tests/data/checkpoints"
 DENSE = CHECKPOINTS / "qwen3-nvfp4a16"
 HYBRID = CHECKPOINTS / "qwen3_5-moe-nvfp4"
+ON_CPU = ["--device", "cpu", "--threads", "1"]
 
 
-def environment(extra):
+def environment(extra=None):
+    """Ours, without the variables that would configure Sluice."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("VLLM_", "VT_"))}
     return {**inherited, "HF_HUB_OFFLINE": "1", **(extra or {})}
 
@@ -22,7 +22,13 @@ def environment(extra):
 def sluice(*arguments, env=None, stdin="", status=0):
     command = [PROGRAM, *map(str, arguments)]
     run = subprocess.run(
-        command, input=stdin, env=environment(env), capture_output=True, text=True, timeout=60, check=False
+        command,
+        input=stdin,
+        env=environment(env),
+        capture_output=True,
+        text=True,
+        timeout=60,
+        check=False,
     )
     assert run.returncode == status, run.stderr
     return run
@@ -35,18 +41,3 @@ def refusal(*arguments):
     line = run.stderr.splitlines()[-1]
     assert line.startswith("sluice: ")
     return line
-
-
-@contextlib.contextmanager
-def serving(*arguments, env=None):
-    """The URL of `sluice serve` on a free port."""
-    command = [PROGRAM, "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(command, env=environment(env), stderr=subprocess.PIPE, text=True) as server:
-        try:
-            urls = (url for line in server.stderr for url in re.findall(r"http://127\.0\.0\.1:\d+", line))
-            url = next(urls)
-            server.stderr.close()  # the server outlives its log's reader
-            yield url
-        finally:
-            server.terminate()
-    assert server.returncode == 0

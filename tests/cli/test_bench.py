@@ -9,9 +9,8 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
 
 import pytest
-from sluice_cli import CHECKPOINTS, HYBRID, refusal, sluice
+from sluice_cli import CHECKPOINTS, HYBRID, ON_CPU, refusal, sluice
 
-ON_CPU = ["--device", "cpu", "--threads", "1"]
 SMALL = ["--prompt-tokens=20", "--output-tokens=6", "--requests=5", "--concurrency=2", "--steps=4", "--repeats=2"]
 
 

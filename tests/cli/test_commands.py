@@ -2,13 +2,13 @@
 
 import json
 import socket
+import subprocess
 import urllib.request
 
 import pytest
-from sluice_cli import CHECKPOINTS, CONFIGS, DENSE, HYBRID, refusal, serving, sluice
+from sluice_cli import CHECKPOINTS, CONFIGS, DENSE, HYBRID, ON_CPU, PROGRAM, environment, refusal, sluice
 
 COMMANDS = ["serve", "chat", "complete", "pull", "explain", "bench"]
-ON_CPU = ["--device", "cpu", "--threads", "1"]
 GREEDY = [*ON_CPU, "--temperature", "0"]
 
 
@@ -155,7 +155,7 @@ def test_a_taken_port_fails_before_the_model_is_looked_at():
         assert str(port) in refusal("serve", CHECKPOINTS, "--port", port)
 
 
-def test_serve_takes_its_flags_and_the_key_from_the_environment():
+def test_serve_takes_its_flags_and_the_key_from_the_environment(serve):
     flags = [
         "--served-model-name",
         "a",
@@ -165,9 +165,21 @@ def test_serve_takes_its_flags_and_the_key_from_the_environment():
         "--allowed-origins",
         '["http://a.test", "http://page.test"]',
     ]
-    with serving(DENSE, *ON_CPU, *flags, env={"VLLM_API_KEY": "secret"}) as url:
+    with serve(DENSE, *ON_CPU, *flags, env={"VLLM_API_KEY": "secret"}) as server:
         with pytest.raises(urllib.error.HTTPError, match="401"):
-            urllib.request.urlopen(f"{url}/v1/models")
+            urllib.request.urlopen(f"{server.url}/v1/models")
         headers = {"Authorization": "Bearer secret", "Origin": "http://page.test"}
-        models = json.load(urllib.request.urlopen(urllib.request.Request(f"{url}/v1/models", headers=headers)))
+        models = json.load(urllib.request.urlopen(urllib.request.Request(f"{server.url}/v1/models", headers=headers)))
     assert [(model["id"], model["max_model_len"]) for model in models["data"]] == [("a", 1024), ("b", 1024)]
+
+
+def test_serve_outlives_the_reader_of_its_log():
+    command = [PROGRAM, "serve", DENSE, *ON_CPU, "--port=0"]
+    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line.split()[-1] for line in server.stderr if "http://127.0.0.1:" in line)
+            server.stderr.close()
+            urllib.request.urlopen(f"{url}/health")
+        finally:
+            server.terminate()  # which it logs
+    assert server.returncode == 0

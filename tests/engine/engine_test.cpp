@@ -39,9 +39,9 @@ TEST(Engine, ServesManyThreadsInASmallCache) {
   const FakeBackend backend;
   Engine engine(test::fake_model(), backend,
                 {.max_model_len = 200, .max_num_batched_tokens = 50, .kv_cache_memory_bytes = 8000});
-  std::vector<std::jthread> clients;
-  for (unsigned seed = 0; seed < 6; ++seed) {
-    clients.emplace_back([&engine, seed] {
+  std::vector<std::jthread> clients(6);
+  for (unsigned seed = 0; seed < clients.size(); ++seed) {
+    clients[seed] = std::jthread([&engine, seed] {
       test::Dice dice(seed);
       for (int i = 0; i < 15; ++i) {
         const Request request = dice.request(kFakeVocabulary, 200);
