@@ -102,6 +102,17 @@ void check_fits(const Prompt& prompt, const GenerationOptions& options, int cont
          context, output, prompt.tokens.size(), room);
 }
 
+// Every choice has a copy of its prompt, and of that prompt's log probabilities.
+void check_fan_out(int64_t prompts, int64_t prompt_tokens, const GenerationOptions& options) {
+  constexpr int64_t kMaxPromptEntries = int64_t{1} << 24;
+  const int per_token = 1 + std::max(options.prompt_top_logprobs, 0);
+  if (prompts * options.n <= kMaxChoices && prompt_tokens * options.n * per_token <= kMaxPromptEntries) return;
+  reject(options.n > 1 ? "n" : "prompt",
+         "n times the prompts may come to {} choices, and to {} prompt tokens with their alternatives. Split the "
+         "request.",
+         kMaxChoices, kMaxPromptEntries);
+}
+
 }  // namespace
 
 struct Generation::Impl {
@@ -132,22 +143,17 @@ Generation::Generation(Engine& engine, const TextModel& text, std::vector<Prompt
                        std::function<void()> wake)
     : impl_(new Impl{engine, std::move(prompts), std::move(options), std::make_shared<Mailbox>(std::move(wake))}) {
   Impl& self = *impl_;
-  const int n = self.options.n;
   for (const Prompt& prompt : self.prompts) {
     check_fits(prompt, self.options, engine.capacity().context);
     self.usage.prompt_tokens += std::ssize(prompt.tokens);
   }
-  if (std::ssize(self.prompts) * n > kMaxChoices || self.usage.prompt_tokens * n > kMaxPromptTokens) {
-    reject(n > 1 ? "n" : "prompt", "n times the prompts may come to {} choices and {} tokens. Split the request.",
-           kMaxChoices, kMaxPromptTokens);
-  }
-  if (std::ranges::count(self.options.stop, "") > 0) reject("stop", "stop must not hold an empty string");
+  check_fan_out(std::ssize(self.prompts), self.usage.prompt_tokens, self.options);
   const bool needs_text = text.has_tokenizer() || !self.options.stop.empty();
   const Tokenizer* tokenizer = needs_text ? &text.tokenizer("stop") : nullptr;
 
   const Request common = common_request(engine, text, self.options);
   for (const Prompt& prompt : self.prompts) {
-    for (int i = 0; i < n; ++i) {
+    for (int i = 0; i < self.options.n; ++i) {
       Request request = common;
       request.prompt = prompt.tokens;
       request.sampling.seed = self.options.seed ? *self.options.seed + i : random_seed();

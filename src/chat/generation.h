@@ -12,9 +12,7 @@
 
 namespace sluice::chat {
 
-// Of all choices of one Generation together, each with its own copy of the prompt.
-constexpr int64_t kMaxChoices = 4096;
-constexpr int64_t kMaxPromptTokens = int64_t{1} << 24;
+constexpr int64_t kMaxChoices = 4096;  // of one Generation
 
 struct Usage {
   int64_t prompt_tokens = 0;  // each prompt counts once, whatever `n` is

@@ -17,7 +17,7 @@ struct GenerationOptions {
   int min_tokens = 0;
   std::vector<LogitBias> biases;
 
-  std::vector<std::string> stop;  // looked for in the answer, not in the reasoning
+  std::vector<std::string> stop;  // none is empty; looked for in the answer, not in the reasoning
   std::vector<Token> stop_tokens;
   bool ignore_eos = false;
   bool include_stop = false;  // keeps the stop string or token in the text

@@ -64,7 +64,8 @@ class ChatWriter final : public ChoicesWriter {
 
     JsonText message = object();
     if (!progress.started) message.add("role", "assistant");
-    if (!text.empty() || (calls.empty() && reasoning.empty())) {
+    // Some clients take any content, even an empty one, as the end of the reasoning or of a call.
+    if (!text.empty() || (progress.calls == 0 && reasoning.empty() && event.reasoning_tokens == 0)) {
       message.add("content", text);
     } else if (!streamed()) {
       message.add("content", nullptr);

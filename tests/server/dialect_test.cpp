@@ -1,8 +1,9 @@
-// What clients see when the device fails, which only a fake back end can be made to do.
+// What the tiny trained models cannot be made to do: fail, or call a tool that they have never seen.
 #include <gmock/gmock.h>
 
 #include <semaphore>
 
+#include "chat/reply_format.h"
 #include "engine/fake_backend.h"
 #include "server/router.h"
 #include "support/checkpoints.h"
@@ -14,6 +15,13 @@ using ::testing::AllOf;
 using ::testing::EndsWith;
 using ::testing::HasSubstr;
 
+// Every conversation becomes one of the few tokens that the fake model knows.
+const chat::TextModel& text() {
+  static const chat::TextModel model(test::bundled_checkpoint("qwen3-nvfp4a16"),
+                                     {.chat_template = "{{ '1' }}", .tool_call_parser = "hermes"});
+  return model;
+}
+
 // The response to a request during which the device fails.
 http::Response failing(const std::string& path, const std::string& body) {
   test::FakeBackend backend;
@@ -21,11 +29,9 @@ http::Response failing(const std::string& path, const std::string& body) {
     if (++steps == 4) fail("the device fell off the bus");
   };
   Engine engine(test::fake_model(), backend, {});
-  // The fake knows few tokens, and this is one of them.
-  const chat::TextModel text(test::bundled_checkpoint("qwen3-nvfp4a16"), {.chat_template = "{{ '1' }}"});
   const ServerOptions options;
   const Access access(options, true);
-  Router router(options, access, engine, text);
+  Router router(options, access, engine, text());
   const http::Request health{.method = "GET", .path = "/health"};
   EXPECT_EQ(router.screen(health)->status, 200);
 
@@ -52,6 +58,31 @@ TEST(EngineFailure, EndsAStreamInItsOwnDialect) {
   EXPECT_THAT(failing("/v1/chat/completions", chat).body, EndsWith("\"code\":500}}\n\ndata: [DONE]\n\n"));
   EXPECT_THAT(failing("/v1/messages", chat).body, AllOf(HasSubstr("event: error\n"), HasSubstr("api_error")));
   EXPECT_THAT(failing("/v1/responses", chat).body, AllOf(HasSubstr("event: response.failed\n"), HasSubstr("bus")));
+}
+
+TEST(Responses, CustomAndNamespacedToolsComeBackAsTheyWereDeclared) {
+  const Field body = Field::parse(R"({"input": "Hi", "tools": [
+      {"type": "custom", "name": "patch"},
+      {"type": "namespace", "name": "files", "tools": [{"type": "function", "name": "ls"}]}]})");
+  const Job job = read_response(body, {.text = text()});
+  const chat::ReplyFormat& format = *job.prompts.front().format;
+  EXPECT_THAT(format.find_tool("patch")->parameters, HasSubstr(R"("input":{"type":"string"})"));
+  EXPECT_NE(format.find_tool("files__ls"), nullptr);
+
+  const test::FakeBackend backend;
+  Engine engine(test::fake_model(), backend, {});
+  const chat::Generation generation(engine, text(), job.prompts, {.max_tokens = 1});
+  using Kind = chat::Piece::Kind;
+  const chat::Event reply{.pieces = {{Kind::call, "patch"},
+                                     {Kind::arguments, R"({"input": "+a\n"})"},
+                                     {Kind::call, "files__ls"},
+                                     {Kind::arguments, "{}"}},
+                          .finish = chat::Finish{chat::Finish::Reason::tool_calls}};
+  std::string events;
+  job.writer->stream(generation, reply, events);
+  EXPECT_THAT(events, AllOf(HasSubstr(R"("delta":"+a\n","type":"response.custom_tool_call_input.delta")"),
+                            HasSubstr(R"("name":"patch","type":"custom_tool_call","input":"+a\n"})"),
+                            HasSubstr(R"("name":"ls","namespace":"files","type":"function_call","arguments":"{}"})")));
 }
 
 }  // namespace

@@ -1,0 +1,169 @@
+"""Access, metrics, cancellation, the queue and shutdown."""
+
+import contextlib
+import json
+import signal
+import socket
+from urllib.parse import urlsplit
+
+import httpx
+import openai
+import pytest
+from api import CHECKPOINT, CONTEXT, ENDLESS, MODEL, ON_CPU, TINY, http_client, metric, ok, openai_client, wait_until
+
+SHORT = {"prompt": "Monday,", "max_tokens": 3}
+GUARDED = [
+    "/v1/models",
+    "/version",
+    "/load",
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+]
+GUARDED += ["/v1/messages/count_tokens", "/tokenize", "/detokenize", "/unknown", "/health/../v1/models"]
+
+
+@contextlib.contextmanager
+def posted(server, body, version="1.1"):
+    """A socket on which a completion has been asked for."""
+    address = urlsplit(server.url)
+    text = json.dumps(body)
+    with socket.create_connection((address.hostname, address.port)) as connection:
+        connection.sendall(f"POST /v1/completions HTTP/{version}\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+        yield connection
+
+
+def test_what_the_server_says_about_itself(server, client, http):
+    cards = client.models.list().data
+    assert [(card.id, card.root, card.max_model_len) for card in cards] == [
+        (name, str(CHECKPOINT), CONTEXT) for name in (MODEL, "alias")
+    ]
+    assert {ask(path).status_code for ask in (http.get, http.head) for path in ("/health", "/ping")} == {200}
+    assert ok(http.get("/version"))["version"].startswith("0.")
+    assert "--host 0.0.0.0" in server.log()
+
+
+def test_a_key_guards_all_but_health_and_metrics(serve):
+    with serve(*TINY, "--api-key", "first", "s3cret", env={"VLLM_LOGGING_LEVEL": "DEBUG"}) as server:
+        http = http_client(server)
+        assert {ask(path).status_code for ask in (http.get, http.post) for path in GUARDED} == {401}
+        assert {http.get(path).status_code for path in ("/health", "/ping", "/metrics")} == {200}
+        for wrong in ("s3cre", "s3crets3cret", "S3CRET"):
+            with pytest.raises(openai.AuthenticationError):
+                openai_client(server, wrong).models.list()
+        openai_client(server, "s3cret").completions.create(model=MODEL, **SHORT)
+        ok(http.get("/v1/models", headers={"x-api-key": "first", "Host": "proxy.example"}))
+        assert "/v1/completions" in server.log()
+        assert "s3cret" not in server.log()
+        assert "Monday" not in server.log()
+
+
+def test_web_pages_are_kept_out_by_default(http):
+    for headers, flag in (({"Host": "page.example"}, "--allowed-hosts"), ({"Origin": "null"}, "--allowed-origins")):
+        for response in (http.post("/v1/completions", json=SHORT, headers=headers), http.options("/", headers=headers)):
+            assert response.status_code == 403
+            assert flag in response.json()["error"]["message"]
+            assert "access-control-allow-origin" not in response.headers
+    assert http.get("/health", headers={"Host": "localhost.page.example"}).status_code == 403
+    assert {http.get("/health", headers={"Host": host}).status_code for host in ("LocalHost:1", "[::1]")} == {200}
+
+
+def test_origins_and_hosts_can_be_allowed(serve):
+    origin = {"Origin": "https://page.example"}
+    flags = ["--allowed-origins", '["https://Page.example/"]', "--allowed-hosts", "box.example", "--api-key", "key"]
+    with serve(*TINY, *flags) as server:
+        http = http_client(server)
+        preflight = http.options("/v1/completions", headers=origin | {"Access-Control-Request-Headers": "x-api-key"})
+        assert (preflight.status_code, preflight.headers["access-control-allow-headers"]) == (200, "x-api-key")
+        reply = http.get("/v1/models", headers=origin | {"x-api-key": "key", "Host": "box.example:8000"})
+        assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, origin["Origin"])
+        for other in ({"Origin": "https://page.example.org"}, {"Host": "other.example"}):
+            assert http.get("/health", headers=other).status_code == 403
+
+
+def test_request_ids(http):
+    def ids(body=SHORT, **headers):
+        response = http.post("/v1/completions", json=body, headers=headers)
+        assert ok(response)["id"] == "cmpl-" + response.headers["x-request-id"]
+        return response.headers["x-request-id"]
+
+    assert ids() != ids()
+    assert ids(**{"X-Request-Id": 'trace"1'}) == 'trace"1'
+    assert ids(SHORT | {"request_id": "mine"}) == "mine"
+
+
+def test_metrics_count_what_was_served(serve):
+    name = 'a "quoted"\\name'
+    with serve(CHECKPOINT, *ON_CPU, "--served-model-name", name) as server:
+        http = http_client(server)
+        ok(http.post("/v1/completions", json={"prompt": [5, 6, 7], "max_tokens": 4, "n": 2, "ignore_eos": True}))
+        assert metric(http, "prompt_tokens_total", model_name=name, engine="0") == 6
+        assert metric(http, "generation_tokens_total") == metric(http, "request_generation_tokens_sum") == 8
+        assert metric(http, "request_success_total", finished_reason="length") == 2
+        assert metric(http, "time_to_first_token_seconds_count") == 2
+        assert metric(http, "inter_token_latency_seconds_bucket", le="+Inf") == 6
+        assert [metric(http, "request_prompt_tokens_bucket", le=bound) for bound in ("2", "5")] == [0, 2]
+        assert metric(http, "cache_config_info", block_size="64") == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_everything_whether_running_or_queued(serve, stream):
+    with serve(*TINY, "--max-num-seqs", 1) as server:
+        http = http_client(server)
+        with posted(server, ENDLESS | {"n": 64, "stream": stream}):
+            wait_until(lambda: metric(http, "generation_tokens_total") > 5)
+            assert metric(http, "kv_cache_usage_perc") > 0
+            assert metric(http, "num_requests_waiting") > 0
+        gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        wait_until(lambda: not any(metric(http, gauge) for gauge in gauges))
+        assert metric(http, "request_success_total", finished_reason="abort") > 60
+        assert metric(http, "generation_tokens_total") < 4 * ENDLESS["max_tokens"]
+
+
+def test_a_stop_string_or_a_refusal_ends_the_engines_work_too(http):
+    before = metric(http, "generation_tokens_total")
+    ok(http.post("/v1/completions", json=ENDLESS | {"stop": " "}))
+    assert http.post("/v1/completions", json=ENDLESS | {"prompt": [[5], [999999]]}).status_code == 400
+    wait_until(lambda: metric(http, "num_requests_running") + metric(http, "num_requests_waiting") == 0)
+    assert metric(http, "generation_tokens_total") - before < ENDLESS["max_tokens"]
+
+
+def test_a_full_queue_answers_429(serve):
+    with serve(*TINY, "--max-num-queued-reqs", 64) as server:
+        http = http_client(server)
+        with posted(server, ENDLESS | {"n": 64}):
+            wait_until(lambda: ok(http.get("/load")) == {"server_load": 64})
+            refused = http.post("/v1/completions", json=SHORT)
+            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+            ok(http.post("/tokenize", json=SHORT))
+        wait_until(lambda: ok(http.get("/load")) == {"server_load": 0})
+        ok(http.post("/v1/completions", json=SHORT))
+
+
+def test_an_http_1_0_proxy_gets_a_stream_without_chunks(server):
+    with posted(server, SHORT | {"stream": True}, version="1.0") as connection:
+        body = connection.makefile("rb").read().partition(b"\r\n\r\n")[2]
+    assert [line[:6] for line in body.split(b"\n\n")] == [b"data: "] * 4 + [b""]
+
+
+def test_a_signal_lets_running_requests_finish(serve):
+    with serve(*TINY) as server:
+        stream = openai_client(server).completions.create(
+            model=MODEL, prompt="Once", max_tokens=200, stream=True, extra_body={"ignore_eos": True}
+        )
+        server.process.terminate()
+        assert len(list(stream)) == 200
+        assert server.process.wait(timeout=20) == 0
+
+
+def test_a_second_signal_ends_them(serve):
+    with serve(*TINY, "--shutdown-timeout", 600) as server, posted(server, ENDLESS | {"n": 128}):
+        http = http_client(server)
+        wait_until(lambda: ok(http.get("/load"))["server_load"] > 0)
+        server.process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Signal again" in server.log())
+        with pytest.raises(httpx.TransportError):
+            http.get("/health")
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(timeout=20) == 0

@@ -1,0 +1,53 @@
+"""Starts the built `sluice serve` for tests that talk to it."""
+
+import contextlib
+import os
+import re
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+PROGRAM = ROOT / os.environ.get("SLUICE_BUILD", "build/release") / "bin/sluice"
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    log_file: Path
+    url: str = ""
+
+    def log(self):
+        return self.log_file.read_text()
+
+
+@contextlib.contextmanager
+def running_server(model, *flags, env=None):
+    """`sluice serve` on a free port of loopback. It must shut down cleanly afterwards."""
+    command = [PROGRAM, "serve", str(model), "--port", "0", *map(str, flags)]
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("VLLM_", "VT_"))}
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(command, env={**inherited, **(env or {})}, stderr=log) as process,
+    ):
+        server = Server(process, Path(log.name))
+        try:
+            while not (found := re.search(r"at (http://127\.0\.0\.1:\d+)\n", server.log())):
+                assert process.poll() is None, server.log()
+                time.sleep(0.01)
+            server.url = found[1]
+            yield server
+            process.terminate()
+            assert process.wait(timeout=60) == 0, server.log()
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="session")
+def serve():
+    """`with serve(MODEL, FLAG...) as server:` gives a server of the test's own."""
+    return running_server
