@@ -11,16 +11,25 @@ constexpr int kBlockFloats = 64 << 10;
 constexpr int kFewestBlockRows = 48;
 constexpr int kMostBlockRows = 192;
 
+// From this many rows on, decoding 4- and 8-bit codes once for all tiles beats decoding them in each.
+constexpr int kExpandingRows = 16;
+
+// How far a single pass over the weights prefetches.
+constexpr int64_t kOneRowLead = 512;
+constexpr int64_t kFewRowsLead = 1536;
+
 int most_block_rows(int cols) { return std::clamp(kBlockFloats / cols / 24 * 24, kFewestBlockRows, kMostBlockRows); }
 
 }  // namespace
 
-// Followed by the staged rows.
+// Followed by the staged rows, then by an expanded group.
 struct alignas(kCacheLineBytes) Gemm::Scratch {
   std::array<float, size_t{kMostBlockRows} * kGroupRows> first, second;
 };
 
-int64_t Gemm::scratch_bytes(int cols) { return int64_t{sizeof(Scratch)} + int64_t{most_block_rows(cols)} * cols * 4; }
+int64_t Gemm::scratch_bytes(int cols) {
+  return int64_t{sizeof(Scratch)} + int64_t{most_block_rows(cols) + kGroupRows} * cols * 4;
+}
 
 int64_t Gemm::most_jobs(int64_t matrices, int rows) { return matrices * ceil_div(rows, kFewestBlockRows); }
 
@@ -52,6 +61,25 @@ void Gemm::stage(const Job& job, const Staged& x) const {
   }
 }
 
+void Gemm::multiply(const PackedMatrix& matrix, int first_row, Product product) const {
+  Group& group = product.weights = matrix.group_of(first_row);
+  const int rows = product.x.rows;
+  product.ahead = group.data + (rows == 1                    ? kOneRowLead
+                                : rows <= kernels_.tile_rows ? kFewRowsLead
+                                                             : matrix.panel_bytes());
+  if (code_bits(group.format) <= 8 && rows >= kExpandingRows) {
+    const int64_t cols = matrix.cols();
+    float* expanded = product.x.data + rows * cols;
+    for (int panel = 0; panel < kGroupPanels; ++panel) {
+      kernels_.expand(group.format, group.data + panel * group.panel_stride, matrix.cols(),
+                      expanded + cols * kPanelRows * panel);
+    }
+    product.ahead = reinterpret_cast<const std::byte*>(expanded);
+    group = {WeightFormat::f32, product.ahead, panel_bytes(WeightFormat::f32, matrix.cols()), group.row_scales};
+  }
+  kernels_.multiply(product);
+}
+
 void Gemm::run_task(const Job& job, const Staged& x, int group, Scratch& scratch) const {
   const Output& output = job.output;
   const int first_col = group * kGroupRows;
@@ -60,24 +88,17 @@ void Gemm::run_task(const Job& job, const Staged& x, int group, Scratch& scratch
   float* y = output.y + corner;
   const float* residual = output.residual != nullptr ? output.residual + corner : nullptr;
 
-  // Few rows keep memory busy by themselves, and prefetching only gets in their way.
-  const auto ahead = [&](const PackedMatrix* matrix, int index) {
-    return x.rows > 2 ? matrix->group(index).data : nullptr;
-  };
-  const Group weights = output.weight->group(group);
-  const std::byte* next = ahead(output.weight, group + 1);
-
   if (output.up != nullptr) {
-    kernels_.multiply({x, weights, scratch.first.data(), kGroupRows, nullptr, ahead(output.up, group)});
-    kernels_.multiply({x, output.up->group(group), scratch.second.data(), kGroupRows, nullptr, next});
+    multiply(*output.weight, first_col, {.x = x, .y = scratch.first.data(), .stride = kGroupRows});
+    multiply(*output.up, first_col, {.x = x, .y = scratch.second.data(), .stride = kGroupRows});
     for (int64_t row = 0; row < x.rows; ++row) {
       kernels_.gate_with_silu(&scratch.second[row * kGroupRows], &scratch.first[row * kGroupRows], width,
                               y + row * output.stride);
     }
   } else if (width == kGroupRows) {
-    kernels_.multiply({x, weights, y, output.stride, residual, next});
+    multiply(*output.weight, first_col, {.x = x, .y = y, .stride = output.stride, .addend = residual});
   } else {
-    kernels_.multiply({x, weights, scratch.first.data(), kGroupRows});
+    multiply(*output.weight, first_col, {.x = x, .y = scratch.first.data(), .stride = kGroupRows});
     for (int64_t row = 0; row < x.rows; ++row) {
       for (int col = 0; col < width; ++col) {
         const int64_t at = row * output.stride + col;

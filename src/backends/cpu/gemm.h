@@ -72,6 +72,7 @@ class Gemm {
 
   int block_height(int rows, int cols) const;
   void stage(const Job& job, const Staged& x) const;
+  void multiply(const PackedMatrix& matrix, int first_row, Product product) const;
   void run_task(const Job& job, const Staged& x, int group, Scratch& scratch) const;
 
   const Kernels& kernels_;

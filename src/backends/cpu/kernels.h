@@ -21,9 +21,9 @@ struct Product {
   Staged x;
   Group weights;
   float* y = nullptr;
-  int64_t stride = 0;               // of y and addend
-  const float* addend = nullptr;    // may be y, or absent
-  const std::byte* next = nullptr;  // a group like `weights` to fetch meanwhile, or none
+  int64_t stride = 0;                // of y and addend
+  const float* addend = nullptr;     // may be y, or absent
+  const std::byte* ahead = nullptr;  // memory laid out like weights.data, which is prefetched at the pace of the work
 };
 
 // One query row's softmax over the keys seen so far (Milakov and Gimelshein, arXiv 1805.02867).
@@ -45,6 +45,8 @@ struct Convolution {
   float length = 0;    // to which each row of y is scaled, unless it is 0
 };
 
+constexpr int kValueDimMultiple = 32;
+
 // The gated delta rule for one value head of one sequence.
 struct Recurrence {
   float* state = nullptr;  // in a layout of the kernel's own
@@ -52,7 +54,7 @@ struct Recurrence {
   const float *decays = nullptr, *betas = nullptr;
   int rows = 0;
   int key_dim = 0;
-  int value_dim = 0;  // a multiple of kGroupRows
+  int value_dim = 0;  // a multiple of kValueDimMultiple
   float* y = nullptr;
   int64_t stride = 0;  // of y
 };

@@ -14,9 +14,8 @@ namespace sluice::cpu {
 constexpr int kPanelRows = 16;
 constexpr int kBlockCols = kNvfp4Group;
 
-// A group of panels is the unit of work. Two give the memory system two streams, which it serves a fifth faster than
-// one, and still split a small matrix evenly among threads.
-constexpr int kGroupPanels = 2;
+// A group of panels is the unit of work. One core needs four streams to draw all the bandwidth that it can.
+constexpr int kGroupPanels = 4;
 constexpr int kGroupRows = kGroupPanels * kPanelRows;
 
 // bf16 and E2M1 fill 32-bit units, from which a shift takes each column.

@@ -51,7 +51,7 @@ template <WeightFormat kFormat>
 void pack_panel(const PackedMatrix& packed, int first_row, std::vector<std::byte>& scratch) {
   const MatrixView& matrix = *packed.source;
   const int rows = std::min(kPanelRows, matrix.rows - first_row);
-  std::byte* panel = packed.data + first_row / kPanelRows * panel_bytes(kFormat, matrix.cols);
+  std::byte* panel = packed.panel_of(first_row);
   if (matrix.synthetic()) {
     scratch.resize(rows * row_bytes(matrix));
     for (int row = 0; row < rows; ++row)
@@ -118,7 +118,7 @@ void Weights::load(ThreadPool& pool) {
     packed.data = next;
     next += packed.bytes();
     code_bytes += packed.source->code_bytes();
-    const int rows = static_cast<int>(ceil_div(kTaskBytes, packed.group_bytes())) * kGroupRows;
+    const int rows = static_cast<int>(ceil_div(kTaskBytes, kGroupPanels * packed.panel_bytes())) * kGroupRows;
     for (int row = 0; row < packed.rows(); row += rows)
       tasks.push_back({&packed, row, std::min(rows, packed.rows() - row)});
   }

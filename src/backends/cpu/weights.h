@@ -8,7 +8,8 @@
 
 namespace sluice::cpu {
 
-// A matrix in panels, padded with zero rows to whole groups and followed by its row scales.
+// A matrix in panels, padded with zero rows to whole groups. The first panels of all groups lie together, then the
+// second ones, so that walking the groups reads a few long streams. The row scales come last.
 struct PackedMatrix {
   const Matrix* source = nullptr;
   std::byte* data = nullptr;  // set by Weights::load
@@ -16,13 +17,17 @@ struct PackedMatrix {
   int rows() const { return source->rows; }
   int cols() const { return source->cols; }
   int groups() const { return ceil_div(rows(), kGroupRows); }
-  int64_t group_bytes() const { return kGroupPanels * panel_bytes(source->format, cols()); }
-  int64_t bytes() const { return round_up(groups() * (group_bytes() + kGroupRows * 4), kCacheLineBytes); }
-  float* row_scales() const { return reinterpret_cast<float*>(data + groups() * group_bytes()); }
+  int64_t panel_bytes() const { return cpu::panel_bytes(source->format, cols()); }
+  int64_t stream_bytes() const { return round_up(groups() * panel_bytes(), kCacheLineBytes) + 5 * kCacheLineBytes; }
+  int64_t bytes() const { return kGroupPanels * stream_bytes() + int64_t{4} * kGroupRows * groups(); }
+  float* row_scales() const { return reinterpret_cast<float*>(data + kGroupPanels * stream_bytes()); }
 
-  Group group(int64_t index) const {
-    return {source->format, data + index * group_bytes(), group_bytes() / kGroupPanels,
-            row_scales() + index * kGroupRows};
+  std::byte* panel_of(int row) const {
+    return data + row % kGroupRows / kPanelRows * stream_bytes() + row / kGroupRows * panel_bytes();
+  }
+
+  Group group_of(int first_row) const {
+    return {source->format, panel_of(first_row), stream_bytes(), row_scales() + first_row};
   }
 };
 

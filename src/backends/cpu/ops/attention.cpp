@@ -6,9 +6,11 @@
 #include "base/error.h"
 
 // Flash attention (Dao and others, arXiv 2205.14135) on the GEMM kernel. For each KV head a page holds two matrices in
-// panels: its keys as [kPageTokens, head_dim], then its values as [head_dim, kPageTokens].
+// panels: its keys as [kPageTokens, head_dim], then its values as [head_dim, kPageTokens], padded to whole groups.
 namespace sluice::cpu {
 namespace {
+
+static_assert(kPageTokens == kGroupRows);
 
 // The query rows of a task, which are all heads of one KV head for some tokens. They share each read of a page.
 constexpr int kBlockQueries = 48;
@@ -28,24 +30,26 @@ class Attention {
       : op_(op),
         format_(planner.precision[Role::kv_cache] == DType::f16 ? WeightFormat::f16 : WeightFormat::f32),
         dim_(op.shape.head_dim),
+        sums_stride_(round_up(dim_, kGroupRows)),
         group_(op.shape.heads / op.shape.kv_heads),
         block_rows_(std::max(1, kBlockQueries / group_)),
         block_queries_(block_rows_ * group_),
         wanted_tasks_(planner.threads == 1 ? 1 : kTasksPerThread * planner.threads),
         query_stride_(op.shape.gated ? 2 * dim_ : dim_),
         qkv_width_(planner.program.info(op.qkv).width),
-        matrix_bytes_(kPageTokens / kPanelRows * panel_bytes(format_, op.shape.head_dim)),
-        cache_(planner.page_part(2 * matrix_bytes_ * op.shape.kv_heads)),
+        key_bytes_(kPageTokens * dim_ * code_bits(format_) / 8),
+        value_bytes_(kPageTokens * sums_stride_ * code_bits(format_) / 8),
+        cache_(planner.page_part((key_bytes_ + value_bytes_) * op.shape.kv_heads)),
         rotations_(planner.rotations(op.frequencies)),
         blocks_(planner.buffer<Block>(planner.capacity.rows)),
-        part_sums_(planner.buffer<float>(2 * dim_ * wanted_tasks_ * block_queries_)),
+        part_sums_(planner.buffer<float>(2 * sums_stride_ * wanted_tasks_ * block_queries_)),
         part_softmaxes_(planner.buffer<RunningSoftmax>(int64_t{2} * wanted_tasks_ * block_queries_)),
         head_(planner.local<float>(dim_)),
         halves_(planner.local<uint16_t>(dim_)),
         queries_(planner.local<float>(block_queries_ * dim_)),
         scores_(planner.local<float>(int64_t{block_queries_} * kPageTokens)),
         weights_(planner.local<float>(int64_t{block_queries_} * kPageTokens)),
-        sums_(planner.local<float>(block_queries_ * dim_)),
+        sums_(planner.local<float>(block_queries_ * sums_stride_)),
         softmaxes_(planner.local<RunningSoftmax>(block_queries_)) {}
 
   void extend_cache(Frame& frame) const {
@@ -97,7 +101,7 @@ class Attention {
   };
 
   Partial shared_partial(Frame& frame, int64_t task) const {
-    return {frame[part_sums_] + task * block_queries_ * dim_, frame[part_softmaxes_] + task * block_queries_};
+    return {frame[part_sums_] + task * block_queries_ * sums_stride_, frame[part_softmaxes_] + task * block_queries_};
   }
 
   // Blocks start at multiples of `rows` positions, so that blocks of kPageTokens never share a page.
@@ -114,7 +118,7 @@ class Attention {
   }
 
   std::byte* keys(Frame& frame, int slot, int page_index, int kv_head) const {
-    return frame.pages.at(frame.slots[slot].pages()[page_index], cache_) + 2 * matrix_bytes_ * kv_head;
+    return frame.pages.at(frame.slots[slot].pages()[page_index], cache_) + (key_bytes_ + value_bytes_) * kv_head;
   }
 
   // A query or key head, normalised, scaled and rotated.
@@ -135,7 +139,7 @@ class Attention {
     const int64_t token = position % kPageTokens;
     std::byte* page = keys(frame, frame.rows[row].slot, position / kPageTokens, kv_head);
     // Unseen values are multiplied by zero, so what the page's last owner left must not be infinite.
-    if (token == 0) memset(page + matrix_bytes_, 0, matrix_bytes_);
+    if (token == 0) memset(page + key_bytes_, 0, value_bytes_);
 
     const int64_t key_col = op_.shape.heads * query_stride_ + kv_head * dim_;
     const float* key = prepare(frame, row, key_col, op_.k_norm, 1, scratch);
@@ -169,7 +173,7 @@ class Attention {
       kernels.stage(prepare(frame, task.block.first_row + i / group_, col, op_.q_norm, op_.score_scale, scratch),
                     nullptr, queries, i);
     }
-    std::fill_n(partial.sums, count * dim_, 0.0F);
+    std::fill_n(partial.sums, count * sums_stride_, 0.0F);
     std::fill_n(partial.softmaxes, count, RunningSoftmax{std::numeric_limits<float>::lowest(), 0});
 
     const Staged weights{weights_.in(scratch), count, kPageTokens};
@@ -181,20 +185,20 @@ class Attention {
     for (int index = pages * part / parts; index < end; ++index) {
       const std::byte* page = keys(frame, first.slot, index, task.kv_head);
       const std::byte* next = keys(frame, first.slot, std::min(index + 1, end - 1), task.kv_head);
+      kernels.multiply({queries, {format_, page, key_panel}, scores, kPageTokens, nullptr, next});
       const int visible = first.position + 1 - index * kPageTokens;  // to the first row
-      for (int token = 0; token < std::min(kPageTokens, visible + task.block.rows - 1); token += kGroupRows) {
-        const int64_t offset = token / kPanelRows * key_panel;
-        kernels.multiply(
-            {queries, {format_, page + offset, key_panel}, scores + token, kPageTokens, nullptr, next + offset});
-      }
       for (int i = 0; i < count; ++i) {
         kernels.weigh_page(scores + int64_t{i} * kPageTokens, visible + i / group_, partial.softmaxes[i], weights, i,
-                           partial.sums + i * dim_, op_.shape.head_dim);
+                           partial.sums + i * sums_stride_, op_.shape.head_dim);
       }
       for (int d = 0; d < dim_; d += kGroupRows) {
-        const int64_t offset = matrix_bytes_ + d / kPanelRows * value_panel;
-        kernels.multiply(
-            {weights, {format_, page + offset, value_panel}, partial.sums + d, dim_, partial.sums + d, next + offset});
+        const int64_t offset = key_bytes_ + d / kPanelRows * value_panel;
+        kernels.multiply({weights,
+                          {format_, page + offset, value_panel},
+                          partial.sums + d,
+                          sums_stride_,
+                          partial.sums + d,
+                          next + offset});
       }
     }
   }
@@ -205,8 +209,8 @@ class Attention {
       const float kept = std::exp(total.softmaxes[i].largest - largest);
       const float added = std::exp(part.softmaxes[i].largest - largest);
       total.softmaxes[i] = {largest, kept * total.softmaxes[i].sum + added * part.softmaxes[i].sum};
-      frame.kernels.scale(total.sums + i * dim_, kept, op_.shape.head_dim, total.sums + i * dim_);
-      frame.kernels.add_scaled(part.sums + i * dim_, added, op_.shape.head_dim, total.sums + i * dim_);
+      frame.kernels.scale(total.sums + i * sums_stride_, kept, op_.shape.head_dim, total.sums + i * sums_stride_);
+      frame.kernels.add_scaled(part.sums + i * sums_stride_, added, op_.shape.head_dim, total.sums + i * sums_stride_);
     }
   }
 
@@ -215,7 +219,7 @@ class Attention {
       const int64_t row = task.block.first_row + i / group_;
       const int head = task.kv_head * group_ + i % group_;
       float* y = frame[op_.output] + (row * op_.shape.heads + head) * dim_;
-      frame.kernels.scale(total.sums + i * dim_, 1 / total.softmaxes[i].sum, op_.shape.head_dim, y);
+      frame.kernels.scale(total.sums + i * sums_stride_, 1 / total.softmaxes[i].sum, op_.shape.head_dim, y);
       if (!op_.shape.gated) continue;
       frame.kernels.gate_with_sigmoid(y, frame[op_.qkv] + row * qkv_width_ + head * query_stride_ + dim_,
                                       op_.shape.head_dim, y);
@@ -225,13 +229,14 @@ class Attention {
   const op::Attention& op_;
   WeightFormat format_;
   int64_t dim_;
+  int64_t sums_stride_;
   int group_;  // query heads for each KV head
   int block_rows_;
   int block_queries_;
   int wanted_tasks_;
   int64_t query_stride_;
   int64_t qkv_width_;
-  int64_t matrix_bytes_;
+  int64_t key_bytes_, value_bytes_;  // of one head in one page
   CachePart cache_;
   Buffer<float> rotations_;
   Buffer<Block> blocks_;
@@ -246,9 +251,9 @@ class Attention {
 }  // namespace
 
 void plan_op(Planner& planner, const Op& op, const op::Attention& attention) {
-  if (attention.shape.head_dim % kGroupRows != 0) {
+  if (attention.shape.head_dim % kBlockCols != 0) {
     fail("{} has heads of {} dimensions; the CPU kernels need a multiple of {}", op.label, attention.shape.head_dim,
-         kGroupRows);
+         kBlockCols);
   }
   const Attention planned(planner, attention);
   const Role role = planner.program.info(attention.qkv).role;

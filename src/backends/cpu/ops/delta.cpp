@@ -120,9 +120,9 @@ class GatedDelta {
 }  // namespace
 
 void plan_op(Planner& planner, const Op& op, const op::GatedDelta& delta) {
-  if (delta.shape.key_dim % kGroupRows != 0 || delta.shape.value_dim % kGroupRows != 0) {
-    fail("{} has heads of {} x {}; the CPU kernels need multiples of {}", op.label, delta.shape.value_dim,
-         delta.shape.key_dim, kGroupRows);
+  if (delta.shape.key_dim % kBlockCols != 0 || delta.shape.value_dim % kValueDimMultiple != 0) {
+    fail("{} has heads of {} x {}; the CPU kernels need multiples of {} x {}", op.label, delta.shape.value_dim,
+         delta.shape.key_dim, kValueDimMultiple, kBlockCols);
   }
   const auto planned = std::make_shared<const GatedDelta>(planner, delta);
   const int64_t channels = delta.shape.channels();

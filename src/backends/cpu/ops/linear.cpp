@@ -18,10 +18,9 @@ void plan_op(Planner& planner, const Op& op, const op::Embed& embed) {
   add_whole(planner, op, "embed", [=, &embed](Frame& frame) {
     frame.team.run(frame.row_count(), [&](int row, std::byte* scratch) {
       const Token token = frame.rows[row].token;
-      const WeightFormat format = embed.table.format;
+
       float* weights = panel.in(scratch);
-      frame.kernels.expand(format, table->data + token / kPanelRows * panel_bytes(format, table->cols()), table->cols(),
-                           weights);
+      frame.kernels.expand(embed.table.format, table->panel_of(token), table->cols(), weights);
       const float scale = table->row_scales()[token];
       float* y = frame[embed.output] + row * width;
       for (int64_t col = 0; col < width; ++col) y[col] = weights[col * kPanelRows + token % kPanelRows] * scale;

@@ -17,6 +17,14 @@ constexpr int kTileRows = 6;
 #include "backends/cpu/simd/vectors.inc"
 
 SLUICE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// Left to choose among the three forms of this instruction, GCC moves the sums between registers and spills them.
+SLUICE_INLINE void accumulate(Floats& sum, Floats a, Floats b) {
+  Floats in_place = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(in_place) : "x"(a), "x"(b));
+  sum = in_place;
+}
+
 SLUICE_INLINE Floats load_f16(const std::byte* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 SLUICE_INLINE void store_f16(uint16_t* to, Floats x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 

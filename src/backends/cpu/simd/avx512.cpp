@@ -19,6 +19,7 @@ constexpr int kTileRows = 8;
 #include "backends/cpu/simd/vectors.inc"
 
 SLUICE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+SLUICE_INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
 SLUICE_INLINE Floats load_f16(const std::byte* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 SLUICE_INLINE void store_f16(uint16_t* to, Floats x) {
   store(to, _mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT));

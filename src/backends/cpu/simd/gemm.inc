@@ -3,17 +3,22 @@
 
 constexpr int kPanelVectors = kPanelRows / kLanes;
 
-// The weights of rows [row, row + kLanes) in column `col` of a block.
+// Where column `col` of a row lies among the codes of a block.
+constexpr int64_t unit_offset(WeightFormat format, int64_t row, int64_t col) {
+  return (col * code_bits(format) / 8 / unit_bytes(format) * kPanelRows + row) * unit_bytes(format);
+}
+
+// The weights of rows [row, row + kLanes) in column `col`, counted from `codes`, which lie in `block`.
 template <WeightFormat kFormat>
-SLUICE_INLINE Floats decode(const std::byte* block, int64_t row, int64_t col) {
+SLUICE_INLINE Floats decode(const std::byte* block, const std::byte* codes, int row, int col) {
   using enum WeightFormat;
-  constexpr int kUnitCols = 8 * unit_bytes(kFormat) / code_bits(kFormat);
-  const std::byte* units = block + (col / kUnitCols * kPanelRows + row) * unit_bytes(kFormat);
+  const std::byte* units = codes + unit_offset(kFormat, row, col);
   const std::byte* scales = block + block_code_bytes(kFormat);
   if constexpr (kFormat == f32) return load(units);
   if constexpr (kFormat == f16) return load_f16(units);
-  if constexpr (kFormat == bf16)
+  if constexpr (kFormat == bf16) {
     return as<Floats>(col % 2 == 0 ? load<Words>(units) << 16 : load<Words>(units) & 0xFFFF0000U);
+  }
   if constexpr (kFormat == fp8) return load_e4m3(units);
   if constexpr (kFormat == fp8_block) return load_e4m3(units) * load<float>(scales);
   if constexpr (kFormat == nvfp4) return decode_e2m1(load<Words>(units) >> (col % 8 * 4)) * load_e4m3(scales + row);
@@ -24,7 +29,7 @@ void expand_panel(const std::byte* block, int cols, float* to) {
   for (int first = 0; first < cols; first += kBlockCols, block += block_bytes(kFormat)) {
     Floats weights[kBlockCols];
     for (int row = 0; row < kPanelRows; row += kLanes) {
-      SLUICE_UNROLL for (int col = 0; col < kBlockCols; ++col) weights[col] = decode<kFormat>(block, row, col);
+      SLUICE_UNROLL for (int col = 0; col < kBlockCols; ++col) weights[col] = decode<kFormat>(block, block, row, col);
       SLUICE_UNROLL for (int64_t col = 0; col < kBlockCols; ++col)
           store(to + (first + col) * kPanelRows + row, weights[col]);
     }
@@ -61,7 +66,7 @@ void stage(const float* x, const op::RmsNorm* norm, const Staged& to, int row) {
   }
 }
 
-// Walks over the next group at a pace that ends with the product.
+// Walks along Product::ahead, so as to cover a panel in all the passes over one.
 struct Prefetcher {
   const std::byte* next;
   int64_t step;
@@ -70,17 +75,19 @@ struct Prefetcher {
 // Columns in one turn of the inner loop.
 constexpr int turn_cols(WeightFormat format) { return format == WeightFormat::nvfp4 ? 8 : 2; }
 
-// A tile takes the whole group at once if its sums fit in registers.
+// A tile takes as many panels at once as leave it a quarter of the registers.
 constexpr int tile_panels(int rows) {
-  return rows * kGroupPanels * kPanelVectors <= kRegisters * 3 / 4 ? kGroupPanels : 1;
+  return static_cast<int>(std::bit_floor<unsigned>(std::min(kGroupPanels, kRegisters * 3 / 4 / kPanelVectors / rows)));
 }
 
 template <WeightFormat kFormat, int kRows>
 void multiply_tile(const Product& product, int64_t first_row, int64_t first_panel, Prefetcher& prefetcher) {
   constexpr int kTurnCols = turn_cols(kFormat);
-  constexpr int kVectors = tile_panels(kRows) * kPanelVectors;
+  constexpr int kPanels = tile_panels(kRows);
+  constexpr int kVectors = kPanels * kPanelVectors;
   // Either all of a column's weights stay in registers while the activations pass, or the other way round.
   constexpr int kHeld = (kRows + 1) * kVectors < kRegisters ? kVectors : 1;
+  constexpr bool kCrowded = (kRows + 2) * kVectors + 2 > kRegisters;
   const int64_t panel_stride = product.weights.panel_stride;
   const std::byte* block = product.weights.data + first_panel * panel_stride;
   const float* x = product.x.data + first_row * product.x.cols;
@@ -97,23 +104,24 @@ void multiply_tile(const Product& product, int64_t first_row, int64_t first_pane
     if (addend != nullptr) __builtin_prefetch(addend + r * stride);
     SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
   }
-  for (; x < end; x += int64_t{kRows} * kBlockCols, block += block_bytes(kFormat)) {
-    SLUICE_PRAGMA(GCC unroll 2) for (int64_t turn = 0; turn < kBlockCols / kTurnCols; ++turn) {
-      __builtin_prefetch(ahead.next, 0, 2);
+  for (; x < end; x += int64_t{kRows - 1} * kBlockCols, block += block_bytes(kFormat)) {
+    for (const std::byte* codes = block; codes < block + block_code_bytes(kFormat);
+         codes += unit_offset(kFormat, 0, kTurnCols), x += kTurnCols) {
+      SLUICE_UNROLL for (int panel = 0; panel < kPanels; ++panel)
+          __builtin_prefetch(ahead.next + panel * panel_stride, 0, 2);
       ahead.next += ahead.step;
-      SLUICE_UNROLL for (int i = 0; i < kTurnCols; ++i) {
-        const int64_t col = turn * kTurnCols + i;
+      SLUICE_UNROLL for (int col = 0; col < kTurnCols; ++col) {
+        // Reading a unit again for each of its columns saves the registers that would hold it.
+        if constexpr (kCrowded) asm volatile("" : "+r"(codes));
         SLUICE_UNROLL for (int first = 0; first < kVectors; first += kHeld) {
           Floats weights[kHeld];
-          SLUICE_UNROLL for (int held = 0; held < kHeld; ++held) {
-            const int v = first + held;
-            weights[held] = decode<kFormat>(block + v / kPanelVectors * panel_stride, v % kPanelVectors * kLanes, col);
+          SLUICE_UNROLL for (int i = 0; i < kHeld; ++i) {
+            const int64_t panel = (first + i) / kPanelVectors * panel_stride;
+            weights[i] = decode<kFormat>(block + panel, codes + panel, (first + i) % kPanelVectors * kLanes, col);
           }
           SLUICE_UNROLL for (int64_t r = 0; r < kRows; ++r) {
-            SLUICE_UNROLL for (int held = 0; held < kHeld; ++held) {
-              const int v = first + held;
-              sums[r][v] = fma(splat(x[r * kBlockCols + col]), weights[held], sums[r][v]);
-            }
+            const Floats activation = splat(x[r * kBlockCols + col]);
+            SLUICE_UNROLL for (int i = 0; i < kHeld; ++i) accumulate(sums[r][first + i], activation, weights[i]);
           }
         }
       }
@@ -136,13 +144,10 @@ void multiply_tiles(const Product& product, std::integer_sequence<int, kLowerRow
   static constexpr std::array kTiles{multiply_tile<kFormat, kLowerRows + 1>...};
   const int rows = product.x.rows;
   const int height = tile_height(rows);
-  const int panels = tile_panels(height);
-  Prefetcher prefetcher{product.weights.data, 0};
-  if (product.next != nullptr) {
-    constexpr int kTurnBytes = block_bytes(kFormat) * turn_cols(kFormat) / kBlockCols;
-    prefetcher = {product.next, ceil_div(panels * kTurnBytes, ceil_div(rows, height))};
-  }
+  constexpr int kTurnBytes = block_bytes(kFormat) * turn_cols(kFormat) / kBlockCols;
+  const int step = ceil_div(kTurnBytes, ceil_div(rows, height));
   for (int panel = 0; panel < kGroupPanels; ++panel) {
+    Prefetcher prefetcher{product.ahead + panel * product.weights.panel_stride, step};
     for (int row = 0; row < rows; row += height) {
       const int count = std::min(height, rows - row);
       if (panel % tile_panels(count) == 0) kTiles[count - 1](product, row, panel, prefetcher);

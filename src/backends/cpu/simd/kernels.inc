@@ -2,6 +2,7 @@
 //
 //   kRegisters, kTileRows  vector registers, and the most rows of activations that share one pass over a panel
 //   fma(a, b, c)           a * b + c
+//   accumulate(sum, a, b)  sum += a * b
 //   load_f16, store_f16    kLanes halves
 //   load_e4m3              kLanes bytes, divided by kE4m3Shortfall
 //   decode_e2m1            the low nibble of each word

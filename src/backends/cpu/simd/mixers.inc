@@ -52,6 +52,7 @@ void convolve(const Convolution& convolution) {
 void recur(const Recurrence& recurrence) {
   constexpr int kVectors = 2;
   constexpr int64_t kStrip = int64_t{kVectors} * kLanes;
+  static_assert(kValueDimMultiple % kStrip == 0);
   const Recurrence r = recurrence;
   for (int64_t first = 0; first < r.value_dim; first += kStrip) {
     float* strip = r.state + first * r.key_dim;

@@ -15,6 +15,7 @@ using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 SLUICE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+SLUICE_INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
 
 // The finite f16 in the low half of each word. Subnormals are converted as integers.
 SLUICE_INLINE Floats decode_f16(Words bits) {

@@ -3,6 +3,7 @@
 // Everything that kernels.inc uses is included here, before a file switches to its instruction set. Inline functions
 // that other files share are thus never compiled with instructions that the processor may lack.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
