@@ -12,12 +12,22 @@ bool contains(const Markers& markers, std::string_view text) {
   return std::ranges::find(markers, text) != markers.end();
 }
 
+// Quotes and newlines are escaped in some templates and not in others.
+std::string unescape(std::string_view source) {
+  std::string text;
+  for (size_t i = 0; i < source.size(); ++i) {
+    const bool escaped = source[i] == '\\' && i + 1 < source.size();
+    if (escaped) ++i;
+    text += escaped && source[i] == 'n' ? '\n' : source[i];
+  }
+  return text;
+}
+
 template <typename Syntax>
 const Syntax* choose(const std::vector<Syntax>& syntaxes, std::string_view flag, std::string_view name,
                      std::string_view template_source) {
   if (name == "none") return nullptr;
-  std::string source(template_source);
-  std::erase(source, '\\');  // quotes are escaped in some templates and not in others
+  const std::string source = unescape(template_source);
   const auto shown = [&](std::string_view sign) { return source.find(sign) != std::string::npos; };
 
   std::vector<std::string> names;
@@ -47,7 +57,7 @@ const CallSyntax* choose_call_syntax(std::string_view name, std::string_view tem
        .separators = {"</tool_call>"},
        .json = false},
       {.names = {"hermes"},
-       .signs = {"<tool_call>", R"({"name")", R"("arguments":)"},
+       .signs = {"<tool_call>\n", R"({"name")"},
        .openers = {"<tool_call>"},
        .separators = {"</tool_call>"}},
       {.names = {"llama3_json", "llama4_json"},

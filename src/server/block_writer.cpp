@@ -28,7 +28,9 @@ void BlockWriter::stream(const chat::Generation& generation, const chat::Event& 
   }
   if (!event.finish) return;
   finish_ = *event.finish;
-  close_last(finish_.reason != chat::Finish::Reason::length, out);
+  using Reason = chat::Finish::Reason;
+  const bool in_call = !blocks_.empty() && blocks_.back().kind == Kind::call;
+  close_last(in_call ? finish_.reason == Reason::tool_calls : finish_.reason != Reason::length, out);
 }
 
 void BlockWriter::close_last(bool complete, std::string& out) {

@@ -1,6 +1,10 @@
 // The only file that includes Beast and Asio, which are slow to compile.
 #include "server/http.h"
 
+// Asio 1.74 does not notice that clang 14 has standard coroutines.
+#define BOOST_ASIO_HAS_CO_AWAIT 1
+#define BOOST_ASIO_HAS_STD_COROUTINE 1
+
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -86,7 +90,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     shared_.connections.insert(this);
   }
 
-  static awaitable<void> run(std::shared_ptr<Connection> self) {
+  static awaitable<void> run(std::shared_ptr<Connection> connection) {
+    const std::shared_ptr<Connection> self = std::move(connection);
     try {
       self->socket_.set_option(tcp::no_delay(true));
       self->socket_.non_blocking(true);

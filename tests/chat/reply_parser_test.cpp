@@ -5,13 +5,10 @@
 #include <array>
 #include <random>
 
+#include "base/format.h"
+#include "printing.h"
+
 namespace sluice::chat {
-
-std::ostream& operator<<(std::ostream& out, const Piece& piece) {
-  constexpr std::array kKinds{"text", "reasoning", "call", "arguments"};
-  return out << kKinds[static_cast<size_t>(piece.kind)] << ' ' << ::testing::PrintToString(piece.text);
-}
-
 namespace {
 
 using Reason = Finish::Reason;
@@ -86,7 +83,7 @@ Reply parse_in_steps(std::string_view written, const Setting& setting, const std
 
 // Also checks that the way in which the text arrives makes no difference.
 Reply parse(std::string_view written, const Setting& setting = {}) {
-  const Reply whole = parse_in_steps(written, setting, [&] { return written.size(); });
+  Reply whole = parse_in_steps(written, setting, [&] { return written.size(); });
   std::mt19937 random(written.size());
   for (const size_t most : {1, 3, 7, 20}) {
     const Reply divided = parse_in_steps(written, setting, [&] { return 1 + random() % most; });
@@ -113,7 +110,9 @@ Pieces streamed(std::string_view written, const Setting& setting = {}) {
 
 std::string xml_call(const std::string& name, const std::vector<std::pair<std::string, std::string>>& parameters = {}) {
   std::string written = "<tool_call>\n<function=" + name + ">\n";
-  for (const auto& [key, value] : parameters) written += "<parameter=" + key + ">\n" + value + "\n</parameter>\n";
+  for (const auto& [key, value] : parameters) {
+    written += sluice::format("<parameter={}>\n{}\n</parameter>\n", key, value);
+  }
   return written + "</function>\n</tool_call>";
 }
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 DATA = Path(__file__).resolve().parents[1] / "data"
@@ -18,6 +19,8 @@ CONTEXT = 4096
 ON_CPU = ["--device", "cpu", "--threads", "1"]
 TINY = [CHECKPOINT, *ON_CPU, "--served-model-name", MODEL, "alias", "--max-model-len", CONTEXT]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+# OpenAI's client warns of every call to /v1/completions.
+PLAIN_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 # Far more work than any test waits for.
 ENDLESS = {"prompt": "Once upon a time", "max_tokens": 4000, "ignore_eos": True}
 

@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import huggingface_hub
 import pytest
 from api import DATA, MODEL, NO_THINKING, ON_CPU, REFERENCE, TINY, TOOLS, ok, openai_client, user
 
@@ -41,6 +42,10 @@ def test_concurrent_chats_give_transformers_prompts_and_tokens(client):
 
 def test_smollm2_by_its_hub_id_gives_transformers_tokens(serve):
     expected = json.loads((DATA / "expected/greedy_chats.json").read_text())
+    try:
+        huggingface_hub.hf_hub_download(expected["model"], "config.json")
+    except OSError as error:
+        pytest.skip(f"cannot download {expected['model']}: {error}")
     with serve(expected["model"], *ON_CPU, "--max-model-len", 256) as server:
         for case in expected["cases"]:
             reply = openai_client(server).chat.completions.create(

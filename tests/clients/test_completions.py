@@ -4,7 +4,9 @@ import itertools
 
 import openai
 import pytest
-from api import CONTEXT, DATA, MODEL, ON_CPU, REFERENCE, http_client, ok, openai_client
+from api import CONTEXT, DATA, MODEL, ON_CPU, PLAIN_COMPLETIONS, REFERENCE, http_client, ok, openai_client
+
+pytestmark = PLAIN_COMPLETIONS
 
 DAYS = REFERENCE["days"]
 COUNTING = REFERENCE["counting"]

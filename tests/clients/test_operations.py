@@ -9,7 +9,22 @@ from urllib.parse import urlsplit
 import httpx
 import openai
 import pytest
-from api import CHECKPOINT, CONTEXT, ENDLESS, MODEL, ON_CPU, TINY, http_client, metric, ok, openai_client, wait_until
+from api import (
+    CHECKPOINT,
+    CONTEXT,
+    ENDLESS,
+    MODEL,
+    ON_CPU,
+    PLAIN_COMPLETIONS,
+    TINY,
+    http_client,
+    metric,
+    ok,
+    openai_client,
+    wait_until,
+)
+
+pytestmark = PLAIN_COMPLETIONS
 
 SHORT = {"prompt": "Monday,", "max_tokens": 3}
 GUARDED = [

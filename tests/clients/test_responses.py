@@ -53,6 +53,12 @@ def test_a_reply_that_is_cut_is_incomplete(client):
     assert (reply.status, reply.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
 
+def test_a_call_that_a_stop_string_cuts_is_incomplete(client):
+    fields = {"input": "What is the weather in Oslo?", "tools": [WEATHER], "extra_body": {"stop": "slo"}}
+    (call,) = both_ways(client, **fields).output
+    assert (call.status, call.arguments) == ("incomplete", '{"city": "O')
+
+
 def test_a_tool_loop(client):
     history = user("What is the weather in Oslo?")
     (call,) = both_ways(client, input=history, tools=[WEATHER]).output
