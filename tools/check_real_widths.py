@@ -103,6 +103,8 @@ def random_unquantised(name: str, shape: tuple[int, ...]) -> Tensor:
         return uniform(shape, -5, 0)
     if name.endswith("linear_attn.norm.weight"):
         return uniform(shape, 0.7, 1.3)
+    if name.endswith(("q_norm.weight", "k_norm.weight")):
+        return uniform(shape, 0.6, 1.4)  # attention that is spread evenly averages to nothing, and hides faults
     if len(shape) == 1:
         return uniform(shape, -0.3, 0.3)
     return torch.randn(shape) / (1 if "embed_tokens" in name else math.sqrt(shape[-1]))
@@ -242,13 +244,13 @@ def main() -> int:
             stored = random_checkpoint(config, options.device)
             runs.append((model, config, stored, pool.submit(ask_sluice, options, config, stored)))
         for model, config, stored, answers in runs:
+            oracle = Oracle(config, stored)
             if error := answers.exception():
                 print(f"{model}: FAILED, {error!r}")
                 verdicts.append(False)
-                continue
-            oracle = Oracle(config, stored)
-            for scenario, results in zip(SCENARIOS, answers.result(), strict=True):
-                verdicts.append(judge(f"{model}, {scenario.name}", oracle, results))
+            else:
+                for scenario, results in zip(SCENARIOS, answers.result(), strict=True):
+                    verdicts.append(judge(f"{model}, {scenario.name}", oracle, results))
             sys.stdout.flush()
             del oracle
     return 0 if all(verdicts) else 1

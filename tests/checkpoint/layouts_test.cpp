@@ -86,8 +86,8 @@ TEST_F(Layout, HalvesKeepTheirOwnGlobalScaleWhichMultipliesOrDivides) {
 
 TEST_F(Layout, AFusedTensorGivesItsOneScalarToEveryShard) {
   add_nvfp4("qkv_proj", 4, 0.25F);
-  tensors_["qkv_proj.weight"].bytes[2 * 16] = 0x27;       // the keys start with 6 and 1
-  tensors_["qkv_proj.weight_scale"].bytes[3 * 2] = 0x40;  // the values' first group has the scale 2
+  tensors_["qkv_proj.weight"].bytes[32] = 0x27;       // the keys start with 6 and 1
+  tensors_["qkv_proj.weight_scale"].bytes[6] = 0x40;  // the values' first group has the scale 2
   const auto shards = open(kModelOptNvfp4).shards("qkv_proj", {{"q_proj", 2}, {"k_proj", 1}, {"v_proj", 1}}, 32);
   EXPECT_NO_THROW(checkpoint_->finish());
   checkpoint_.reset();  // the matrices keep the file mapped
