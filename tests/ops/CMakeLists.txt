@@ -1,4 +1,6 @@
-sluice_test(ops backends_reference backends_cpu backends_cuda)
+add_library(sluice_test_programs STATIC harness/builder.cpp harness/scenario.cpp harness/script.cpp)
+target_include_directories(sluice_test_programs PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(sluice_test_programs PUBLIC sluice_backends_reference)
+target_compile_options(sluice_test_programs PRIVATE -O1) # it fills and compares millions of numbers
 
-# These fill and compare millions of numbers.
-set_source_files_properties(builder.cpp scenario.cpp PROPERTIES COMPILE_OPTIONS -O1)
+sluice_test(ops test_programs backends_cpu backends_cuda)

@@ -4,7 +4,7 @@
 
 #include "backends/reference/backend.h"
 #include "base/error.h"
-#include "ops/scenario.h"
+#include "ops/harness/scenario.h"
 
 // The reference against results that can be worked out by hand.
 namespace sluice::test {

@@ -2,7 +2,7 @@
 #include <limits>
 
 #include "base/format.h"
-#include "ops/scenario.h"
+#include "ops/harness/scenario.h"
 
 namespace sluice::test {
 namespace {

@@ -1,5 +1,5 @@
 #include "base/format.h"
-#include "ops/scenario.h"
+#include "ops/harness/scenario.h"
 
 namespace sluice::test {
 namespace {

@@ -1,5 +1,5 @@
 #include "base/format.h"
-#include "ops/scenario.h"
+#include "ops/harness/scenario.h"
 
 namespace sluice::test {
 namespace {
@@ -228,6 +228,14 @@ Cases attention_cases() {
        },
        true},
   };
+  for (const int dim : {16, 80, 96}) {
+    cases.push_back({.name = format("d{}", dim),
+                     .make =
+                         [=] {
+                           return widest_cache({4, 2, dim, true});
+                         },
+                     .cpu_only = true});
+  }
   for (const int dim : {64, 128, 256}) {
     const Shape usual{.heads = 4, .kv_heads = 2, .head_dim = dim, .gated = dim == 256};
     Shape unusual = usual;

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "base/format.h"
-#include "ops/scenario.h"
+#include "ops/harness/scenario.h"
 
 namespace sluice::test {
 namespace {
@@ -31,13 +31,10 @@ struct Mixture {
 std::vector<Token> clearly_routed(Builder b, const op::Moe& moe) {
   constexpr float kMargin = 0.025F;
   const Value scores = b.linear(moe.input, moe.router);
-  Script script(b.program);
-  std::vector<Token>& tokens = script.step({{0, b.program.vocab_size()}}).tokens;
-  for (int i = 0; i < std::ssize(tokens); ++i) tokens[i] = i;
-  std::vector<float> all = play_on_reference(b.program, script).front().values[scores.id];
+  std::vector<float> all = every_token_on_reference(b.program).values[scores.id];
 
   std::vector<Token> clear;
-  for (const Token token : tokens) {
+  for (Token token = 0; token < b.program.vocab_size(); ++token) {
     float* row = &all[static_cast<size_t>(token) * moe.router.rows];
     std::sort(row, row + moe.router.rows, std::greater{});
     if (moe.top_k == moe.router.rows || row[moe.top_k - 1] - row[moe.top_k] > kMargin) clear.push_back(token);

@@ -1,6 +1,6 @@
 #include <gtest/gtest.h>
 
-#include "ops/scenario.h"
+#include "ops/harness/scenario.h"
 #include "support/backends.h"
 
 // The op suite. A test is named SUITE/Ops.MatchTheReference/CASE_on_BACKEND, so --gtest_filter='Moe/*_on_cuda' picks
@@ -29,7 +29,7 @@ std::vector<Param> on_every_backend(const Cases& cases) {
   std::vector<Param> params;
   for (const Case& c : cases) {
     for (const BackendKind& kind : kinds) {
-      if (!c.gpu_only || kind.device == Device::cuda) params.emplace_back(c, kind);
+      if (kind.device == Device::cuda ? !c.cpu_only : !c.gpu_only) params.emplace_back(c, kind);
     }
   }
   return params;

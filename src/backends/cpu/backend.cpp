@@ -9,17 +9,6 @@ namespace {
 
 constexpr int kMostThreads = 1024;
 
-// Nothing if this processor lacks the instruction set.
-const Kernels* kernels_for(InstructionSet instruction_set) {
-#ifdef __x86_64__
-  // Every processor with these has F16C too.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (instruction_set == InstructionSet::avx2 && avx2) return &avx2_kernels();
-  if (instruction_set == InstructionSet::avx512 && avx2 && __builtin_cpu_supports("avx512f")) return &avx512_kernels();
-#endif
-  return instruction_set == InstructionSet::portable ? &portable_kernels() : nullptr;
-}
-
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const Kernels& kernels, int threads) : kernels_(kernels), threads_(threads) {}
@@ -56,6 +45,16 @@ class CpuBackend final : public Backend {
 };
 
 }  // namespace
+
+const Kernels* kernels_for(InstructionSet instruction_set) {
+#ifdef __x86_64__
+  // Every processor with these has F16C too.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (instruction_set == InstructionSet::avx2 && avx2) return &avx2_kernels();
+  if (instruction_set == InstructionSet::avx512 && avx2 && __builtin_cpu_supports("avx512f")) return &avx512_kernels();
+#endif
+  return instruction_set == InstructionSet::portable ? &portable_kernels() : nullptr;
+}
 
 bool supports(InstructionSet instruction_set) { return kernels_for(instruction_set) != nullptr; }
 

@@ -82,6 +82,7 @@ class CpuExecutor final : public Executor {
     const Step& step = queued.step;
     update_slots(frame_.slots, step);
     frame_.step = &step;
+    frame_.shape = shape_of(step);
     frame_.tokens = queued.tokens.data();
     frame_.rows.clear();
     frame_.first_rows.clear();
@@ -93,12 +94,11 @@ class CpuExecutor final : public Executor {
       }
     }
 
-    const StepShape shape = shape_of(step);
     seconds_.clear();
     auto last = std::chrono::steady_clock::now();
     for (const Stage& stage : planner_->stages()) {
       if (stopping_) return;
-      if (!stage.runs_in(shape)) continue;
+      if (!stage.runs_in(frame_.shape)) continue;
       stage.run(frame_);
       const auto now = std::chrono::steady_clock::now();
       seconds_.push_back(std::chrono::duration<double>(now - std::exchange(last, now)).count());

@@ -50,6 +50,7 @@ struct Frame {
   std::vector<Slot> slots;
 
   const Step* step = nullptr;
+  StepShape shape;
   std::vector<Row> rows;
   std::vector<int> first_rows;    // of each sequence
   ScoredToken* tokens = nullptr;  // one for each readout

@@ -42,6 +42,11 @@ int Gemm::block_height(int rows, int cols) const {
   return round_up(ceil_div(rows, ceil_div(rows, most_block_rows(cols))), kernels_.tile_rows);
 }
 
+void Gemm::add_job(const Input& input, const Output& output, int first_row, int rows) {
+  jobs_.push_back({input, output, first_row, rows, kernels_.tile_panels(rows), blocks_, tasks_});
+  tasks_ += output.weight->groups() * kGroupPanels / jobs_.back().panels;
+}
+
 void Gemm::run() {
   team_.pool().run(tasks_, [this](int task, int thread) {
     const Job& job = *(std::ranges::upper_bound(jobs_, task, {}, &Job::first_task) - 1);
@@ -61,8 +66,8 @@ void Gemm::stage(const Job& job, const Staged& x) const {
   }
 }
 
-void Gemm::multiply(const PackedMatrix& matrix, int first_row, Product product) const {
-  Group& group = product.weights = matrix.group_of(first_row);
+void Gemm::multiply(const PackedMatrix& matrix, int first_row, int panels, Product product) const {
+  Group& group = product.weights = matrix.group_of(first_row, panels);
   const int rows = product.x.rows;
   product.ahead = group.data + (rows == 1                    ? kOneRowLead
                                 : rows <= kernels_.tile_rows ? kFewRowsLead
@@ -70,39 +75,43 @@ void Gemm::multiply(const PackedMatrix& matrix, int first_row, Product product) 
   if (code_bits(group.format) <= 8 && rows >= kExpandingRows) {
     const int64_t cols = matrix.cols();
     float* expanded = product.x.data + rows * cols;
-    for (int panel = 0; panel < kGroupPanels; ++panel) {
+    for (int panel = 0; panel < panels; ++panel) {
       kernels_.expand(group.format, group.data + panel * group.panel_stride, matrix.cols(),
                       expanded + cols * kPanelRows * panel);
     }
     product.ahead = reinterpret_cast<const std::byte*>(expanded);
-    group = {WeightFormat::f32, product.ahead, panel_bytes(WeightFormat::f32, matrix.cols()), group.row_scales};
+    group = {WeightFormat::f32, product.ahead, panel_bytes(WeightFormat::f32, matrix.cols()), panels, group.row_scales};
   }
   kernels_.multiply(product);
 }
 
-void Gemm::run_task(const Job& job, const Staged& x, int group, Scratch& scratch) const {
+void Gemm::run_task(const Job& job, const Staged& x, int task, Scratch& scratch) const {
   const Output& output = job.output;
-  const int first_col = group * kGroupRows;
-  const int width = std::min(kGroupRows, output.weight->rows() - first_col);
+  // Neighbouring tasks continue the same streams.
+  const int groups = output.weight->groups();
+  const int task_cols = job.panels * kPanelRows;
+  const int first_col = task % groups * kGroupRows + task / groups * task_cols;
+  const int width = std::min(task_cols, output.weight->rows() - first_col);
+  if (width <= 0) return;
   const int64_t corner = job.first_row * output.stride + first_col;
   float* y = output.y + corner;
   const float* residual = output.residual != nullptr ? output.residual + corner : nullptr;
 
   if (output.up != nullptr) {
-    multiply(*output.weight, first_col, {.x = x, .y = scratch.first.data(), .stride = kGroupRows});
-    multiply(*output.up, first_col, {.x = x, .y = scratch.second.data(), .stride = kGroupRows});
+    multiply(*output.weight, first_col, job.panels, {.x = x, .y = scratch.first.data(), .stride = task_cols});
+    multiply(*output.up, first_col, job.panels, {.x = x, .y = scratch.second.data(), .stride = task_cols});
     for (int64_t row = 0; row < x.rows; ++row) {
-      kernels_.gate_with_silu(&scratch.second[row * kGroupRows], &scratch.first[row * kGroupRows], width,
+      kernels_.gate_with_silu(&scratch.second[row * task_cols], &scratch.first[row * task_cols], width,
                               y + row * output.stride);
     }
-  } else if (width == kGroupRows) {
-    multiply(*output.weight, first_col, {.x = x, .y = y, .stride = output.stride, .addend = residual});
+  } else if (width == task_cols) {
+    multiply(*output.weight, first_col, job.panels, {.x = x, .y = y, .stride = output.stride, .addend = residual});
   } else {
-    multiply(*output.weight, first_col, {.x = x, .y = scratch.first.data(), .stride = kGroupRows});
+    multiply(*output.weight, first_col, job.panels, {.x = x, .y = scratch.first.data(), .stride = task_cols});
     for (int64_t row = 0; row < x.rows; ++row) {
       for (int col = 0; col < width; ++col) {
         const int64_t at = row * output.stride + col;
-        y[at] = scratch.first[row * kGroupRows + col] + (residual != nullptr ? residual[at] : 0);
+        y[at] = scratch.first[row * task_cols + col] + (residual != nullptr ? residual[at] : 0);
       }
     }
   }

@@ -10,8 +10,8 @@
 namespace sluice::cpu {
 
 // Cuts any number of matrix products into tasks, and runs them as one parallel region. A task is a block of rows times
-// one group of a matrix. Each thread stages the block that it works on for itself, which gathers and normalises the
-// rows without a region of their own.
+// as many panels as the kernel takes at once. Each thread stages the block that it works on for itself, which gathers
+// and normalises the rows without a region of their own.
 class Gemm {
  public:
   struct Input {
@@ -41,10 +41,7 @@ class Gemm {
     const int height = block_height(input.rows, output(0).weight->cols());
     for (int first = 0; first < input.rows; first += height) {
       ++blocks_;
-      for (int i = 0; i < outputs; ++i) {
-        jobs_.push_back({input, output(i), first, std::min(height, input.rows - first), blocks_, tasks_});
-        tasks_ += jobs_.back().output.weight->groups();
-      }
+      for (int i = 0; i < outputs; ++i) add_job(input, output(i), first, std::min(height, input.rows - first));
     }
   }
 
@@ -60,6 +57,7 @@ class Gemm {
     Output output;
     int first_row = 0;
     int rows = 0;
+    int panels = 0;     // of each task
     int64_t block = 0;  // unique to these rows of this input
     int first_task = 0;
   };
@@ -71,9 +69,10 @@ class Gemm {
   struct Scratch;
 
   int block_height(int rows, int cols) const;
+  void add_job(const Input& input, const Output& output, int first_row, int rows);
   void stage(const Job& job, const Staged& x) const;
-  void multiply(const PackedMatrix& matrix, int first_row, Product product) const;
-  void run_task(const Job& job, const Staged& x, int group, Scratch& scratch) const;
+  void multiply(const PackedMatrix& matrix, int first_row, int panels, Product product) const;
+  void run_task(const Job& job, const Staged& x, int task, Scratch& scratch) const;
 
   const Kernels& kernels_;
   Team& team_;

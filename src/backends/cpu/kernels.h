@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include "backends/cpu/backend.h"
 #include "backends/cpu/panels.h"
 #include "runtime/ops.h"
 
@@ -16,7 +17,7 @@ struct Staged {
   int cols = 0;
 };
 
-// y[r][i] = row_scales[i] * dot(x[r], weights[i]) + addend[r][i], for the kGroupRows rows i of a group.
+// y[r][i] = row_scales[i] * dot(x[r], weights[i]) + addend[r][i], for each row i of a group.
 struct Product {
   Staged x;
   Group weights;
@@ -66,6 +67,7 @@ struct Kernels {
   // Copies x, normalised if there is a norm, into a row of `to`.
   void (*stage)(const float* x, const op::RmsNorm* norm, const Staged& to, int row);
   void (*multiply)(const Product& product);
+  int (*tile_panels)(int rows);  // `multiply` takes any multiple of this many panels
 
   // Decodes `cols` columns of a panel into [cols, kPanelRows] floats, without their row scales.
   void (*expand)(WeightFormat format, const std::byte* panel, int cols, float* to);
@@ -94,5 +96,8 @@ struct Kernels {
 const Kernels& portable_kernels();
 const Kernels& avx2_kernels();
 const Kernels& avx512_kernels();
+
+// Nothing if this processor lacks the instruction set.
+const Kernels* kernels_for(InstructionSet instruction_set);
 
 }  // namespace sluice::cpu

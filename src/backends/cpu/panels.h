@@ -14,7 +14,7 @@ namespace sluice::cpu {
 constexpr int kPanelRows = 16;
 constexpr int kBlockCols = kNvfp4Group;
 
-// A group of panels is the unit of work. One core needs four streams to draw all the bandwidth that it can.
+// Up to this many neighbouring panels are read side by side: one core needs four streams to draw its full bandwidth.
 constexpr int kGroupPanels = 4;
 constexpr int kGroupRows = kGroupPanels * kPanelRows;
 
@@ -57,7 +57,8 @@ struct Group {
   WeightFormat format = WeightFormat::f32;
   const std::byte* data = nullptr;
   int64_t panel_stride = 0;
-  const float* row_scales = nullptr;  // kGroupRows of them, or none
+  int panels = kGroupPanels;
+  const float* row_scales = nullptr;  // or none
 };
 
 }  // namespace sluice::cpu

@@ -34,6 +34,12 @@ void Planner::add(Stage stage) {
   stages_.push_back(std::move(stage));
 }
 
+void Planner::add_whole(std::string_view kernel, std::function<void(Frame&)> run) {
+  const Op& op = program.ops[op_index_];
+  add({with_formats(kernel, matrices_of(op)), [&op](Tally& tally, const StepShape&) { tally.runs(op); },
+       std::move(run)});
+}
+
 const PackedMatrix* Planner::pack(const Matrix& matrix) {
   scratch_bytes_ = std::max(scratch_bytes_, Gemm::scratch_bytes(matrix.cols));
   return weights_.add(matrix);
@@ -82,7 +88,7 @@ std::string with_formats(std::string_view kernel, const std::vector<const Matrix
   for (const Matrix* matrix : matrices) {
     if (std::ranges::find(names, name_of(matrix->format)) == names.end()) names.emplace_back(name_of(matrix->format));
   }
-  return format("{}[{}]", kernel, join(names, "+"));
+  return names.empty() ? std::string(kernel) : format("{}[{}]", kernel, join(names, "+"));
 }
 
 }  // namespace sluice::cpu

@@ -38,6 +38,7 @@ class Planner {
   // For the ops, while they are planned.
 
   void add(Stage stage);
+  void add_whole(std::string_view kernel, std::function<void(Frame&)> run);  // all of the op as one stage
   const PackedMatrix* pack(const Matrix& matrix);
   const PackedMatrix* pack_head(const Matrix& matrix);  // shares the table of a tied model
   CachePart page_part(int64_t bytes) { return {take(needs_.per_page, bytes)}; }

@@ -23,6 +23,7 @@ class Signal {
 
 // Runs parallel regions for one calling thread, which takes part as thread 0. A region ends when its tasks are done,
 // not when every thread has arrived, so a thread that has lost its core delays only the task that it holds.
+// Threads are not pinned: that gained nothing on an idle machine, and halved the speed beside a busy process.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);

@@ -26,8 +26,8 @@ struct PackedMatrix {
     return data + row % kGroupRows / kPanelRows * stream_bytes() + row / kGroupRows * panel_bytes();
   }
 
-  Group group_of(int first_row) const {
-    return {source->format, panel_of(first_row), stream_bytes(), row_scales() + first_row};
+  Group group_of(int first_row, int panels) const {
+    return {source->format, panel_of(first_row), stream_bytes(), panels, row_scales() + first_row};
   }
 };
 

@@ -42,8 +42,8 @@ class Attention {
         cache_(planner.page_part((key_bytes_ + value_bytes_) * op.shape.kv_heads)),
         rotations_(planner.rotations(op.frequencies)),
         blocks_(planner.buffer<Block>(planner.capacity.rows)),
-        part_sums_(planner.buffer<float>(2 * sums_stride_ * wanted_tasks_ * block_queries_)),
-        part_softmaxes_(planner.buffer<RunningSoftmax>(int64_t{2} * wanted_tasks_ * block_queries_)),
+        part_sums_(planner.buffer<float>(sums_stride_ * wanted_tasks_ * block_queries_)),
+        part_softmaxes_(planner.buffer<RunningSoftmax>(int64_t{1} * wanted_tasks_ * block_queries_)),
         head_(planner.local<float>(dim_)),
         halves_(planner.local<uint16_t>(dim_)),
         queries_(planner.local<float>(block_queries_ * dim_)),
@@ -52,12 +52,31 @@ class Attention {
         sums_(planner.local<float>(block_queries_ * sums_stride_)),
         softmaxes_(planner.local<RunningSoftmax>(block_queries_)) {}
 
+  void run(Frame& frame) const {
+    extend_cache(frame);
+    attend(frame);
+  }
+
+ private:
+  struct Task {
+    Block block;
+    int kv_head = 0;
+  };
+
+  // For each query of a task, its weighted values and softmax over some of the pages.
+  struct Partial {
+    float* sums = nullptr;
+    RunningSoftmax* softmaxes = nullptr;
+  };
+
+  // A sequence of one row is left to the task that attends to its last page.
   void extend_cache(Frame& frame) const {
     const int blocks = cut_into_blocks(frame, kPageTokens);
-    frame.team.run(blocks * op_.shape.kv_heads, [&](int task, std::byte* scratch) {
-      const Block block = frame[blocks_][task % blocks];
+    const int first = frame.shape.decode_rows;
+    frame.team.run((blocks - first) * op_.shape.kv_heads, [&](int task, std::byte* scratch) {
+      const Block block = frame[blocks_][first + task % (blocks - first)];
       for (int row = block.first_row; row < block.first_row + block.rows; ++row)
-        cache_row(frame, row, task / blocks, scratch);
+        cache_row(frame, row, task / (blocks - first), scratch);
     });
   }
 
@@ -68,7 +87,7 @@ class Attention {
     for (const Step::Sequence& sequence : frame.step->sequences) {
       most_pages = std::max(most_pages, ceil_div(sequence.position + sequence.rows, kPageTokens));
     }
-    const int parts = std::min(ceil_div(wanted_tasks_, wholes), most_pages);
+    const int parts = std::clamp(wanted_tasks_ / wholes, 1, most_pages);
 
     frame.team.run(wholes * parts, [&](int task, std::byte* scratch) {
       const int whole = task / parts;
@@ -87,18 +106,6 @@ class Attention {
       write_output(frame, work, total);
     }
   }
-
- private:
-  struct Task {
-    Block block;
-    int kv_head = 0;
-  };
-
-  // For each query of a task, its weighted values and softmax over some of the pages.
-  struct Partial {
-    float* sums = nullptr;
-    RunningSoftmax* softmaxes = nullptr;
-  };
 
   Partial shared_partial(Frame& frame, int64_t task) const {
     return {frame[part_sums_] + task * block_queries_ * sums_stride_, frame[part_softmaxes_] + task * block_queries_};
@@ -166,6 +173,15 @@ class Attention {
                       std::byte* scratch) const {
     const Kernels& kernels = frame.kernels;
     const Frame::Row& first = frame.rows[task.block.first_row];
+    const int pages = ceil_div(first.position + task.block.rows, kPageTokens);
+    const int begin = pages * part / parts;
+    const int end = pages * (part + 1) / parts;
+    if (task.block.first_row < frame.shape.decode_rows && part == parts - 1)
+      cache_row(frame, task.block.first_row, task.kv_head, scratch);
+    // From here on, each product prefetches the operand of the next.
+    const std::byte* page = keys(frame, first.slot, begin, task.kv_head);
+    for (int64_t offset = 0; offset < key_bytes_; offset += kCacheLineBytes) __builtin_prefetch(page + offset);
+
     const int count = task.block.rows * group_;
     const Staged queries{queries_.in(scratch), count, op_.shape.head_dim};
     for (int i = 0; i < count; ++i) {
@@ -180,25 +196,23 @@ class Attention {
     float* scores = scores_.in(scratch);
     const int64_t key_panel = panel_bytes(format_, op_.shape.head_dim);
     const int64_t value_panel = panel_bytes(format_, kPageTokens);
-    const int pages = ceil_div(first.position + task.block.rows, kPageTokens);
-    const int end = pages * (part + 1) / parts;
-    for (int index = pages * part / parts; index < end; ++index) {
-      const std::byte* page = keys(frame, first.slot, index, task.kv_head);
-      const std::byte* next = keys(frame, first.slot, std::min(index + 1, end - 1), task.kv_head);
-      kernels.multiply({queries, {format_, page, key_panel}, scores, kPageTokens, nullptr, next});
+    for (int index = begin; index < end; ++index) {
+      const std::byte* values = page + key_bytes_;
+      kernels.multiply({queries, {format_, page, key_panel}, scores, kPageTokens, nullptr, values});
       const int visible = first.position + 1 - index * kPageTokens;  // to the first row
       for (int i = 0; i < count; ++i) {
         kernels.weigh_page(scores + int64_t{i} * kPageTokens, visible + i / group_, partial.softmaxes[i], weights, i,
                            partial.sums + i * sums_stride_, op_.shape.head_dim);
       }
+      page = keys(frame, first.slot, std::min(index + 1, end - 1), task.kv_head);
       for (int d = 0; d < dim_; d += kGroupRows) {
-        const int64_t offset = key_bytes_ + d / kPanelRows * value_panel;
+        const int64_t offset = d / kPanelRows * value_panel;
         kernels.multiply({weights,
-                          {format_, page + offset, value_panel},
+                          {format_, values + offset, value_panel},
                           partial.sums + d,
                           sums_stride_,
                           partial.sums + d,
-                          next + offset});
+                          page + offset});
       }
     }
   }
@@ -255,20 +269,7 @@ void plan_op(Planner& planner, const Op& op, const op::Attention& attention) {
     fail("{} has heads of {} dimensions; the CPU kernels need a multiple of {}", op.label, attention.shape.head_dim,
          kBlockCols);
   }
-  const Attention planned(planner, attention);
-  const Role role = planner.program.info(attention.qkv).role;
-  const int64_t kv_width = int64_t{2} * attention.shape.kv_heads * attention.shape.head_dim;
-  const int64_t query_width = planner.program.info(attention.qkv).width - kv_width;
-  planner.add({"kv_write",
-               [=, &attention](Tally& tally, const StepShape& shape) {
-                 tally.reads(role, shape.rows() * kv_width).extends_cache(attention);
-               },
-               [planned](Frame& frame) { planned.extend_cache(frame); }});
-  planner.add({"flash_attention",
-               [=, &attention](Tally& tally, const StepShape& shape) {
-                 tally.reads(role, shape.rows() * query_width).attends(attention).writes(attention.output);
-               },
-               [planned](Frame& frame) { planned.attend(frame); }});
+  planner.add_whole("flash_attention", [planned = Attention(planner, attention)](Frame& frame) { planned.run(frame); });
 }
 
 }  // namespace sluice::cpu

@@ -1,21 +1,12 @@
 #include "backends/cpu/planner.h"
 
 namespace sluice::cpu {
-namespace {
 
-// Adds an op that is a single launch.
-void add_whole(Planner& planner, const Op& op, std::string_view kernel, std::function<void(Frame&)> run) {
-  planner.add({with_formats(kernel, matrices_of(op)), [&op](Tally& tally, const StepShape&) { tally.runs(op); },
-               std::move(run)});
-}
-
-}  // namespace
-
-void plan_op(Planner& planner, const Op& op, const op::Embed& embed) {
+void plan_op(Planner& planner, const Op& /*op*/, const op::Embed& embed) {
   const PackedMatrix* table = planner.pack(embed.table);
   const int64_t width = table->cols();
   const Local<float> panel = planner.local<float>(width * kPanelRows);
-  add_whole(planner, op, "embed", [=, &embed](Frame& frame) {
+  planner.add_whole("embed", [=, &embed](Frame& frame) {
     frame.team.run(frame.row_count(), [&](int row, std::byte* scratch) {
       const Token token = frame.rows[row].token;
 
@@ -28,7 +19,7 @@ void plan_op(Planner& planner, const Op& op, const op::Embed& embed) {
   });
 }
 
-void plan_op(Planner& planner, const Op& op, const op::Linear& linear) {
+void plan_op(Planner& planner, const Op& /*op*/, const op::Linear& linear) {
   struct Shard {
     const PackedMatrix* weight;
     Value value;
@@ -43,7 +34,7 @@ void plan_op(Planner& planner, const Op& op, const op::Linear& linear) {
       col += matrix.rows;
     }
   }
-  add_whole(planner, op, "gemm", [shards, &linear](Frame& frame) {
+  planner.add_whole("gemm", [shards, &linear](Frame& frame) {
     frame.gemm.add({frame[linear.input.value], frame.row_count(), norm_of(linear.input)},
                    static_cast<int>(shards.size()), [&](int index) {
                      const Shard& shard = shards[index];
@@ -57,10 +48,10 @@ void plan_op(Planner& planner, const Op& op, const op::Linear& linear) {
   });
 }
 
-void plan_op(Planner& planner, const Op& op, const op::SwiGlu& glu) {
+void plan_op(Planner& planner, const Op& /*op*/, const op::SwiGlu& glu) {
   const PackedMatrix* gate = planner.pack(glu.gate);
   const PackedMatrix* up = planner.pack(glu.up);
-  add_whole(planner, op, "gemm_swiglu", [=, &glu](Frame& frame) {
+  planner.add_whole("gemm_swiglu", [=, &glu](Frame& frame) {
     frame.gemm.add({frame[glu.input.value], frame.row_count(), norm_of(glu.input)},
                    {.weight = gate, .up = up, .y = frame[glu.output], .stride = gate->rows()});
     frame.gemm.run();

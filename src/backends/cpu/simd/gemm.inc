@@ -40,8 +40,9 @@ void expand(WeightFormat format, const std::byte* panel, int cols, float* to) {
   with_format(format, [&]<WeightFormat kFormat>() { expand_panel<kFormat>(panel, cols, to); });
 }
 
-// Staged rows lie in tiles of nearly equal height. Within a tile the rows take turns, kBlockCols columns at a time.
-int tile_height(int rows) { return ceil_div(rows, ceil_div(rows, kTileRows)); }
+// Staged rows lie in tiles whose heights differ by at most one. Within a tile the rows take turns, kBlockCols columns
+// at a time.
+int tile_start(int rows, int tile) { return ceil_div(tile * rows, ceil_div(rows, kTileRows)); }
 
 struct StagedRow {
   float* data;
@@ -51,9 +52,9 @@ struct StagedRow {
 };
 
 StagedRow locate(const Staged& staged, int row) {
-  const int64_t height = tile_height(staged.rows);
-  const int64_t first = row / height * height;
-  return {staged.data + first * staged.cols + (row - first) * kBlockCols, std::min(height, staged.rows - first)};
+  const int tile = row * ceil_div(staged.rows, kTileRows) / staged.rows;
+  const int64_t first = tile_start(staged.rows, tile);
+  return {staged.data + first * staged.cols + (row - first) * kBlockCols, tile_start(staged.rows, tile + 1) - first};
 }
 
 void stage(const float* x, const op::RmsNorm* norm, const Staged& to, int row) {
@@ -75,9 +76,12 @@ struct Prefetcher {
 // Columns in one turn of the inner loop.
 constexpr int turn_cols(WeightFormat format) { return format == WeightFormat::nvfp4 ? 8 : 2; }
 
-// A tile takes as many panels at once as leave it a quarter of the registers.
+// A tile takes as many panels at once as leave it a quarter of the registers. All heights that can share a product
+// count as the tallest.
 constexpr int tile_panels(int rows) {
-  return static_cast<int>(std::bit_floor<unsigned>(std::min(kGroupPanels, kRegisters * 3 / 4 / kPanelVectors / rows)));
+  const int height = 2 * rows >= kTileRows ? kTileRows : rows;
+  return static_cast<int>(
+      std::bit_floor<unsigned>(std::min(kGroupPanels, kRegisters * 3 / 4 / kPanelVectors / height)));
 }
 
 template <WeightFormat kFormat, int kRows>
@@ -143,14 +147,14 @@ template <WeightFormat kFormat, int... kLowerRows>
 void multiply_tiles(const Product& product, std::integer_sequence<int, kLowerRows...> /*heights*/) {
   static constexpr std::array kTiles{multiply_tile<kFormat, kLowerRows + 1>...};
   const int rows = product.x.rows;
-  const int height = tile_height(rows);
+  const int tiles = ceil_div(rows, kTileRows);
   constexpr int kTurnBytes = block_bytes(kFormat) * turn_cols(kFormat) / kBlockCols;
-  const int step = ceil_div(kTurnBytes, ceil_div(rows, height));
-  for (int panel = 0; panel < kGroupPanels; ++panel) {
-    Prefetcher prefetcher{product.ahead + panel * product.weights.panel_stride, step};
-    for (int row = 0; row < rows; row += height) {
-      const int count = std::min(height, rows - row);
-      if (panel % tile_panels(count) == 0) kTiles[count - 1](product, row, panel, prefetcher);
+  for (int panel = 0; panel < product.weights.panels; panel += tile_panels(rows)) {
+    Prefetcher prefetcher{product.ahead + panel * product.weights.panel_stride, ceil_div(kTurnBytes, tiles)};
+    for (int tile = 0, first = 0; tile < tiles; ++tile) {
+      const int end = tile_start(rows, tile + 1);
+      kTiles[end - first - 1](product, first, panel, prefetcher);
+      first = end;
     }
   }
 }

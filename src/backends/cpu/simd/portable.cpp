@@ -7,7 +7,7 @@ namespace {
 constexpr std::string_view kName = "portable";
 constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
-constexpr int kTileRows = 2;
+constexpr int kTileRows = 3;
 
 #include "backends/cpu/simd/vectors.inc"
 

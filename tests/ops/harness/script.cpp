@@ -1,4 +1,4 @@
-#include "ops/script.h"
+#include "ops/harness/script.h"
 
 #include <algorithm>
 #include <numeric>

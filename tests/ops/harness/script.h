@@ -3,7 +3,7 @@
 #include <map>
 #include <vector>
 
-#include "ops/builder.h"
+#include "ops/harness/builder.h"
 #include "runtime/backend.h"
 
 namespace sluice::test {

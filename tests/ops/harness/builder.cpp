@@ -1,4 +1,4 @@
-#include "ops/builder.h"
+#include "ops/harness/builder.h"
 
 #include <algorithm>
 #include <utility>

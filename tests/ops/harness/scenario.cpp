@@ -1,4 +1,4 @@
-#include "ops/scenario.h"
+#include "ops/harness/scenario.h"
 
 #include <algorithm>
 #include <cmath>
@@ -39,10 +39,7 @@ bool stateless(const Program& program) {
 
 // Without state a row depends on its token alone, so the reference computes each token once.
 Trace play_by_token(const Program& program, const Script& script) {
-  Script once(program);
-  Step& all = once.step({{0, program.vocab_size()}});
-  std::iota(all.tokens.begin(), all.tokens.end(), 0);
-  const StepResult table = play(*reference::make_backend()->load(program, {}, once.capacity()), program, once).front();
+  const StepResult table = every_token_on_reference(program);
 
   Trace trace;
   for (const Step& step : script.steps()) {
@@ -181,6 +178,13 @@ Trace play(Executor& executor, const Program& program, const Script& script) {
     }
   }
   return trace;
+}
+
+StepResult every_token_on_reference(const Program& program) {
+  Script script(program);
+  std::vector<Token>& tokens = script.step({{0, program.vocab_size()}}).tokens;
+  std::iota(tokens.begin(), tokens.end(), 0);
+  return play(*reference::make_backend()->load(program, {}, script.capacity()), program, script).front();
 }
 
 Trace play_on_reference(const Program& program, const Script& script) {

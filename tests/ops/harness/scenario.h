@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "ops/builder.h"
-#include "ops/script.h"
+#include "ops/harness/builder.h"
+#include "ops/harness/script.h"
 
 namespace sluice::test {
 
@@ -29,6 +29,7 @@ struct Case {
   std::string name;
   std::function<Scenario()> make;
   bool gpu_only = false;  // it is too large for a small CPU, or needs a precision that only the GPU has
+  bool cpu_only = false;
 };
 
 using Cases = std::vector<Case>;
@@ -51,6 +52,9 @@ using Trace = std::vector<StepResult>;
 Trace play(Executor& executor, const Program& program, const Script& script);
 
 Trace play_on_reference(const Program& program, const Script& script);
+
+// One prompt that holds the vocabulary in order.
+StepResult every_token_on_reference(const Program& program);
 
 // Plays the scenario twice on one executor. Returns what differs from `expected` or between the two, or nothing.
 std::string differences(const Backend& backend, const Precision& precision, const Scenario& scenario,

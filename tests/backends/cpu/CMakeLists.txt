@@ -1,0 +1,1 @@
+sluice_test(cpu backends_cpu test_programs)
