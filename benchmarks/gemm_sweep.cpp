@@ -55,6 +55,7 @@ void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
   for (int i = 0; i < copies; ++i) {
     weights.push_back(random_weights(pool, format, features * std::max(experts, 1), width));
     weights.back().strips = features / kStripRows;
+    weights.back().count = std::max(experts, 1);
   }
 
   GemmProblem problem{{weights.front()}, rows};
@@ -76,11 +77,15 @@ void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
     for (int expert = 0; expert < experts; ++expert) {
       const int end = int64_t{rows} * (expert + 1) / experts;
       for (int first = int64_t{rows} * expert / experts; first < end; first += problem.group_tokens) {
-        groups.push_back({expert, first, std::min(problem.group_tokens, end - first)});
+        groups.push_back({expert, first, std::min(problem.group_tokens, end - first), first});
       }
     }
     problem.groups = groups.size();
+    groups.resize(rows);
     gemm.groups = to_device(pool, groups);
+    std::vector<int> scattered(rows);
+    for (int i = 0; i < rows; ++i) scattered[i] = static_cast<int>(random_bits(0, i) % (rows / 9));
+    if (gemm.swiglu) gemm.gather = to_device(pool, scattered);
     gemm.count = to_device<int>(pool, {problem.groups});
     gemm.just_routed = gemm.swiglu;
   }
@@ -91,14 +96,17 @@ void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
   const double best = estimated_seconds(gpu, problem, choose_tiling(gpu, problem));
   for (const GemmTiling& tiling : candidate_tilings(gpu, problem)) {
     const double estimate = estimated_seconds(gpu, problem, tiling);
-    if (estimate > best * (best < 1e-4 ? 1.8 : 1.4)) continue;
+    if (estimate > best * (best < 1e-4 ? 1.45 : 1.35)) continue;
     const int launches = best < 1e-4 ? kLaunches : 4;
+    std::vector<Gemm> chain(launches, gemm);
+    for (int i = 0; i < launches; ++i) {
+      problem.segments = {weights[i % copies]};
+      apply_tiling(chain[i], problem, tiling);
+      keep_apart(gpu, chain[i], i > 0 ? &chain[i - 1] : nullptr);
+    }
     const Graph graph = capture(stream.get(), [&] {
-      for (int i = 0; i < launches; ++i) {
-        problem.segments = {weights[i % copies]};
-        apply_tiling(gemm, problem, tiling);
-        launch(gemm, {.stream = stream.get(), .overlap = gpu.hopper, .stamp = stamps + i});
-      }
+      for (int i = 0; i < launches; ++i)
+        launch(chain[i], {.stream = stream.get(), .overlap = gpu.hopper, .stamp = stamps + i});
     });
     uint64_t times[kLaunches];
     for (int repeat = 0; repeat < 2; ++repeat) check(cudaGraphLaunch(graph.get(), stream.get()), "timing");

@@ -56,8 +56,7 @@ class PrefillBlock {
       : layer_(layer),
         at_{layer},
         queries_(shared_address(shared)),
-        pages_(shared + kQueryBytes),
-        ring_(pages_ + stages * kPageBytes, stages),
+        ring_(shared + kQueryBytes, stages, kPageBytes),
         tile_(load_struct(layer.step.query_tiles + blockIdx.y)) {}
 
   __device__ __forceinline__ void run(uint64_t* stamp) {
@@ -78,7 +77,6 @@ class PrefillBlock {
   static constexpr int kKeyPanelBytes = kPageTokens * kPanelRowBytes;
 
   __device__ __forceinline__ int end() const { return tile_.position + tile_.rows; }
-  __device__ __forceinline__ uint32_t page() const { return shared_address(pages_) + ring_.stage() * kPageBytes; }
 
   // Rows past the end are zeroed, since a weight of zero would not cancel a NaN that a page's last owner left.
   __device__ __forceinline__ void load() {
@@ -107,7 +105,7 @@ class PrefillBlock {
         widen_rows(source, end() - key, first_row, piece);
         ring_.full().arrive();
       } else {
-        copy_rows(page(), kPageTokens, reinterpret_cast<const Bf16*>(source), kDim, end() - key);
+        copy_rows(ring_.data(), kPageTokens, reinterpret_cast<const Bf16*>(source), kDim, end() - key);
         ring_.full().arrive_after_copies();
       }
       ring_.advance();
@@ -125,8 +123,8 @@ class PrefillBlock {
     }
 #pragma unroll
     for (int i = 0; i < 4 * kPanels; ++i) {
-      *reinterpret_cast<uint4*>(pages_ + ring_.stage() * kPageBytes + i / 4 * kKeyPanelBytes +
-                                panel_offset(first_row + i % 4 * 16, piece)) = widen_fp8(codes[i]);
+      const uint32_t target = ring_.data() + i / 4 * kKeyPanelBytes + panel_offset(first_row + i % 4 * 16, piece);
+      *static_cast<uint4*>(__cvta_shared_to_generic(target)) = widen_fp8(codes[i]);
     }
   }
 
@@ -136,10 +134,10 @@ class PrefillBlock {
     ring_.await_full();
     Core::see_shared_writes();
     Core::begin();
-    products(page());
+    products(ring_.data());
     Core::commit();
     Core::template await<0>();
-    ring_.release(ring_.stage());
+    ring_.free().arrive_as_warp();
     ring_.advance();
   }
 
@@ -226,7 +224,6 @@ class PrefillBlock {
   const AttentionPrefill& layer_;
   AttentionAddresses<kDim> at_;
   uint32_t queries_;
-  std::byte* pages_;
   Ring ring_;
   RowSpan tile_;
 };

@@ -43,6 +43,7 @@ struct Codec;
 
 template <>
 struct Codec<Packing::bf16> {
+  static constexpr Packing kPacking = Packing::bf16;
   static constexpr float kRowScale = 1;
 
   // Takes any format: codes times their group scales are exact in bf16, except for f16, f32 and block scales.
@@ -60,14 +61,12 @@ struct Codec<Packing::bf16> {
     }
   }
 
-  using Share = const uint4*;  // too large to load ahead
+  using Share = uint32_t;  // its address, since it is too large to load ahead
 
-  static __device__ __forceinline__ Share load(const std::byte* tile) {
-    return reinterpret_cast<const uint4*>(tile) + lane_index();
-  }
+  static __device__ __forceinline__ Share load(uint32_t tile) { return tile + 16 * lane_index(); }
 
   static __device__ __forceinline__ void decode(Fragment& a, Share share, int step) {
-    const uint4 pairs = share[32 * step];
+    const uint4 pairs = load_shared<uint4>(share + 512 * step);
     a[0] = pairs.x, a[1] = pairs.y, a[2] = pairs.z, a[3] = pairs.w;
   }
 
@@ -81,6 +80,7 @@ struct Codec<Packing::bf16> {
 // A word holds a pair of each row: the first row's in its odd bytes.
 template <bool kBlockScaled>
 struct Fp8Codec {
+  static constexpr Packing kPacking = kBlockScaled ? Packing::fp8_block : Packing::fp8;
   static constexpr float kRowScale = kBlockScaled ? 0x1p8F : 1;  // leaves room for block scales up to 2^15
 
   static __device__ void encode(std::byte* tile, const RowPair& rows) {
@@ -102,10 +102,11 @@ struct Fp8Codec {
     uint32_t factors;
   };
 
-  static __device__ __forceinline__ Share load(const std::byte* tile) {
+  static __device__ __forceinline__ Share load(uint32_t tile) {
     constexpr uint32_t kTwoTo120 = 0x7B807B80;
-    const uint4* words = reinterpret_cast<const uint4*>(tile) + lane_index();
-    return {{words[0], words[32]}, kBlockScaled ? *reinterpret_cast<const uint32_t*>(tile + 1024) : kTwoTo120};
+    const uint32_t words = tile + 16 * lane_index();
+    return {{load_shared<uint4>(words), load_shared<uint4>(words + 512)},
+            kBlockScaled ? load_shared<uint32_t>(tile + 1024) : kTwoTo120};
   }
 
   static __device__ __forceinline__ void decode(Fragment& a, const Share& share, int step) {
@@ -127,14 +128,17 @@ struct Codec<Packing::fp8> : Fp8Codec<false> {};
 template <>
 struct Codec<Packing::fp8_block> : Fp8Codec<true> {};
 
-// Each half of a word holds four codes, placed so that few shifts bring them to bits 15 and 8..6. A scale is stored as
-// bits 11..4 of the bf16 for scale * 2^119, which holds even E4M3's subnormals as normal numbers.
+// Each half of a word holds four codes. Three reach bits 15 and 8..6 by a shift of 0, 3 or 6. The fourth fills the
+// gaps, and one multiplication gathers it. A scale is stored as bits 11..4 of the bf16 for scale * 2^119, which holds
+// even E4M3's subnormals as normal numbers; those of odd steps are rotated by a byte into the gaps of the even steps'.
 template <>
 struct Codec<Packing::nvfp4> {
+  static constexpr Packing kPacking = Packing::nvfp4;
   static constexpr float kRowScale = 0x1p7F;
 
   static __device__ void encode(std::byte* tile, const RowPair& rows) {
-    constexpr int kSignBit[4] = {15, 9, 14, 10}, kMagnitudeBit[4] = {6, 0, 11, 3};
+    uint32_t scales[2] = {};
+#pragma unroll
     for (int step = 0; step < 4; ++step) {
       uint32_t word = 0;
 #pragma unroll
@@ -143,15 +147,15 @@ struct Codec<Packing::nvfp4> {
         const float scale = rows.group_scale(step, index % 2);
         for (int half = 0; half < 2; ++half) {
           const uint32_t code = scale == 0 ? 0 : rows.code(step, index, half) ^ (scale < 0 ? 8 : 0);
-          word |= (code >> 3 << kSignBit[index] | (code & 7) << kMagnitudeBit[index]) << 16 * half;
+          const uint32_t sign = code >> 3, gathered = sign << 1 | (code >> 2 & 1) | (code & 3) << 3;
+          word |= rotate_right((index < 3 ? sign << 15 | (code & 7) << 6 : gathered) << 16 * half, 3 * min(index, 2));
         }
-        if (index < 2 && lane_index() % 4 == step) {
-          tile[512 + lane_index() / 4 * 8 + step / 2 * 4 + index * 2 + step % 2] =
-              static_cast<std::byte>(narrow(fabsf(scale) * 0x1p119F) >> 4);
-        }
+        if (index < 2)
+          scales[step / 2] |= rotate_right((narrow(fabsf(scale) * 0x1p119F) & 0x0FF0U) << 16 * index, step % 2 * 8);
       }
       reinterpret_cast<uint32_t*>(tile)[lane_index() * 4 + step] = word;
     }
+    if (lane_index() % 4 == 0) reinterpret_cast<uint2*>(tile + 512)[lane_index() / 4] = {scales[0], scales[1]};
   }
 
   struct Share {
@@ -159,21 +163,29 @@ struct Codec<Packing::nvfp4> {
     uint2 scales;
   };
 
-  static __device__ __forceinline__ Share load(const std::byte* tile) {
-    return {reinterpret_cast<const uint4*>(tile)[lane_index()],
-            reinterpret_cast<const uint2*>(tile + 512)[lane_index() / 4]};
+  static __device__ __forceinline__ Share load(uint32_t tile) {
+    return {load_shared<uint4>(tile + 16 * lane_index()), load_shared<uint2>(tile + 512 + lane_index() / 4 * 8)};
   }
 
   static __device__ __forceinline__ void decode(Fragment& a, const Share& share, int step) {
-    constexpr uint32_t kSigns = 0x80008000, kMagnitudes = 0x01C001C0;
-    const uint4 words = share.words;
-    const uint32_t word = step == 0 ? words.x : step == 1 ? words.y : step == 2 ? words.z : words.w;
-    const uint32_t scales = step < 2 ? share.scales.x : share.scales.y;
-    const __nv_bfloat162 factors = as_pair(((step % 2 == 0 ? scales << 4 : scales >> 4) & 0x0FF00FF0) | 0x70007000);
-    a[0] = multiply_pair(word & (kSigns | kMagnitudes), __low2bfloat162(factors));
-    a[1] = multiply_pair(word << 6 & (kSigns | kMagnitudes), __high2bfloat162(factors));
-    a[2] = multiply_pair((word << 1 & kSigns) | (word >> 5 & kMagnitudes), __low2bfloat162(factors));
-    a[3] = multiply_pair((word << 5 & kSigns) | (word << 3 & kMagnitudes), __high2bfloat162(factors));
+    constexpr uint32_t kCodes = 0x81C081C0, kGaps = 0x001B001B, kGather = 1 << 3 | 1 << 8 | 1 << 14;
+    const uint32_t word = step == 0   ? share.words.x
+                          : step == 1 ? share.words.y
+                          : step == 2 ? share.words.z
+                                      : share.words.w;
+    const uint32_t scales = rotate_right(step < 2 ? share.scales.x : share.scales.y, step % 2 * 24);
+    uint32_t factors;
+    asm("lop3.b32 %0, %1, 0x0FF00FF0, 0x70007000, 0xEA;" : "=r"(factors) : "r"(scales));  // and, then or
+    const uint32_t turned = rotate_right(word, 26);
+    a[0] = multiply_pair(word & kCodes, __low2bfloat162(as_pair(factors)));
+    a[1] = multiply_pair(word << 3 & kCodes, __high2bfloat162(as_pair(factors)));
+    a[2] = multiply_pair(turned & kCodes, __low2bfloat162(as_pair(factors)));
+    a[3] = multiply_pair((turned & kGaps) * kGather & kCodes, __high2bfloat162(as_pair(factors)));
+  }
+
+ private:
+  static __device__ __forceinline__ uint32_t rotate_right(uint32_t word, int bits) {
+    return bits == 0 ? word : __funnelshift_r(word, word, bits);
   }
 };
 

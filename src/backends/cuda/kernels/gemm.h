@@ -23,13 +23,14 @@ constexpr int kGemmBarrierBytes = 2 * kMaxGemmStages * 8;
 // How a GEMM is cut up. A work item is some strips by one group of tokens by one split of K.
 struct GemmTiling {
   bool wgmma = false;
+  bool tensor_maps = false;
   int tokens = 8;       // of a group; below 8 they still take a whole n8 product
   int warp_strips = 1;  // strips that a warp multiplies
   int strip_warps = 1;  // warps side by side along the strips; the others split K
   int splits = 1;       // of K between blocks
   int stage_tiles = 1;  // along K
   int stages = 2;
-  int stage_weight_bytes = 0;
+  int stage_bytes = 0;
   int blocks = 1;
 
   SLUICE_PORTABLE int item_strips() const { return warp_strips * strip_warps; }
@@ -39,8 +40,7 @@ struct GemmTiling {
   SLUICE_PORTABLE int warp_sum_bytes() const { return warp_strips * kStripRows * (tokens < 2 ? 2 : tokens) * 4; }
 
   SLUICE_PORTABLE int shared_bytes() const {
-    return stages * (stage_input_bytes() + stage_weight_bytes) + (kGemmWarps - strip_warps) * warp_sum_bytes() +
-           kGemmBarrierBytes;
+    return stages * stage_bytes + (kGemmWarps - strip_warps) * warp_sum_bytes() + kGemmBarrierBytes;
   }
 };
 
@@ -56,8 +56,9 @@ struct GemmSegment {
 };
 
 // Rows [first, first + count) of the output, all of which use one expert.
-struct TokenGroup {
+struct alignas(16) TokenGroup {
   int expert, first, count;
+  int first_gather;  // where Gemm::gather lists their input rows
 };
 
 // Weights that a later launch will want: `count` pieces of `bytes`, `stride` apart.
@@ -78,7 +79,8 @@ struct Gemm {
 
   const Bf16* input = nullptr;
   Staging input_norm;           // if `input` is staged
-  const int* gather = nullptr;  // the input row of each output row
+  int rows = 0;                 // at most; no fewer than the groups
+  const int* gather = nullptr;  // input rows, if not the output's
   const int* count = nullptr;   // of rows, or of `groups`
   const TokenGroup* groups = nullptr;
   bool just_routed = false;  // the previous launch writes `groups`
@@ -90,12 +92,18 @@ struct Gemm {
   std::byte* split_sums = nullptr;
   unsigned* split_arrivals = nullptr;  // zero between launches
   Prefetch prefetch;
+
+  // See keep_apart.
+  int reserved_bytes = 0;
+  int idle_cycles = 0;
+
+  SLUICE_PORTABLE bool maps_input() const { return tiling.tensor_maps && tiling.tokens > 8 && gather == nullptr; }
 };
 
 // The (tokens, warp_strips) that are compiled.
 constexpr bool gemm_exists(bool wgmma, int tokens, int warp_strips) {
   if (wgmma) return tokens >= 32 && warp_strips <= 2;
-  return tokens <= 64 && warp_strips <= (tokens <= 16 ? 4 : tokens == 32 ? 3 : 2);
+  return tokens <= 64 && warp_strips <= (tokens <= 16 ? 4 : tokens == 32 ? 3 : 1);
 }
 
 // Two blocks fit where the accumulators leave the registers, so that a launch loads while its predecessor runs.

@@ -18,8 +18,8 @@ class GemmEpilogue {
 
   // `first` is the warp's first strip within the item.
   __device__ __forceinline__ GemmEpilogue(const Gemm& gemm, const GemmItem& item, int first)
-      : gemm_(gemm), wide_(item.segment->wide), stride_(item.segment->stride) {
-    const GemmSegment& segment = *item.segment;
+      : gemm_(gemm), wide_(gemm.segments[item.segment].wide), stride_(gemm.segments[item.segment].stride) {
+    const GemmSegment& segment = gemm.segments[item.segment];
     const int feature = (item.first_strip + first) * kStripRows + lane_index() / 4 * 2;
     const int end = min((item.first_strip + item.strips) * kStripRows, segment.width * (gemm.swiglu ? 2 : 1));
     strips_ = ceil_div(end - feature, kStripRows);
@@ -54,8 +54,7 @@ class GemmEpilogue {
     const Staging& norm = gemm_.input_norm;
     int rows[kCount];
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
-      rows[i] = input_row(gemm_, group.first + min(32 * i + lane_index(), group.count - 1));
+    for (int i = 0; i < kCount; ++i) rows[i] = input_row(gemm_, group, min(32 * i + lane_index(), group.count - 1));
 #pragma unroll
     for (int i = 0; i < kCount; ++i)
       squares[i] = norm.squares ? __ldcg(norm.squares + rows[i] * norm.squares_stride) : 0;

@@ -42,9 +42,12 @@ struct Stage {
 constexpr int kMaxExperts = 512;
 constexpr int kMaxChoices = 16;  // of a row, with the shared expert
 
-// A row's choice of one expert.
+constexpr int kCounterStride = 8;  // between the experts' counters, to spread them over L2
+
+// A row's choice of one expert. Its row in the experts' activations is starts[expert] + rank.
 struct Choice {
-  int place;  // its row in the experts' activations
+  int expert;
+  int rank;
   float weight;
 };
 
@@ -63,10 +66,11 @@ struct Route {
   int group_tokens = 0;
 
   Choice* choices = nullptr;  // [rows, top_k + shared]
-  int* gather = nullptr;      // the shared expert's rows come first
+  int* gather = nullptr;      // [experts + 1, rows]
+  int* starts = nullptr;      // [experts + 1]; the shared expert's rows come first
   TokenGroup* groups = nullptr;
   int* group_count = nullptr;
-  unsigned* arrivals = nullptr;
+  unsigned* counters = nullptr;  // zero between launches
 };
 
 // output = residual + the weighted sum of each row's experts.
@@ -76,6 +80,7 @@ struct Combine {
   int width = 0;
   int choices_per_row = 0;
   const Choice* choices = nullptr;
+  const int* starts = nullptr;
   const Bf16* expert_outputs = nullptr;
   const Bf16* residual = nullptr;
   Bf16* output = nullptr;

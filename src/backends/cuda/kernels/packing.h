@@ -46,6 +46,7 @@ struct PackedMatrix {
   Packing packing = Packing::bf16;
   int strips = 0;
   int k_tiles = 0;
+  int count = 1;
 
   SLUICE_PORTABLE int64_t strip_bytes() const { return int64_t{k_tiles} * tile_bytes(packing); }
   SLUICE_PORTABLE int64_t bytes() const { return strips * strip_bytes(); }

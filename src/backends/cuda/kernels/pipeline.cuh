@@ -21,6 +21,17 @@ __device__ __forceinline__ void copy_async(uint32_t target, const void* source, 
   }
 }
 
+__device__ __forceinline__ void copy_async_if(bool wanted, uint32_t target, const void* source) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(target),
+               "l"(source), "r"(int{wanted})
+               : "memory");
+}
+
+template <typename T>
+__device__ __forceinline__ T load_shared(uint32_t address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPendingGroups>
@@ -42,6 +53,12 @@ struct Barrier {
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address) : "memory");
   }
 
+  // One arrival for the whole warp, unless the barrier is null.
+  __device__ void arrive_as_warp() const {
+    __syncwarp();
+    if (lane_index() == 0 && address != 0) arrive();
+  }
+
   // Arrives once this thread's copy_async calls so far have landed.
   __device__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
@@ -61,105 +78,45 @@ struct Barrier {
   }
 };
 
-// One warp's place in a ring of stages. Each stage has a barrier for "full" and one for "free".
+// One warp's place in a ring of stages. After the stages come a barrier for "full" and one for "free" of each.
 class Ring {
  public:
-  __device__ Ring(const void* barriers, int stages) : barriers_(shared_address(barriers)), stages_(stages) {}
+  __device__ Ring(const void* memory, int stages, int stage_bytes)
+      : first_(shared_address(memory)),
+        end_(first_ + stages * stage_bytes),
+        stages_(stages),
+        stage_bytes_(stage_bytes) {}
 
   // Called by the whole block.
   __device__ void initialise(int filling_arrivals, int reading_warps) const {
     if (threadIdx.x < stages_) {
-      Barrier{barriers_ + 16 * threadIdx.x}.initialise(filling_arrivals);
-      Barrier{barriers_ + 16 * threadIdx.x + 8}.initialise(reading_warps);
-    }
+      Barrier{end_ + 16 * threadIdx.x}.initialise(filling_arrivals);
+      Barrier{end_ + 16 * threadIdx.x + 8}.initialise(reading_warps);
 #if __CUDA_ARCH__ >= 900
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
+    }
     __syncthreads();
   }
 
-  __device__ int stage() const { return stage_; }
-  __device__ Barrier full() const { return {barriers_ + 16 * stage_}; }
+  __device__ uint32_t data() const { return data_; }
+  __device__ Barrier full() const { return {barriers_}; }
+  __device__ Barrier free() const { return {barriers_ + 8}; }
   __device__ void await_full() const { full().await(parity_); }
-  __device__ void await_free() const { Barrier{barriers_ + 16 * stage_ + 8}.await(parity_ ^ 1); }
-
-  // Called by a whole reading warp.
-  __device__ void release(int stage) const {
-    __syncwarp();
-    if (lane_index() == 0) Barrier{barriers_ + 16 * stage + 8}.arrive();
-  }
+  __device__ void await_free() const { free().await(parity_ ^ 1); }
 
   __device__ void advance() {
-    if (++stage_ == stages_) {
-      stage_ = 0;
-      parity_ ^= 1;
-    }
+    data_ += stage_bytes_;
+    barriers_ += 16;
+    if (data_ == end_) data_ = first_, barriers_ = end_, parity_ ^= 1;
   }
 
  private:
-  uint32_t barriers_;
-  int stages_;
-  int stage_ = 0;
+  uint32_t first_, end_;
+  int stages_, stage_bytes_;
+  uint32_t data_ = first_, barriers_ = end_;
   int parity_ = 0;
 };
-
-// `count` equal pieces of global memory, and where they go.
-struct Pieces {
-  uint32_t target;
-  int target_stride;
-  const std::byte* source;
-  int64_t source_stride;
-  int bytes;
-  int count;  // at most 32
-};
-
-#if __CUDA_ARCH__ >= 900
-
-constexpr int kPiecesArrivals = 1;
-
-// Called by a whole warp. Data that is read `once` leaves L2 first, so that it evicts no activations.
-__device__ __forceinline__ void copy_pieces(const Pieces& pieces, Barrier landed, bool once) {
-  constexpr uint64_t kEvictFirst = 0x12F0000000000000, kEvictNormal = 0x1000000000000000;  // results of createpolicy
-  const int lane = lane_index();
-  if (lane == 0) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(landed.address),
-                 "r"(pieces.bytes * pieces.count)
-                 : "memory");
-  }
-  __syncwarp();
-  if (lane < pieces.count) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-            "r"(pieces.target + lane * pieces.target_stride),
-        "l"(pieces.source + lane * pieces.source_stride), "r"(pieces.bytes), "r"(landed.address),
-        "l"(once ? kEvictFirst : kEvictNormal)
-        : "memory");
-  }
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const std::byte* start, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-}
-
-#else
-
-constexpr int kPiecesArrivals = 32;
-
-__device__ __forceinline__ void copy_pieces(const Pieces& pieces, Barrier landed, bool) {
-  for (int piece = 0; piece < pieces.count; ++piece) {
-    for (int offset = 16 * lane_index(); offset < pieces.bytes; offset += 16 * 32) {
-      copy_async(pieces.target + piece * pieces.target_stride + offset,
-                 pieces.source + piece * pieces.source_stride + offset);
-    }
-  }
-  landed.arrive_after_copies();
-}
-
-__device__ __forceinline__ void prefetch_to_l2(const std::byte* start, int bytes) {
-  for (int offset = 0; offset < bytes; offset += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(start + offset));
-}
-
-#endif
 
 // A barrier for the block's first kThreads.
 template <int kThreads>

@@ -19,6 +19,20 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes
 
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
 
+// Keeps a value in a register, where the compiler would compute it again and again.
+__device__ __forceinline__ int in_register(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
+
+// True in one lane of a whole warp.
+__device__ __forceinline__ bool is_elected() {
+#if __CUDA_ARCH__ >= 900
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+#else
+  return lane_index() == 0;
+#endif
+}
+
 __device__ __forceinline__ void record_time(uint64_t* stamp) {
   if (threadIdx.x == 0 && blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) {
     uint64_t nanoseconds;

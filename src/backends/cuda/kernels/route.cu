@@ -1,15 +1,15 @@
 #include "backends/cuda/kernels/launch.cuh"
 #include "backends/cuda/kernels/primitives.cuh"
 
-// A warp chooses one row's experts. The last block to finish then sorts the choices by expert, by counting. The order
-// of an expert's rows varies from run to run, and changes no result.
+// A warp chooses one row's experts and appends the row to their lists. The last block to finish cuts the lists into
+// groups. The order within a list varies from run to run, and changes no result.
 namespace sluice::cuda {
 namespace {
 
 constexpr int kThreads = kMaxExperts;
 constexpr int kWarps = kThreads / 32;
 
-// Returns this lane's choice, with the expert as its place. The lanes up to top_k have one.
+// Returns this lane's choice, without its rank. The lanes up to top_k have one.
 template <int kPerLane>
 __device__ Choice choose(const Route& route, int row) {
   const int lane = lane_index();
@@ -45,7 +45,7 @@ __device__ Choice choose(const Route& route, int row) {
     if (!route.renormalise && keys[i] != 0) total += __expf(from_ordered_key(keys[i]) - largest);
   }
   total = lanes_sum(total);
-  return lane < route.top_k ? Choice{expert, weight / total} : Choice{row, sigmoid(shared_logit)};
+  return lane < route.top_k ? Choice{expert, 0, weight / total} : Choice{route.experts, row, sigmoid(shared_logit)};
 }
 
 // The sum over all earlier threads.
@@ -63,65 +63,43 @@ __device__ int exclusive_scan(int value, int (&warp_totals)[kWarps]) {
 
 template <int kPerLane>
 __global__ void __maxnreg__(56) route_kernel(const __grid_constant__ Route route, uint64_t* stamp) {
-  __shared__ int cursors[kMaxExperts];
+  __shared__ unsigned own_counters[kMaxExperts];  // a lone block needs no others
   __shared__ int warp_totals[2][kWarps];
   const int rows = __ldcg(&route.step.counts->rows);
   const int row = blockIdx.x * kWarps + warp_index(), lane = lane_index();
   const int per_row = route.top_k + route.shared;
-  cursors[threadIdx.x] = 0;
+  const bool alone = gridDim.x == 1;
+  own_counters[threadIdx.x] = 0;
   __syncthreads();
   await_predecessor(stamp);
 
-  Choice choice{};
   if (row < rows) {
-    choice = choose<kPerLane>(route, row);
-    if (lane < per_row) route.choices[row * per_row + lane] = choice;
-    if (route.shared && lane == 0) route.gather[row] = row;
-  }
-
-  // Calls visit(expert, row, k) for every choice of a routed expert. A lone block has them in registers.
-  const auto for_each_choice = [&](auto visit) {
-    if (gridDim.x == 1) {
-      if (row < rows && lane < route.top_k) visit(choice.place, row, lane);
-      return;
+    Choice choice = choose<kPerLane>(route, row);
+    if (lane < route.top_k) {
+      choice.rank = alone ? atomicAdd(own_counters + choice.expert, 1)
+                          : atomicAdd(route.counters + choice.expert * kCounterStride, 1);
     }
-    for (int other = threadIdx.x; other < rows; other += kThreads) {
-      int experts[kMaxChoices];
-#pragma unroll
-      for (int k = 0; k < kMaxChoices; ++k) {
-        if (k < route.top_k) experts[k] = __ldcg(&route.choices[other * per_row + k].place);
-      }
-#pragma unroll
-      for (int k = 0; k < kMaxChoices; ++k) {
-        if (k < route.top_k) visit(experts[k], other, k);
-      }
+    if (lane < per_row) {
+      route.choices[row * per_row + lane] = choice;
+      route.gather[choice.expert * route.rows + choice.rank] = row;
     }
-  };
-  if (gridDim.x > 1) {
-    __syncthreads();
-    if (!__syncthreads_or(threadIdx.x < 32 && warp_arrives_last(route.arrivals, gridDim.x))) return;
   }
-
-  for_each_choice([&](int expert, int, int) { atomicAdd(&cursors[expert], 1); });
   __syncthreads();
-  const int count = cursors[threadIdx.x], groups = ceil_div(count, route.group_tokens);
+  if (!alone && !__syncthreads_or(threadIdx.x < 32 && warp_arrives_last(route.counters + 1, gridDim.x))) return;
+
+  const int count = alone ? own_counters[threadIdx.x] : atomicExch(route.counters + threadIdx.x * kCounterStride, 0);
+  const int groups = ceil_div(count, route.group_tokens);
   const int shared_groups = route.shared_grouped ? ceil_div(rows, route.group_tokens) : 0;
   const int first = exclusive_scan(count, warp_totals[0]) + (route.shared ? route.rows : 0);
-  cursors[threadIdx.x] = first;
   const int first_group = exclusive_scan(groups, warp_totals[1]) + shared_groups;
-
-  const auto group = [&](int expert, int begin, int size, int index) {
-    return TokenGroup{expert, begin + index * route.group_tokens,
-                      min(route.group_tokens, size - index * route.group_tokens)};
+  const auto group = [&](int expert, int start, int size, int index) {
+    const int rank = index * route.group_tokens;
+    return TokenGroup{expert, start + rank, min(route.group_tokens, size - rank), expert * route.rows + rank};
   };
   for (int i = threadIdx.x; i < shared_groups; i += kThreads) route.groups[i] = group(route.experts, 0, rows, i);
   for (int i = 0; i < groups; ++i) route.groups[first_group + i] = group(threadIdx.x, first, count, i);
-  if (threadIdx.x == kThreads - 1) *route.group_count = first_group + groups;
-  for_each_choice([&](int expert, int chooser, int k) {
-    const int place = atomicAdd(&cursors[expert], 1);
-    route.choices[chooser * per_row + k].place = place;
-    route.gather[place] = chooser;
-  });
+  if (count > 0) route.starts[threadIdx.x] = first;
+  if (threadIdx.x == kThreads - 1) *route.group_count = first_group + groups, route.starts[route.experts] = 0;
 }
 
 }  // namespace

@@ -21,6 +21,7 @@ class RowWriter {
     if (live_ && norm.scaled) scale_ = __ldg(reinterpret_cast<const float4*>(norm.scale + first_column()));
   }
 
+  __device__ bool live_row() const { return live_row_; }
   __device__ bool live() const { return live_; }
   __device__ int64_t offset() const { return offset_; }
 
@@ -64,11 +65,13 @@ __global__ void __launch_bounds__(kThreads) stage_kernel(const __grid_constant__
 
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Combine combine, uint64_t* stamp) {
   const RowWriter writer(combine.step, combine.width, combine.norm);
-  const int count = writer.live() ? combine.choices_per_row : 0;
-  Choice choices[kMaxChoices];
-#pragma unroll
-  for (int i = 0; i < kMaxChoices; ++i) {
-    if (i < count) choices[i] = load_struct(combine.choices + blockIdx.x * count + i);
+  const int count = combine.choices_per_row;
+  int place = 0;  // lane i looks up choice i
+  float weight = 0;
+  if (writer.live_row() && lane_index() < count) {
+    const Choice choice = load_struct(combine.choices + blockIdx.x * count + lane_index());
+    place = __ldcg(combine.starts + choice.expert) + choice.rank;
+    weight = choice.weight;
   }
   float4 sum = writer.live() && combine.residual ? load_four(combine.residual + writer.offset()) : float4{};
   await_predecessor(stamp);
@@ -76,13 +79,11 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant
   uint2 outputs[kMaxChoices];
 #pragma unroll
   for (int i = 0; i < kMaxChoices; ++i) {
-    const Bf16* row = combine.expert_outputs + int64_t{choices[i].place} * combine.width;
-    if (i < count) outputs[i] = __ldcg(reinterpret_cast<const uint2*>(row + first_column()));
+    const Bf16* row = combine.expert_outputs + int64_t{__shfl_sync(kAllLanes, place, i)} * combine.width;
+    outputs[i] = writer.live() && i < count ? __ldcg(reinterpret_cast<const uint2*>(row + first_column())) : uint2{};
   }
 #pragma unroll
-  for (int i = 0; i < kMaxChoices; ++i) {
-    if (i < count) accumulate(sum, choices[i].weight, unpack_bf16(outputs[i]));
-  }
+  for (int i = 0; i < kMaxChoices; ++i) accumulate(sum, __shfl_sync(kAllLanes, weight, i), unpack_bf16(outputs[i]));
   writer.write(combine.output, sum);
 }
 

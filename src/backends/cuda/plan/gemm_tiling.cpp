@@ -35,13 +35,20 @@ int64_t output_items(const GemmProblem& problem, const GemmTiling& tiling) {
   return items * groups(problem, tiling);
 }
 
-// Fills in the stages and the grid, if the tiling can run.
+// Overlapping launches each take half of a multiprocessor's shared memory, less or more this much; see keep_apart.
+constexpr int kSharedGranule = 128;
+
+int residents(const Gpu& gpu, const GemmTiling& tiling) {
+  return gpu.hopper ? gemm_blocks_per_multiprocessor(tiling.wgmma, tiling.tokens, tiling.warp_strips) : 1;
+}
+
+// Fills in the number of stages, if the tiling can run.
 std::optional<GemmTiling> completed(const Gpu& gpu, const GemmProblem& problem, GemmTiling tiling) {
-  const int k_tiles = problem.segments.front().k_tiles, k_warps = kGemmWarps / tiling.strip_warps;
-  const int64_t outputs = output_items(problem, tiling);
+  const int k_tiles = problem.segments.front().k_tiles;
+  tiling.stage_tiles = std::min(tiling.stage_tiles, k_tiles);
   if (tiling.splits > 1) {
-    const int64_t warps = outputs * tiling.strip_warps;
-    if (problem.group_tokens > 0 || tiling.splits * k_warps > k_tiles || warps > kSplitArrivals ||
+    const int64_t outputs = output_items(problem, tiling), warps = outputs * tiling.strip_warps;
+    if (problem.group_tokens > 0 || tiling.splits * tiling.stage_tiles > k_tiles || warps > kSplitArrivals ||
         outputs * tiling.splits > 3 * gpu.multiprocessors ||
         warps * tiling.splits * tiling.warp_sum_bytes() > kSplitSumBytes) {
       return std::nullopt;
@@ -52,19 +59,12 @@ std::optional<GemmTiling> completed(const Gpu& gpu, const GemmProblem& problem, 
   for (const PackedMatrix& segment : problem.segments) {
     weight_bytes = std::max(weight_bytes, item_strips(problem, tiling, segment) * tile_bytes(segment.packing));
   }
-  // Only Hopper and later overlap launches.
-  const int residents =
-      gpu.hopper ? gemm_blocks_per_multiprocessor(tiling.wgmma, tiling.tokens, tiling.warp_strips) : 1;
+  tiling.stage_bytes =
+      round_up(tiling.stage_input_bytes() + tiling.stage_tiles * weight_bytes, tiling.tokens > 8 ? 1024 : 128);
   tiling.stages = 0;
-  const int room = gpu.shared_bytes_per_block(residents) - tiling.shared_bytes();
-  const int bytes = weight_bytes + tiling.tokens * kTileCols * 2;
-  const int wanted_stages = static_cast<int>(knob("K_STAGES", 4));
-  tiling.stage_tiles =
-      std::min(std::max(room / wanted_stages / bytes / k_warps, 1) * k_warps, ceil_div(k_tiles, tiling.splits));
-  tiling.stage_weight_bytes = tiling.stage_tiles * weight_bytes;
-  tiling.stages = std::min(room / (tiling.stage_tiles * bytes), kMaxGemmStages);
+  const int room = gpu.shared_bytes_per_block(residents(gpu, tiling)) - kSharedGranule - tiling.shared_bytes();
+  tiling.stages = std::min(room / tiling.stage_bytes, kMaxGemmStages);
   if (tiling.stages < 2) return std::nullopt;
-  tiling.blocks = gpu.multiprocessors;
   return tiling;
 }
 
@@ -87,9 +87,17 @@ std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& pro
       for (int strips = 1; gemm_exists(wgmma, tokens, strips) && (gpu.hopper || !wgmma); ++strips) {
         for (int warps = wgmma ? kGemmWarps : 1; warps <= kGemmWarps; warps *= 2) {
           for (const int splits : {1, 2, 3, 4, 5, 6, 8}) {
-            const GemmTiling outline{
-                .wgmma = wgmma, .tokens = tokens, .warp_strips = strips, .strip_warps = warps, .splits = splits};
-            if (const auto tiling = completed(gpu, problem, outline)) tilings.push_back(*tiling);
+            for (const int rounds : {1, 2, 3, 4}) {
+              const GemmTiling outline{.wgmma = wgmma,
+                                       .tensor_maps = gpu.hopper,
+                                       .tokens = tokens,
+                                       .warp_strips = strips,
+                                       .strip_warps = warps,
+                                       .splits = splits,
+                                       .stage_tiles = rounds * kGemmWarps / warps,
+                                       .blocks = gpu.multiprocessors};
+              if (const auto tiling = completed(gpu, problem, outline)) tilings.push_back(*tiling);
+            }
           }
         }
       }
@@ -101,14 +109,16 @@ std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& pro
 double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
   const PackedMatrix& weights = largest_segment(problem);
   const int k_warps = kGemmWarps / tiling.strip_warps, token_tiles = ceil_div(tiling.tokens, 8);
-  const int tiles = ceil_div(weights.k_tiles, tiling.splits);
+  const int stages = ceil_div(ceil_div(weights.k_tiles, tiling.stage_tiles), tiling.splits);
+  const int tiles = std::min(stages * tiling.stage_tiles, weights.k_tiles);
   const double waves = ceil_div(output_items(problem, tiling) * tiling.splits, tiling.blocks);
   const double tokens = std::min<double>(tiling.tokens, 1.0 * problem.rows / groups(problem, tiling));
 
-  const double decode = weights.packing == Packing::nvfp4 ? 90 : weights.packing == Packing::bf16 ? 20 : 100;
+  const double decode = weights.packing == Packing::nvfp4 ? 75 : weights.packing == Packing::bf16 ? 20 : 100;
   const double product = tiling.wgmma ? std::max(2.0 * tiling.tokens, 64.0) : 26.0 * token_tiles;
-  const double compute = ceil_div(tiles, k_warps) * 2.0 *
-                         (20 + tiling.warp_strips * (std::max(decode, product) + 0.2 * std::min(decode, product)));
+  const double compute =
+      stages * 80 + ceil_div(tiles, k_warps) * 2.0 *
+                        (20 + tiling.warp_strips * (std::max(decode, product) + 0.2 * std::min(decode, product)));
   const double intake = tiles * (tiling.item_strips() * tile_bytes(weights.packing) + tokens * 128) / 45;
   const double ending = 300 + 40.0 * tiling.warp_strips * token_tiles;
   const double join = tiling.splits > 1 ? 2000 + tiling.splits * (200 + 20.0 * tiling.warp_strips * token_tiles) : 0;
@@ -127,8 +137,18 @@ GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem) {
                                    [&](const GemmTiling& tiling) { return estimated_seconds(gpu, problem, tiling); });
 }
 
+void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous) {
+  if (residents(gpu, gemm.tiling) == 1) return;
+  if (previous == nullptr || previous->reserved_bytes == 0) {
+    gemm.reserved_bytes = gpu.shared_bytes_per_block(2) + kSharedGranule;
+  } else {
+    previous->idle_cycles = static_cast<int>(knob("K_IDLE", 3500));
+  }
+}
+
 void apply_tiling(Gemm& gemm, const GemmProblem& problem, const GemmTiling& tiling) {
   gemm.tiling = tiling;
+  gemm.rows = problem.rows;
   gemm.segment_count = 0;
   gemm.items = 0;
   for (const PackedMatrix& weights : problem.segments) {

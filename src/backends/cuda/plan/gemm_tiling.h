@@ -27,6 +27,11 @@ std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& pro
 double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling);
 GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem);
 
+// Two blocks of one launch on one multiprocessor halve its speed, and the hardware puts them there whenever both fit.
+// So a GEMM reserves just over half of the shared memory. One that directly follows such a GEMM takes just under half
+// instead, in order to overlap it, and finds one place on each multiprocessor because even idle blocks stay a while.
+void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous);
+
 // Sets the tiling and, of each segment, the weights and their cut into items.
 void apply_tiling(Gemm& gemm, const GemmProblem& problem, const GemmTiling& tiling);
 

@@ -32,7 +32,7 @@ PackedMatrix DeviceMemory::pack(const std::vector<Sources>& matrices, PackOption
     packed.strips = ceil_div(rows, kStripRows);
   }
 
-  const int64_t before = bump_.size(), count = std::ssize(matrices);
+  const int64_t before = bump_.size(), count = packed.count = static_cast<int>(matrices.size());
   packed.tiles = bump_.take<std::byte>(count * packed.bytes());
   packed.row_scales = bump_.take<float>(count * packed.strips * kStripRows);
   needs_.weights += bump_.size() - before;

@@ -75,6 +75,7 @@ class MoePlanner {
                           .width = width_,
                           .choices_per_row = choices_,
                           .choices = route.choices,
+                          .starts = route.starts,
                           .expert_outputs = outputs,
                           .residual = moe_.residual ? scheduler.address(*moe_.residual) : nullptr,
                           .output = scheduler.address(moe_.output),
@@ -107,10 +108,11 @@ class MoePlanner {
         .shared_grouped = shared_grouped_,
         .group_tokens = expert_group_tokens(scheduler.layout().gpu, rows, 1.0 * rows * moe_.top_k / experts),
         .choices = scheduler.scratch<Choice>(places),
-        .gather = scheduler.scratch<int>(places),
+        .gather = scheduler.scratch<int>(int64_t{rows} * (experts + 1)),
+        .starts = scheduler.scratch<int>(experts + 1),
         .groups = scheduler.scratch<TokenGroup>(places),
         .group_count = scheduler.scratch<int>(1),
-        .arrivals = scheduler.layout().arrivals};
+        .counters = scheduler.layout().arrivals};
     scheduler.add("moe_route", route, scheduler.tally().reads(Role::router_logits, logit_count));
     return route;
   }

@@ -77,6 +77,7 @@ void Scheduler::add(Gemm gemm, const GemmProblem& problem, const Tally& tally, c
   const auto [known, is_new] = tilings_.try_emplace(key);
   if (is_new) known->second = choose_tiling(layout_.gpu, problem);
   apply_tiling(gemm, problem, known->second);
+  keep_apart(layout_.gpu, gemm, std::get_if<Gemm>(&schedule_.kernels.back()));
   gemm.split_sums = layout_.split_sums;
   gemm.split_arrivals = layout_.arrivals;
   add(sluice::format("gemm_{}[{}]", gemm.tiling.wgmma ? "wgmma" : "mma", join(formats, "+")), gemm, tally, part);
@@ -85,7 +86,7 @@ void Scheduler::add(Gemm gemm, const GemmProblem& problem, const Tally& tally, c
 // Small kernels leave memory idle. So a GEMM, once it has asked for its own last weights, asks for the first of the
 // next one whose weights are known, in proportion to the launches in between.
 void Scheduler::link_prefetches() {
-  if (bucket_.rows() > 64) return;
+  if (bucket_.rows() > 64 || !layout_.gpu.hopper) return;
   const double adjacent = knob("K_PF0", 0) * 1e6, per_launch = knob("K_PF1", 0) * 1e6;
   std::vector<Kernel>& kernels = schedule_.kernels;
   std::map<size_t, int64_t> fetched;  // bytes of each strip, by launch
