@@ -1,0 +1,126 @@
+#pragma once
+
+#include "backends/cuda/kernels/gemm_work.cuh"
+#include "backends/cuda/kernels/tensor_core.cuh"
+#include "backends/cuda/kernels/tensor_maps.cuh"
+
+// The warps that fill a GEMM's stages. A stage holds a panel of inputs for each of its tiles, then [strip][tile]
+// weights.
+namespace sluice::cuda {
+
+// How many arrivals make a stage full.
+__device__ __forceinline__ int stage_arrivals(const Gemm& gemm, int input_warps) {
+  return (gemm.tiling.tensor_maps ? 1 : 32) + (gemm.maps_input() ? 1 : 32 * input_warps);
+}
+
+// Needs nothing from the previous launch, unless that chose the experts.
+__device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps& maps, Ring ring) {
+  const GemmTiling& tiling = gemm.tiling;
+  const bool once = gemm.groups ? tiling.tokens <= 32 : gemm.rows <= tiling.tokens;
+  GemmWork work(gemm);
+  for (GemmItem item; work.next(item);) {
+    const GemmSegment& segment = gemm.segments[item.segment];
+    const int bytes = tile_bytes(segment.weights.packing), strip_bytes = tiling.stage_tiles * bytes;
+    for (int tile = item.first_tile; tile < item.end_tile; tile += tiling.stage_tiles, ring.advance()) {
+      const uint32_t target = ring.data() + tiling.stage_input_bytes();
+      ring.await_free();
+      if (tiling.tensor_maps) {
+        if (is_elected()) {
+          copy_box(target, maps.weights[item.segment], {tile, item.first_strip, item.group.expert},
+                   segment.item_strips * strip_bytes, ring.full(), once);
+        }
+        continue;
+      }
+      const PackedMatrix weights = segment.weights[item.group.expert];
+      for (int strip = 0; strip < item.strips; ++strip) {
+        const std::byte* source = weights.tiles + (item.first_strip + strip) * weights.strip_bytes() + tile * bytes;
+        for (int at = 16 * lane_index(); at < min(tiling.stage_tiles, item.end_tile - tile) * bytes; at += 16 * 32) {
+          copy_async(target + strip * strip_bytes + at, source + at);
+        }
+      }
+      ring.full().arrive_after_copies();
+    }
+  }
+  await_all_copies();
+}
+
+__device__ __forceinline__ void prefetch_weights(const Prefetch& next) {
+  for (int piece = blockIdx.x + lane_index() * gridDim.x; piece < next.count; piece += 32 * gridDim.x) {
+    prefetch_to_l2(next.start + piece * next.stride, next.bytes);
+  }
+}
+
+// Copies one item's input rows by cp.async, which can gather. Eight lanes copy one token's row of a panel.
+template <int kTokens, int kWarps>
+class RowCopier {
+ public:
+  __device__ __forceinline__ RowCopier(const Gemm& gemm, const TokenGroup& group, int warp)
+      : gemm_(gemm), first_(kTokens == 8 ? lane_index() : 4 * warp + lane_index() / 8), count_(group.count) {
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      rows_[i] = input_row(gemm, group, min(token(i), count_ - 1)) * gemm.segments[0].weights.k_tiles * 8;
+    }
+  }
+
+  __device__ __forceinline__ void copy(uint32_t stage, int first_tile, int tiles) const {
+    const int piece = lane_index() % 8, panel_bytes = gemm_.tiling.tokens * kPanelRowBytes;
+    const uint4* columns = reinterpret_cast<const uint4*>(gemm_.input) + first_tile * 8 + piece;
+    if constexpr (kTokens == 8) {
+      // Few tokens and many tiles, so the lanes go along K.
+#pragma unroll 1
+      for (int first = 0; first < tiles; first += 4) {
+        const int tile = first + lane_index() / 8;
+#pragma unroll
+        for (int token = 0; token < kTokens; ++token) {
+          const uint4* source = columns + __shfl_sync(kAllLanes, rows_[0], token) + 8 * tile;
+          copy_async_if(tile < tiles && token < count_, stage + tile * panel_bytes + panel_offset(token, piece),
+                        source);
+        }
+      }
+    } else {
+#pragma unroll 1
+      for (int tile = 0; tile < tiles; ++tile, stage += panel_bytes, columns += 8) {
+#pragma unroll
+        for (int i = 0; i < kRounds; ++i)
+          copy_async_if(token(i) < count_, stage + panel_offset(token(i), piece), columns + rows_[i]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRounds = kTokens == 8 ? 1 : kTokens / (4 * kWarps);
+
+  __device__ __forceinline__ int token(int round) const { return first_ + round * 4 * kWarps; }
+
+  const Gemm& gemm_;
+  int first_;
+  int count_;
+  uint32_t rows_[kRounds];  // offsets in pieces of 16 bytes
+};
+
+template <int kTokens, int kWarps>
+__device__ __forceinline__ void stream_inputs(const Gemm& gemm, const GemmMaps& maps, Ring ring, int warp,
+                                              uint64_t* stamp) {
+  const GemmTiling& tiling = gemm.tiling;
+  const bool mapped = kTokens > 8 && gemm.maps_input();
+  if (mapped && warp > 0) return;
+  GemmWork work(gemm);
+  for (GemmItem item; work.next(item);) {
+    const RowCopier<kTokens, kWarps> copier(gemm, item.group, warp);
+    if (work.at_first()) await_predecessor(stamp);
+    for (int tile = item.first_tile; tile < item.end_tile; tile += tiling.stage_tiles, ring.advance()) {
+      ring.await_free();
+      if (mapped) {
+        if (is_elected())
+          copy_box(ring.data(), maps.input, {item.group.first, tile, 0}, tiling.stage_input_bytes(), ring.full(),
+                   false);
+      } else {
+        copier.copy(ring.data(), tile, min(tiling.stage_tiles, item.end_tile - tile));
+        ring.full().arrive_after_copies();
+      }
+    }
+  }
+  await_all_copies();
+}
+
+}  // namespace sluice::cuda

@@ -1,0 +1,59 @@
+#include <cudaTypedefs.h>
+
+#include "backends/cuda/kernels/tensor_maps.cuh"
+
+namespace sluice::cuda {
+namespace {
+
+struct Dimension {
+  int64_t size;
+  int64_t stride;  // in bytes
+  int box;
+};
+
+CUtensorMap encode(const void* base, CUtensorMapDataType type, CUtensorMapSwizzle swizzle,
+                   const Dimension (&dimensions)[4]) {
+  static const auto encode_tiled = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+          "finding the driver");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  cuuint64_t sizes[4], strides[4];
+  cuuint32_t box[4], steps[4] = {1, 1, 1, 1};
+  for (int i = 0; i < 4; ++i)
+    sizes[i] = dimensions[i].size, strides[i] = dimensions[i].stride, box[i] = dimensions[i].box;
+  CUtensorMap map;
+  const CUresult result = encode_tiled(&map, type, 4, const_cast<void*>(base), sizes, strides + 1, box, steps,
+                                       CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  check(result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing a matrix");
+  return map;
+}
+
+}  // namespace
+
+GemmMaps make_maps(const Gemm& gemm) {
+  const GemmTiling& tiling = gemm.tiling;
+  GemmMaps maps{};
+  for (int i = 0; i < gemm.segment_count && tiling.tensor_maps; ++i) {
+    const PackedMatrix& weights = gemm.segments[i].weights;
+    const int bytes = tile_bytes(weights.packing);
+    maps.weights[i] = encode(weights.tiles, CU_TENSOR_MAP_DATA_TYPE_UINT64, CU_TENSOR_MAP_SWIZZLE_NONE,
+                             {{bytes / 8, 8, bytes / 8},
+                              {weights.k_tiles, bytes, tiling.stage_tiles},
+                              {weights.strips, weights.strip_bytes(), gemm.segments[i].item_strips},
+                              {weights.count, weights.bytes(), 1}});
+  }
+  if (gemm.maps_input()) {
+    const int64_t k_tiles = gemm.segments[0].weights.k_tiles, row_bytes = k_tiles * kTileCols * 2;
+    maps.input = encode(gemm.input, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, CU_TENSOR_MAP_SWIZZLE_128B,
+                        {{kTileCols, 2, kTileCols},
+                         {gemm.rows, row_bytes, tiling.tokens},
+                         {k_tiles, kTileCols * 2, tiling.stage_tiles},
+                         {1, gemm.rows * row_bytes, 1}});
+  }
+  return maps;
+}
+
+}  // namespace sluice::cuda
