@@ -18,7 +18,7 @@ struct PackedMatrix {
   int cols() const { return source->cols; }
   int groups() const { return ceil_div(rows(), kGroupRows); }
   int64_t panel_bytes() const { return cpu::panel_bytes(source->format, cols()); }
-  int64_t stream_bytes() const { return round_up(groups() * panel_bytes(), kCacheLineBytes) + 5 * kCacheLineBytes; }
+  int64_t stream_bytes() const { return round_up(groups() * panel_bytes(), kCacheLineBytes); }
   int64_t bytes() const { return kGroupPanels * stream_bytes() + int64_t{4} * kGroupRows * groups(); }
   float* row_scales() const { return reinterpret_cast<float*>(data + kGroupPanels * stream_bytes()); }
 
