@@ -43,7 +43,7 @@ class Attention {
         rotations_(planner.rotations(op.frequencies)),
         blocks_(planner.buffer<Block>(planner.capacity.rows)),
         part_sums_(planner.buffer<float>(sums_stride_ * wanted_tasks_ * block_queries_)),
-        part_softmaxes_(planner.buffer<RunningSoftmax>(int64_t{1} * wanted_tasks_ * block_queries_)),
+        part_softmaxes_(planner.buffer<RunningSoftmax>(int64_t{wanted_tasks_} * block_queries_)),
         head_(planner.local<float>(dim_)),
         halves_(planner.local<uint16_t>(dim_)),
         queries_(planner.local<float>(block_queries_ * dim_)),
@@ -75,8 +75,9 @@ class Attention {
     const int first = frame.shape.decode_rows;
     frame.team.run((blocks - first) * op_.shape.kv_heads, [&](int task, std::byte* scratch) {
       const Block block = frame[blocks_][first + task % (blocks - first)];
-      for (int row = block.first_row; row < block.first_row + block.rows; ++row)
+      for (int row = block.first_row; row < block.first_row + block.rows; ++row) {
         cache_row(frame, row, task / (blocks - first), scratch);
+      }
     });
   }
 
