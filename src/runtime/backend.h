@@ -12,11 +12,14 @@ namespace sluice {
 
 // The sizes that an executor is built for. No step may exceed them.
 struct Capacity {
-  int slots = 0;     // sequences that hold state at once
-  int pages = 0;     // of the KV cache
-  int context = 0;   // positions of one sequence
-  int rows = 0;      // of one step
-  int readouts = 0;  // of one step
+  int slots = 0;        // sequences and snapshots that hold state at once
+  int pages = 0;        // of the KV cache
+  int context = 0;      // positions of one sequence
+  int rows = 0;         // of one step
+  int readouts = 0;     // of one step
+  int spare_slots = 0;  // how many of the slots are left for snapshots even when the most sequences run
+
+  int sequences() const { return slots - spare_slots; }
 };
 
 // An executor takes at most weights + workspace + slots * per_slot + pages * per_page bytes of its device.

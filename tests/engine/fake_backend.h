@@ -60,7 +60,7 @@ inline Update fake_reply(const Request& request) {
 class FakeExecutor final : public Executor {
  public:
   explicit FakeExecutor(const Capacity& capacity, std::function<void(const Step&)> on_submit = {})
-      : check_(capacity, kFakeVocabulary),
+      : check_(capacity, kFakeVocabulary, true),
         on_submit_(std::move(on_submit)),
         slots_(capacity.slots),
         cache_(size_t{kPageTokens} * capacity.pages) {}

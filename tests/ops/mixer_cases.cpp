@@ -54,6 +54,48 @@ void reused_slots(Script& script) {
   script.decode(2);
 }
 
+// Within a page and at its end, continued by one row and by a chunk, and after the source has moved on.
+void snapshots_after_prefill(Script& script) {
+  script.step({{0, 70}, {1, 128}});
+  script.snapshot(0, 2);
+  script.snapshot(0, 3);
+  script.snapshot(1, 4);
+  script.snapshot(1, 5);
+  script.step({{0, 9}, {1}, {2}, {4, 3}});
+  script.step({{0}, {3, 61}, {5}});
+  script.decode(3);
+}
+
+// At every length of a log of recent updates, into slots whose own logs are of another length.
+void snapshots_while_decoding(Script& script) {
+  script.step({{0, 59}, {1, 2}, {2, 5}});
+  for (int i = 0; i < 10; ++i) {
+    script.decode(1);
+    script.snapshot(0, 1);
+    script.snapshot(0, 2);
+    script.step({{1}, {2, 2 + i}});
+  }
+  script.decode(9);
+}
+
+// Two sequences swap slots by way of a third, which works only if the copies keep their order.
+void copies_in_order(Script& script) {
+  script.step({{0, 67}, {1, 3}});
+  script.decode(2);
+  script.snapshot(0, 2);
+  script.snapshot(1, 0);
+  script.snapshot(2, 1);
+  script.step({{0}, {1, 4}});
+  script.decode(2);
+}
+
+// More copies in one step than a GPU launch takes.
+void many_copies(Script& script) {
+  script.step({{0, 5}, {1, 11}});
+  for (int i = 0; i < 200; ++i) script.snapshot(i % 3, (i + 2) % 3);  // into the slot last copied from
+  script.step({{0}, {1, 2}, {2}});
+}
+
 void many_sequences(Script& script) {
   std::vector<Script::Chunk> prompts(67);
   for (int slot = 0; slot < std::ssize(prompts); ++slot) prompts[slot] = {slot, 1 + slot * 5 % 7};
@@ -80,13 +122,17 @@ struct NamedSchedule {
   Schedule write;
 };
 
-constexpr std::array<NamedSchedule, 7> kSchedules{{{"decode_from_nothing", decode_from_nothing},
-                                                   {"chunks", chunks},
-                                                   {"whole_pages", whole_pages},
-                                                   {"mixed_steps", mixed_steps},
-                                                   {"decode_between_chunks", decode_between_chunks},
-                                                   {"reused_slots", reused_slots},
-                                                   {"many_sequences", many_sequences}}};
+constexpr std::array<NamedSchedule, 11> kSchedules{{{"decode_from_nothing", decode_from_nothing},
+                                                    {"chunks", chunks},
+                                                    {"whole_pages", whole_pages},
+                                                    {"mixed_steps", mixed_steps},
+                                                    {"decode_between_chunks", decode_between_chunks},
+                                                    {"reused_slots", reused_slots},
+                                                    {"snapshots_after_prefill", snapshots_after_prefill},
+                                                    {"snapshots_while_decoding", snapshots_while_decoding},
+                                                    {"copies_in_order", copies_in_order},
+                                                    {"many_copies", many_copies},
+                                                    {"many_sequences", many_sequences}}};
 
 Scenario scheduled(const Builder& b, Schedule schedule, const Tolerance& tolerance) {
   Scenario scenario{b.program, Script(b.program), tolerance};

@@ -56,6 +56,12 @@ Scenario stack(const Storage& storage, bool keep_values) {
   step({{1}, {0, 9}});
   step({{0}});
   step({{0}});
+  // A snapshot covers every layer, and the step that is still in flight when it is queued.
+  scenario.script.snapshot(1, 3);
+  step({{0}, {1}});
+  scenario.script.snapshot(3, 2);
+  scenario.script.snapshot(1, 0);
+  step({{0}, {1}, {2, 7}, {3}});
   return scenario;
 }
 

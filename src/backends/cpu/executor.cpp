@@ -1,5 +1,6 @@
 #include "backends/cpu/executor.h"
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 
@@ -78,8 +79,22 @@ class CpuExecutor final : public Executor {
     }
   }
 
+  // A task takes the same stretch of every copy, which keeps them in order.
+  void copy(const std::vector<Step::Copy>& copies, const Cache& cache) {
+    constexpr int64_t kStretchBytes = 256 << 10;
+    if (copies.empty()) return;
+    team_.run(static_cast<int>(ceil_div(cache.stride, kStretchBytes)), [&](int task, std::byte* /*scratch*/) {
+      const CachePart stretch{task * kStretchBytes};
+      const int64_t bytes = std::min(kStretchBytes, cache.stride - stretch.offset);
+      for (const Step::Copy& copy : copies)
+        std::copy_n(cache.at(copy.from, stretch), bytes, cache.at(copy.to, stretch));
+    });
+  }
+
   void run(Queued& queued) {
     const Step& step = queued.step;
+    copy(step.state_copies, frame_.states);
+    copy(step.page_copies, frame_.pages);
     update_slots(frame_.slots, step);
     frame_.step = &step;
     frame_.shape = shape_of(step);

@@ -37,11 +37,15 @@ Plan make_plan(const Program& program, const StepShape& shape) {
 class ReferenceExecutor final : public Executor {
  public:
   ReferenceExecutor(const Program& program, const Capacity& capacity)
-      : program_(program), check_(capacity, program.vocab_size()), slots_(capacity.slots) {}
+      : program_(program),
+        check_(capacity, program.vocab_size(), stored_bytes(program, kWide).per_slot > 0),
+        slots_(capacity.slots) {}
 
   void submit(const Step& step) override {
     if (results_.size() >= kStepsInFlight) fail("more than {} steps are in flight", kStepsInFlight);
     check_(step);
+    copy(step.state_copies, delta_states_);
+    copy(step.page_copies, kv_caches_);
     update_slots(slots_, step);
     step_ = step;
     rows_.clear();
@@ -92,6 +96,13 @@ class ReferenceExecutor final : public Executor {
   };
 
   using Page = std::array<KeysAndValues, kPageTokens>;
+
+  template <typename Layers>
+  static void copy(const std::vector<Step::Copy>& copies, Layers& layers) {
+    for (auto& [op, entries] : layers) {
+      for (const Step::Copy& copy : copies) entries[copy.to] = entries[copy.from];
+    }
+  }
 
   void run(const op::Embed& op) {
     for (StepRow& row : rows_) row[op.output] = embed(op, row.token);

@@ -14,9 +14,17 @@ void require(bool holds, const char* rule) {
 }  // namespace
 
 void StepCheck::operator()(const Step& step) {
+  for (const Step::Copy& copy : step.state_copies) {
+    require(copy.from != copy.to, "a state must be copied to another slot");
+    slot(copy.to) = {.length = slot(copy.from).length};
+  }
+  for (const Step::Copy& copy : step.page_copies) {
+    require(copy.from != copy.to, "a page must be copied to another page");
+    for (const int page : {copy.from, copy.to}) check_page(page);
+  }
   for (const Step::Admission& admission : step.admissions) admit(admission);
   for (const Step::PageAssignment& assignment : step.pages) {
-    require(assignment.page >= 0 && assignment.page < capacity_.pages, "a page must lie within the capacity");
+    check_page(assignment.page);
     require(assignment.index >= 0 && assignment.index < ceil_div(capacity_.context, kPageTokens),
             "a page's index must lie within the context");
     slot(assignment.slot).pages[assignment.index] = assignment.page;
@@ -30,19 +38,27 @@ StepCheck::SlotState& StepCheck::slot(int index) {
   return slots_[index];
 }
 
+void StepCheck::check_page(int page) const {
+  require(page >= 0 && page < capacity_.pages, "a page must lie within the capacity");
+}
+
 void StepCheck::admit(const Step::Admission& admission) {
   require(admission.biases.size() <= kMaxLogitBiases, "a sequence may have at most kMaxLogitBiases biases");
   for (const LogitBias& bias : admission.biases) require(is_token(bias.token), "a bias must be for a known token");
   for (const auto* tokens : {&admission.prompt, &admission.output}) {
     for (const Token token : *tokens) require(is_token(token), "penalties must count known tokens");
   }
-  slot(admission.slot) = {.admitted = true};
+  SlotState& state = slot(admission.slot);
+  require(admission.position == 0 || (recurrent_ ? admission.position == state.length : admission.position > 0),
+          "a sequence must start at 0, or where its slot's state ends");
+  state = {.admitted = true, .length = admission.position};
 }
 
 void StepCheck::advance(const Step& step) {
   require(!step.tokens.empty() && std::ssize(step.tokens) <= capacity_.rows, "its rows must fit the capacity");
+  require(std::ssize(step.sequences) <= capacity_.sequences(), "its sequences must fit the capacity");
   std::set<int> slots;
-  std::set<int> pages;
+  std::map<int, bool> written;  // for each page in use
   size_t row = 0;
   bool prefilling = false;
   for (const Step::Sequence& sequence : step.sequences) {
@@ -56,7 +72,9 @@ void StepCheck::advance(const Step& step) {
     require(state.length <= capacity_.context, "a sequence must fit the context");
     for (int index = 0; capacity_.pages > 0 && index < ceil_div(state.length, kPageTokens); ++index) {
       require(state.pages.contains(index), "every position needs a page");
-      require(pages.insert(state.pages[index]).second, "no page may be used twice");
+      const bool writes = index >= sequence.position / kPageTokens;
+      const auto [entry, alone] = written.emplace(state.pages[index], writes);
+      require(alone || !(writes || entry->second), "a page that is written must not be shared");
     }
     require(row + sequence.rows <= step.tokens.size(), "every row needs a token");
     for (int i = 0; i < sequence.rows; ++i, ++row) {

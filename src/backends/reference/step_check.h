@@ -10,8 +10,8 @@ namespace sluice::reference {
 // Holds steps to the rules of runtime/step.h, which tuned back ends take on trust.
 class StepCheck {
  public:
-  StepCheck(const Capacity& capacity, int vocab_size)
-      : capacity_(capacity), vocab_size_(vocab_size), slots_(capacity.slots) {}
+  StepCheck(const Capacity& capacity, int vocab_size, bool recurrent)
+      : capacity_(capacity), vocab_size_(vocab_size), recurrent_(recurrent), slots_(capacity.slots) {}
 
   // Fails, naming the rule, unless `step` may follow those checked before.
   void operator()(const Step& step);
@@ -26,12 +26,14 @@ class StepCheck {
 
   SlotState& slot(int index);
   bool is_token(Token token) const { return token >= 0 && token < vocab_size_; }
+  void check_page(int page) const;
   void admit(const Step::Admission& admission);
   void advance(const Step& step);
   void read_out(const Step& step);
 
   Capacity capacity_;
   int vocab_size_;
+  bool recurrent_;
   std::vector<SlotState> slots_;
 };
 

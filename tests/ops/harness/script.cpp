@@ -15,9 +15,25 @@ constexpr int kMostSequences = 130;
 Script::Script(const Program& program) : tokens_(program.vocab_size()) { std::iota(tokens_.begin(), tokens_.end(), 0); }
 
 void Script::admit(const Step::Admission& admission) {
-  const SlotState old = std::exchange(slots_[admission.slot], {});
-  free_pages_.insert(free_pages_.end(), old.pages.begin(), old.pages.end());
-  admissions_.push_back(admission);
+  vacate(admission.slot);
+  next_.admissions.push_back(admission);
+}
+
+void Script::snapshot(int from, int to) {
+  vacate(to);
+  SlotState& copy = slots_[to] = {.length = slots_[from].length, .pages = slots_[from].pages, .running = false};
+  next_.state_copies.push_back({from, to});
+  if (copy.length % kPageTokens == 0) return;
+  next_.page_copies.push_back({copy.pages.back(), take_page()});
+  copy.pages.back() = next_.page_copies.back().to;
+}
+
+void Script::vacate(int slot) {
+  const SlotState old = std::exchange(slots_[slot], {});
+  for (const int page : old.pages) {
+    const auto shares = [&](const auto& other) { return std::ranges::count(other.second.pages, page) > 0; };
+    if (std::ranges::none_of(slots_, shares)) free_pages_.push_back(page);
+  }
 }
 
 int Script::take_page() {
@@ -29,10 +45,14 @@ int Script::take_page() {
 
 Step& Script::step(std::vector<Chunk> chunks) {
   std::ranges::stable_partition(chunks, [](const Chunk& chunk) { return chunk.rows == 1; });
-  Step& step = steps_.emplace_back();
+  Step& step = next_;
   for (const Chunk& chunk : chunks) {
     if (!slots_.contains(chunk.slot)) admit({.slot = chunk.slot});
     SlotState& slot = slots_[chunk.slot];
+    if (!std::exchange(slot.running, true)) {
+      step.admissions.push_back({.slot = chunk.slot, .position = slot.length});
+      for (int i = 0; i < std::ssize(slot.pages); ++i) step.pages.push_back({chunk.slot, i, slot.pages[i]});
+    }
     step.sequences.push_back({chunk.slot, slot.length, chunk.rows});
     slot.length += chunk.rows;
     while (std::ssize(slot.pages) < ceil_div(slot.length, kPageTokens)) {
@@ -44,13 +64,14 @@ Step& Script::step(std::vector<Chunk> chunks) {
       step.tokens.push_back(follows_sample ? kLastSampled : tokens_[random_.below(static_cast<int>(tokens_.size()))]);
     }
   }
-  step.admissions = std::exchange(admissions_, {});
-  return step;
+  return steps_.emplace_back(std::exchange(next_, {}));
 }
 
 void Script::decode(int count) {
   std::vector<Chunk> chunks;
-  for (const auto& [slot, state] : slots_) chunks.push_back({slot});
+  for (const auto& [slot, state] : slots_) {
+    if (state.running) chunks.push_back({slot});
+  }
   for (int i = 0; i < count; ++i) {
     // The order of sequences changes from step to step, so that a row cannot be mistaken for a slot.
     std::rotate(chunks.begin(), chunks.begin() + 1, chunks.end());

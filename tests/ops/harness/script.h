@@ -23,9 +23,13 @@ class Script {
   // Starts a new sequence in a slot, whose old pages are the next to be given out. A slot's first use needs no call.
   void admit(const Step::Admission& admission);
 
+  // Before the next step, gives `to` the state of `from`, its full pages and a copy of the page that it is filling.
+  // `to` is then a snapshot, until a step names it and it continues as a sequence of its own.
+  void snapshot(int from, int to);
+
   Step& step(std::vector<Chunk> chunks);
 
-  // `count` steps in which every slot that is in use brings one row.
+  // `count` steps in which every slot that is running brings one row.
   void decode(int count);
 
   // For ops without state: each count of rows as one prompt and, unless it is large, as that many sequences.
@@ -42,14 +46,16 @@ class Script {
     int length = 0;
     std::vector<int> pages;
     bool sampled = false;
+    bool running = true;
   };
 
+  void vacate(int slot);
   int take_page();
 
   std::vector<Token> tokens_;
   Random random_{2};
   std::map<int, SlotState> slots_;
-  std::vector<Step::Admission> admissions_;
+  Step next_;  // its copies and admissions so far
   std::vector<int> free_pages_;
   int pages_taken_ = 0;
   std::vector<Step> steps_;

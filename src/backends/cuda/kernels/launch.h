@@ -2,6 +2,7 @@
 
 #include <cuda_runtime.h>
 
+#include "backends/cuda/kernels/copy.h"
 #include "backends/cuda/kernels/launches.h"
 
 namespace sluice::cuda {
@@ -37,6 +38,7 @@ void launch(const Sample& arguments, const Queue& queue);
 void pack(const PackJob& job, int first_strip, int strips, cudaStream_t stream);
 
 void apply_patches(const Patch* patches, int count, cudaStream_t stream);
+void apply_copies(const CopyBatch& batch, const CacheArray* arrays, int array_count, cudaStream_t stream);
 
 // The architecture (90 for Hopper) of the kernels that this build has for the GPU, or 0 if it has none.
 int compiled_architecture();

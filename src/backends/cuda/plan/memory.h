@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "backends/cuda/kernels/copy.h"
 #include "backends/cuda/kernels/packing.h"
 #include "runtime/arena.h"
 #include "runtime/backend.h"
@@ -50,9 +51,18 @@ class DeviceMemory {
     return bump_.take<T>(count * capacity_.slots);
   }
 
+  // The part of a slot that Step::state_copies copy.
+  template <typename T>
+  T* recurrent_state(int64_t count) {
+    T* base = per_slot<T>(count);
+    cache_arrays_.push_back({reinterpret_cast<std::byte*>(base), static_cast<int>(count * sizeof(T)), false});
+    return base;
+  }
+
   std::byte* per_page(int64_t bytes) {
     needs_.per_page += bytes;
-    return bump_.take<std::byte>(bytes * capacity_.pages);
+    cache_arrays_.push_back({bump_.take<std::byte>(bytes * capacity_.pages), static_cast<int>(bytes), true});
+    return cache_arrays_.back().base;
   }
 
   const float* floats(const std::vector<float>& values);
@@ -69,6 +79,7 @@ class DeviceMemory {
 
   int64_t size() const { return bump_.size(); }
   MemoryNeeds needs() const;
+  const std::vector<CacheArray>& cache_arrays() const { return cache_arrays_; }
   const std::vector<PackJob>& pack_jobs() const { return pack_jobs_; }
   const std::vector<FloatUpload>& float_uploads() const { return float_uploads_; }
 
@@ -76,6 +87,7 @@ class DeviceMemory {
   Bump bump_;
   Capacity capacity_;
   MemoryNeeds needs_;
+  std::vector<CacheArray> cache_arrays_;
   std::vector<PackJob> pack_jobs_;
   std::vector<FloatUpload> float_uploads_;
 };
