@@ -1,7 +1,6 @@
 """Starts the built `sluice serve` for tests that talk to it."""
 
 import contextlib
-import os
 import re
 import subprocess
 import tempfile
@@ -10,9 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).resolve().parent.parent
-PROGRAM = ROOT / os.environ.get("SLUICE_BUILD", "build/release") / "bin/sluice"
+from programs import environment, program
 
 
 @dataclass
@@ -28,11 +25,10 @@ class Server:
 @contextlib.contextmanager
 def running_server(model, *flags, env=None):
     """`sluice serve` on a free port of loopback. It must shut down cleanly afterwards."""
-    command = [PROGRAM, "serve", str(model), "--port", "0", *map(str, flags)]
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("VLLM_", "VT_"))}
+    command = [program("sluice"), "serve", str(model), "--port", "0", *map(str, flags)]
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(command, env={**inherited, **(env or {})}, stderr=log) as process,
+        subprocess.Popen(command, env=environment(env), stderr=log) as process,
     ):
         server = Server(process, Path(log.name))
         try:

@@ -9,7 +9,7 @@ import time
 from http.server import BaseHTTPRequestHandler, HTTPServer, ThreadingHTTPServer
 
 import pytest
-from sluice_cli import CHECKPOINTS, HYBRID, ON_CPU, refusal, sluice
+from programs import CHECKPOINTS, HYBRID, ON_CPU, refusal, sluice
 
 SMALL = ["--prompt-tokens=20", "--output-tokens=6", "--requests=5", "--concurrency=2", "--steps=4", "--repeats=2"]
 

@@ -6,7 +6,7 @@ import subprocess
 import urllib.request
 
 import pytest
-from sluice_cli import CHECKPOINTS, CONFIGS, DENSE, HYBRID, ON_CPU, PROGRAM, environment, refusal, sluice
+from programs import CHECKPOINTS, CONFIGS, DENSE, HYBRID, ON_CPU, environment, program, refusal, sluice
 
 COMMANDS = ["serve", "chat", "complete", "pull", "explain", "bench"]
 GREEDY = [*ON_CPU, "--temperature", "0"]
@@ -174,7 +174,7 @@ def test_serve_takes_its_flags_and_the_key_from_the_environment(serve):
 
 
 def test_serve_outlives_the_reader_of_its_log():
-    command = [PROGRAM, "serve", DENSE, *ON_CPU, "--port=0"]
+    command = [program("sluice"), "serve", DENSE, *ON_CPU, "--port=0"]
     with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line.split()[-1] for line in server.stderr if "http://127.0.0.1:" in line)

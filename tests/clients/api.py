@@ -2,21 +2,19 @@
 
 import json
 import time
-from pathlib import Path
 
 import httpx
 import openai
 import pytest
+from programs import HYBRID, ON_CPU
 from prometheus_client.parser import text_string_to_metric_families
 
-DATA = Path(__file__).resolve().parents[1] / "data"
-CHECKPOINT = DATA / "checkpoints/qwen3_5-moe-nvfp4"
+CHECKPOINT = HYBRID
 REFERENCE = {case["name"]: case for case in json.loads((CHECKPOINT / "reference.json").read_text())["cases"]}
 TOOLS = {tool["function"]["name"]: tool for tool in REFERENCE["tool_add_thinking"]["tools"]}
 
 MODEL = "tiny"
 CONTEXT = 4096
-ON_CPU = ["--device", "cpu", "--threads", "1"]
 TINY = [CHECKPOINT, *ON_CPU, "--served-model-name", MODEL, "alias", "--max-model-len", CONTEXT]
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 # OpenAI's client warns of every call to /v1/completions.

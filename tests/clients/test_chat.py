@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import pytest
-from api import DATA, MODEL, NO_THINKING, ON_CPU, REFERENCE, TINY, TOOLS, ok, openai_client, user
+from api import MODEL, NO_THINKING, REFERENCE, TINY, TOOLS, ok, openai_client, user
+from programs import DATA, ON_CPU
 
 CHATS = {name: case for name, case in REFERENCE.items() if "messages" in case and case["finish_reason"] == "stop"}
 

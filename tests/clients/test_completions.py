@@ -4,7 +4,8 @@ import itertools
 
 import openai
 import pytest
-from api import CONTEXT, DATA, MODEL, ON_CPU, PLAIN_COMPLETIONS, REFERENCE, http_client, ok, openai_client
+from api import CONTEXT, MODEL, PLAIN_COMPLETIONS, REFERENCE, http_client, ok, openai_client
+from programs import DENSE, ON_CPU
 
 pytestmark = PLAIN_COMPLETIONS
 
@@ -131,7 +132,7 @@ def test_biases_and_penalties_reach_the_sampler(client):
 
 
 def test_the_context_cuts_the_reply_and_refuses_the_prompt(serve):
-    with serve(DATA / "checkpoints/qwen3-nvfp4a16", *ON_CPU, "--max-model-len", 64) as server:
+    with serve(DENSE, *ON_CPU, "--max-model-len", 64) as server:
         client = openai_client(server)
         reply = complete(client, [5] * 60, {"ignore_eos": True}, model="", max_tokens=10**12)
         assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (4, "length")
@@ -155,7 +156,7 @@ def test_tokenize_and_detokenize(http):
 
 
 def test_a_folder_with_only_a_config_serves_token_ids(serve, tmp_path):
-    (tmp_path / "config.json").write_bytes((DATA / "checkpoints/qwen3-nvfp4a16/config.json").read_bytes())
+    (tmp_path / "config.json").write_bytes((DENSE / "config.json").read_bytes())
     with serve(tmp_path, *ON_CPU, "--load-format", "dummy", "--skip-tokenizer-init") as server:
         extra = {"return_token_ids": True, "ignore_eos": True}
         chunks = complete(openai_client(server), [1, 2], extra, model="", logprobs=1, max_tokens=3, stream=True)

@@ -14,7 +14,6 @@ from api import (
     CONTEXT,
     ENDLESS,
     MODEL,
-    ON_CPU,
     PLAIN_COMPLETIONS,
     TINY,
     http_client,
@@ -23,6 +22,7 @@ from api import (
     openai_client,
     wait_until,
 )
+from programs import ON_CPU
 
 pytestmark = PLAIN_COMPLETIONS
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from programs import ROOT
+from programs import HYBRID, ROOT
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 FOLDER = ROOT / "build/outside"
@@ -142,7 +142,7 @@ def smollm2():
 
 
 def tiny():
-    return ROOT / "tests/data/checkpoints/qwen3_5-moe-nvfp4/tokenizer.json"
+    return HYBRID / "tokenizer.json"
 
 
 VOCABULARIES = {"tiny": tiny, "smollm2": smollm2, "qwen3.5": qwen3_5, "llama3": llama3}
