@@ -3,10 +3,10 @@
 #include <spdlog/sinks/ansicolor_sink.h>
 #include <spdlog/spdlog.h>
 
-#include <algorithm>
 #include <array>
 #include <cctype>
 
+#include "base/ascii.h"
 #include "base/env.h"
 
 namespace sluice::log {
@@ -15,9 +15,7 @@ namespace {
 spdlog::logger make_logger() {
   spdlog::logger logger("sluice", std::make_shared<spdlog::sinks::ansicolor_stderr_sink_mt>());
   logger.set_pattern("%m-%d %H:%M:%S %^%-7l%$ %v");
-  std::string name = env("VLLM_LOGGING_LEVEL").value_or("info");
-  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
-  const auto level = spdlog::level::from_str(name);
+  const auto level = spdlog::level::from_str(lower_case(env("VLLM_LOGGING_LEVEL").value_or("info")));
   logger.set_level(level == spdlog::level::off ? spdlog::level::info : level);
   return logger;
 }

@@ -31,7 +31,6 @@ constexpr std::array kDropped{
     Dropped{.switches = "--disable-log-requests --disable-log-stats --disable-uvicorn-access-log",
             .options = "--uvicorn-log-level",
             .reason = "VLLM_LOGGING_LEVEL sets how much Sluice logs"},
-    Dropped{.switches = "--enable-request-id-headers", .reason = "every reply has an X-Request-Id"},
     Dropped{.switches = "--trust-remote-code", .reason = "Sluice never runs a checkpoint's code"},
     Dropped{.switches = "--enable-prefix-caching --enable-prompt-tokens-details",
             .options = "--mamba-cache-mode",

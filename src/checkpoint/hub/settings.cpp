@@ -1,11 +1,11 @@
 #include "checkpoint/hub/settings.h"
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <initializer_list>
 #include <optional>
 
+#include "base/ascii.h"
 #include "base/env.h"
 #include "base/error.h"
 #include "base/file.h"
@@ -29,8 +29,7 @@ fs::path path_setting(std::initializer_list<const char*> names, const fs::path& 
 }
 
 bool flag_setting(std::initializer_list<const char*> names) {
-  std::string value = first_set(names).value_or("");
-  for (char& letter : value) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  const std::string value = lower_case(first_set(names).value_or(""));
   return value == "1" || value == "on" || value == "yes" || value == "true";
 }
 

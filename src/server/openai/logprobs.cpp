@@ -4,6 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "text/utf8.h"
+
 namespace sluice::server {
 namespace {
 
@@ -17,10 +19,6 @@ std::vector<TokenLogprob> top_and_own(const ScoredToken& scored) {
     entries.push_back({scored.token, scored.logprob});
   }
   return entries;
-}
-
-int64_t characters(std::string_view utf8) {
-  return std::ranges::count_if(utf8, [](unsigned char byte) { return (byte & 0xC0) != 0x80; });
 }
 
 }  // namespace
@@ -42,7 +40,7 @@ JsonText LogprobWriter::for_completion(std::span<const Token> echoed, std::span<
     const std::string text = name(token);
     names.push(text);
     offsets.push(offset);
-    offset += characters(text);
+    offset += static_cast<int64_t>(utf8::count(text));
     logprobs.push(logprob);
     tops.push(top);
   };
