@@ -8,6 +8,7 @@
 #include "chat/generation.h"
 #include "server/field.h"
 #include "server/json_text.h"
+#include "server/notices.h"
 
 // A dialect translates: its requests into a Job, and the Job's events into its replies.
 namespace sluice::server {
@@ -15,6 +16,7 @@ namespace sluice::server {
 // What a translator may know besides the request's body.
 struct Context {
   const chat::TextModel& text;
+  Notices& notices;
   int max_model_len = 0;
   int vocab_size = 0;
   std::string model;

@@ -116,7 +116,10 @@ chat::Role read_role(const Field& role) {
   return name == "tool" ? chat::Role::tool : chat::Role::system;
 }
 
-chat::Tool read_tool(const Field& tool, std::string_view schema_key) {
+chat::Tool read_tool(const Field& tool, std::string_view schema_key, const Context& context) {
+  if (tool["strict"].is_set()) {
+    context.notices.log_once("A tool's `strict` is not enforced: the model's arguments may break the schema");
+  }
   chat::Tool result{.name = tool["name"].string(), .parameters = tool[schema_key].object_text()};
   if (result.name.empty()) tool["name"].reject("must not be empty");
   if (const Field description = tool["description"]) result.description = description.string();

@@ -28,7 +28,7 @@ std::string read_content(const Field& content);
 void append_part(std::string& text, const std::string& part);
 
 chat::Role read_role(const Field& role);
-chat::Tool read_tool(const Field& tool, std::string_view schema_key);
+chat::Tool read_tool(const Field& tool, std::string_view schema_key, const Context& context);
 
 // A JSON object, or a string that holds one.
 std::string read_arguments(const Field& arguments);

@@ -136,6 +136,7 @@ http::Response Router::answer(const http::Request& request, std::string& id, htt
   }
 
   const Context context{.text = text_,
+                        .notices = notices_,
                         .max_model_len = engine_.capacity().context,
                         .vocab_size = engine_.model().program.vocab_size(),
                         .model = names_.front(),

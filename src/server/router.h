@@ -42,6 +42,7 @@ class Router final : public http::Handler {
   std::vector<std::string> names_;
   int64_t started_;
   Metrics metrics_;
+  Notices notices_;
 };
 
 }  // namespace sluice::server

@@ -20,6 +20,7 @@ from api import (
     metric,
     ok,
     openai_client,
+    user,
     wait_until,
 )
 from programs import ON_CPU
@@ -95,6 +96,23 @@ def test_origins_and_hosts_can_be_allowed(serve):
         assert (reply.status_code, reply.headers["access-control-allow-origin"]) == (200, origin["Origin"])
         for other in ({"Origin": "https://page.example.org"}, {"Host": "other.example"}):
             assert http.get("/health", headers=other).status_code == 403
+
+
+def test_what_is_accepted_but_not_enforced_is_logged_once(serve):
+    chat = {"messages": user("Hi"), "max_tokens": 1}
+    requests = {
+        "`strict`": ("chat/completions", chat | {"tools": [{"function": {"name": "ping", "strict": True}}]}),
+        "budget_tokens": ("messages", chat | {"thinking": {"type": "enabled", "budget_tokens": 1024}}),
+        "web_search": ("responses", {"input": "Hi", "max_output_tokens": 1, "tools": [{"type": "web_search"}]}),
+    }
+    with serve(*TINY) as server:
+        http = http_client(server)
+        ok(http.post("/v1/chat/completions", json=chat | {"tools": [{"function": {"name": "ping", "strict": False}}]}))
+        for field, (path, body) in requests.items():
+            assert field not in server.log()
+            for _ in range(2):
+                ok(http.post(f"/v1/{path}", json=body))
+            assert server.log().count(field) == 1
 
 
 def test_request_ids(http):

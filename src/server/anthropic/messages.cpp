@@ -64,6 +64,9 @@ chat::Prompt read_prompt(const Field& body, const Context& context) {
   std::optional<bool> thinking;
   if (const Field field = body["thinking"]) {
     thinking = field["type"].one_of({"enabled", "adaptive", "disabled"}) != "disabled";
+    if (field["budget_tokens"]) {
+      context.notices.log_once("`thinking.budget_tokens` is not enforced: only max_tokens limits the reasoning");
+    }
   }
   chat::Conversation conversation{
       .tool_use = read_tool_choice(body["tool_choice"]),
@@ -79,7 +82,7 @@ chat::Prompt read_prompt(const Field& body, const Context& context) {
 
   body["tools"].each([&](const Field& tool) {
     if (const Field type = tool["type"]) type.one_of({"custom"});
-    conversation.tools.push_back(read_tool(tool, "input_schema"));
+    conversation.tools.push_back(read_tool(tool, "input_schema", context));
   });
   return context.text.prompt(conversation);
 }

@@ -44,7 +44,7 @@ chat::Prompt read_chat_prompt(const Field& body, chat::ToolUse tool_use, const C
   body["messages"].each([&](const Field& message) { conversation.messages.push_back(read_message(message)); });
   body["tools"].each([&](const Field& tool) {
     if (const Field type = tool["type"]) type.one_of({"function"});
-    conversation.tools.push_back(read_tool(tool["function"], "parameters"));
+    conversation.tools.push_back(read_tool(tool["function"], "parameters", context));
   });
   return context.text.prompt(conversation, body["add_special_tokens"].boolean_or(false));
 }

@@ -24,14 +24,16 @@ std::string qualified(const std::string& group, const std::string& name) {
   return group.empty() ? name : group + "__" + name;
 }
 
-void read_tools(const Field& tools, const std::string& group, chat::Conversation& conversation, ToolOrigins& origins) {
+void read_tools(const Field& tools, const std::string& group, chat::Conversation& conversation, ToolOrigins& origins,
+                const Context& context) {
   tools.each([&](const Field& field) {
-    // Codex offers web search unasked. Nothing here could run it, so the model is not told of it.
-    if (field["type"].string().starts_with("web_search")) return;
+    if (field["type"].string().starts_with("web_search")) {  // Codex offers it unasked
+      return context.notices.log_once("The `web_search` tool is left out: Sluice cannot search the web");
+    }
     const std::string& type = field["type"].one_of({"function", "custom", "namespace"});
-    if (type == "namespace") return read_tools(field["tools"], field["name"].string(), conversation, origins);
+    if (type == "namespace") return read_tools(field["tools"], field["name"].string(), conversation, origins, context);
 
-    chat::Tool tool = read_tool(field, "parameters");
+    chat::Tool tool = read_tool(field, "parameters", context);
     const ToolOrigin origin{.group = group, .name = tool.name, .custom = type == "custom"};
     if (origin.custom) {
       JsonText input = object({{"type", "string"}});
@@ -266,7 +268,7 @@ Job read_response(const Field& body, const Context& context) {
     input.each([&](const Field& item) { read_item(item, conversation.messages); });
   }
   ToolOrigins origins;
-  read_tools(body["tools"], "", conversation, origins);
+  read_tools(body["tools"], "", conversation, origins, context);
 
   job.prompts.push_back(context.text.prompt(conversation));
   job.writer = std::make_unique<ResponseWriter>(envelope(body, context, job.options), std::move(origins));
