@@ -11,6 +11,9 @@
 namespace sluice::server {
 namespace {
 
+// A lookup reads them all, and a list of prompts makes one for each prompt.
+constexpr size_t kMaxFields = 1024;
+
 constexpr std::string_view kRequestIdRule = "must have 1 to 128 visible ASCII characters";
 
 bool is_request_id(std::string_view id) {
@@ -122,6 +125,7 @@ http::Response Router::answer(const http::Request& request, std::string& id, htt
 
   const Field body = Field::parse(request.body);
   if (!body.is_object()) body.reject("must be a JSON object");
+  if (body.size() > kMaxFields) body.reject(sluice::format("has more than {} fields", kMaxFields));
   if (const Field given = body["request_id"]) {
     if (!is_request_id(given.string())) given.reject(kRequestIdRule);
     id = given.string();

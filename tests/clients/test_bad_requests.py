@@ -152,3 +152,11 @@ def test_a_template_that_runs_away_is_stopped(serve):
         body = {"messages": user("Hi"), "max_tokens": 1}
         assert http.post(CHAT, json=body | {"chat_template_kwargs": {"spin": True}}).status_code == 400
         ok(http.post(CHAT, json=body))
+
+
+def test_a_body_has_a_limited_number_of_fields(http):
+    def post(fields):
+        return http.post("/tokenize", json={"prompt": "Hi"} | {f"unknown{i}": 0 for i in range(fields - 1)})
+
+    ok(post(1024))
+    assert "more than 1024 fields" in post(1025).json()["error"]["message"]
