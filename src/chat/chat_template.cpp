@@ -111,13 +111,21 @@ bool opens_reasoning(const ReasoningSyntax& syntax, std::string_view prompt, con
   return trim_start(begun).starts_with(syntax.open) && begun.find(syntax.close) == std::string_view::npos;
 }
 
+jinja::Template parse_template(const std::string& source) {
+  try {
+    return jinja::Template(source);
+  } catch (const Error& error) {
+    fail("the chat template cannot be used: {}", error.what());
+  }
+}
+
 }  // namespace
 
 ChatTemplate::ChatTemplate(const ChatTemplateOptions& options)
-    : template_(options.source),
+    : template_(parse_template(options.source)),
       reasoning_(choose_reasoning_syntax(options.reasoning_parser, options.source)),
       calls_(choose_call_syntax(options.tool_call_parser, options.source + options.tool_source)) {
-  if (!options.tool_source.empty()) tool_template_.emplace(options.tool_source);
+  if (!options.tool_source.empty()) tool_template_.emplace(parse_template(options.tool_source));
   Json variables = Json::object();
   variables["documents"] = nullptr;
   add_arguments(variables, parse_json(options.variables, "the template's variables"));

@@ -15,14 +15,18 @@ namespace {
 namespace fs = std::filesystem;
 
 Json parse_object(const std::string& text, const std::string& what) {
-  Json json = text.empty() ? Json::object() : parse_json(text, what);
+  Json json = parse_json(text, what);
   if (!json.is_object()) fail("{} must be a JSON object", what);
   return json;
 }
 
-std::string read_if_present(const fs::path& path) { return fs::exists(path) ? read_text(path) : ""; }
+Json parse_flag(const std::string& text, const std::string& flag) {
+  return parse_object(text.empty() ? "{}" : text, flag);
+}
 
-Json read_object_if_present(const fs::path& path) { return parse_object(read_if_present(path), path.string()); }
+Json read_object(const fs::path& path) { return parse_object(read_text(path), path.string()); }
+
+Json read_object_if_present(const fs::path& path) { return fs::exists(path) ? read_object(path) : Json::object(); }
 
 // The keys that vLLM takes from generation_config.json. Like vLLM, this does not read do_sample.
 GenerationDefaults read_defaults(const fs::path& folder, const TextOptions& options) {
@@ -31,9 +35,9 @@ GenerationDefaults read_defaults(const fs::path& folder, const TextOptions& opti
   if (options.generation_config == "auto") {
     config = read_object_if_present(folder / kFile);
   } else if (options.generation_config != "vllm") {
-    config = parse_object(read_text(fs::path(options.generation_config) / kFile), kFile);
+    config = read_object(fs::path(options.generation_config) / kFile);
   }
-  const Json overrides = parse_object(options.override_generation_config, "--override-generation-config");
+  const Json overrides = parse_flag(options.override_generation_config, "--override-generation-config");
   config.update(overrides);
 
   std::vector<std::string> known;
@@ -55,6 +59,9 @@ GenerationDefaults read_defaults(const fs::path& folder, const TextOptions& opti
   read("min_p", defaults.sampling.min_p, 0, 1);
   read("repetition_penalty", defaults.sampling.repetition_penalty, 0, kLargest);
   read("max_new_tokens", max_tokens, 1, kLargest);
+  if (defaults.sampling.top_p == 0 || defaults.sampling.repetition_penalty == 0) {
+    fail("the generation config's top_p and repetition_penalty must be above 0");
+  }
   defaults.sampling.top_k = std::max(defaults.sampling.top_k, 0);
   if (max_tokens > 0) defaults.max_tokens = max_tokens;
 
@@ -96,7 +103,7 @@ std::string find_template(const fs::path& folder, const Json& config, const std:
 
 std::unique_ptr<const ChatTemplate> load_template(const fs::path& folder, const Json& config, Json variables,
                                                   const TextOptions& options) {
-  variables.update(parse_object(options.default_chat_template_kwargs, "--default-chat-template-kwargs"));
+  variables.update(parse_flag(options.default_chat_template_kwargs, "--default-chat-template-kwargs"));
   ChatTemplateOptions settings{.source = options.chat_template,
                                .variables = to_text(variables),
                                .reasoning_parser = options.reasoning_parser,
@@ -108,11 +115,7 @@ std::unique_ptr<const ChatTemplate> load_template(const fs::path& folder, const 
     settings.source = read_text(options.chat_template);
   }
   if (settings.source.empty()) return nullptr;
-  try {
-    return std::make_unique<const ChatTemplate>(settings);
-  } catch (const Error& error) {
-    fail("the chat template cannot be used: {}", error.what());
-  }
+  return std::make_unique<const ChatTemplate>(settings);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """The `sluice` program as a user runs it: help, flags, complete, chat, pull, explain and serve."""
 
 import json
+import shutil
 import socket
 import subprocess
 import urllib.request
@@ -51,6 +52,8 @@ def test_help_lists_the_commands_and_each_has_an_example():
             ["complete", CONFIGS / "Qwen3.8-2.4T-A95B", "hi", *ON_CPU, "--load-format=dummy", "--skip-tokenizer-init"],
             "quantised checkpoint",
         ),
+        (["complete", DENSE, "hi", *ON_CPU, "--reasoning-parser=x"], "sluice: --reasoning-parser 'x' is unknown"),
+        (["serve", DENSE, *ON_CPU, "--port=0", "--override-generation-config", '{"top_p": 0}'], "must be above 0"),
         (["explain", CHECKPOINTS], "config.json"),
         (["explain", DENSE, "--batch", "0"], "the step is empty"),
         (["explain", DENSE, "--precision", "speed=f32"], "'speed' is not a role"),
@@ -59,6 +62,13 @@ def test_help_lists_the_commands_and_each_has_an_example():
 )
 def test_a_mistake_gets_one_line(arguments, message):
     assert message in refusal(*arguments)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_an_emptied_file_is_named(tmp_path, name):
+    shutil.copytree(DENSE, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_text("")
+    assert f"/{name}" in refusal("complete", tmp_path, "hi", *ON_CPU)
 
 
 @pytest.mark.parametrize("model", [DENSE, HYBRID], ids=lambda model: model.name)
