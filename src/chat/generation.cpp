@@ -72,15 +72,17 @@ uint64_t random_seed() {
 
 // Everything but the prompt and the seed.
 Request common_request(const Engine& engine, const TextModel& text, const GenerationOptions& options) {
-  Request request{
-      .sampling = options.sampling,
-      .biases = options.biases,
-      .stop_tokens = options.stop_tokens,
-      .max_tokens = options.max_tokens.value_or(text.defaults().max_tokens.value_or(std::numeric_limits<int>::max())),
-      .min_tokens = options.min_tokens,
-      .top_logprobs = options.top_logprobs,
-      .prompt_top_logprobs = options.prompt_top_logprobs,
-      .priority = options.priority};
+  const GenerationDefaults& defaults = text.defaults();
+  constexpr int kAllThatFit = std::numeric_limits<int>::max();
+  const int wanted = options.max_tokens.value_or(defaults.max_tokens.value_or(kAllThatFit));
+  Request request{.sampling = options.sampling,
+                  .biases = options.biases,
+                  .stop_tokens = options.stop_tokens,
+                  .max_tokens = std::min(wanted, defaults.token_limit.value_or(kAllThatFit)),
+                  .min_tokens = options.min_tokens,
+                  .top_logprobs = options.top_logprobs,
+                  .prompt_top_logprobs = options.prompt_top_logprobs,
+                  .priority = options.priority};
   if (!options.ignore_eos) {
     std::vector<Token> ends = engine.model().eos_tokens;
     if (const auto eos = text.eos_token()) ends.push_back(*eos);

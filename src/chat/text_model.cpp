@@ -64,6 +64,8 @@ GenerationDefaults read_defaults(const fs::path& folder, const TextOptions& opti
   }
   defaults.sampling.top_k = std::max(defaults.sampling.top_k, 0);
   if (max_tokens > 0) defaults.max_tokens = max_tokens;
+  if (options.generation_config != "auto" || overrides.contains("max_new_tokens"))
+    defaults.token_limit = defaults.max_tokens;
 
   for (const auto& entry : overrides.items()) {
     if (std::ranges::count(known, entry.key()) > 0) continue;

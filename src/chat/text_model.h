@@ -37,6 +37,7 @@ struct Prompt {
 struct GenerationDefaults {
   SamplingParams sampling;
   std::optional<int> max_tokens;
+  std::optional<int> token_limit;  // the same if a flag gave it; no request may then ask for more
 };
 
 // The text side of a model folder: tokenizer, chat template and generation defaults. Safe to share between threads.

@@ -115,6 +115,12 @@ def test_what_is_accepted_but_not_enforced_is_logged_once(serve):
             assert server.log().count(field) == 1
 
 
+def test_the_operators_max_new_tokens_limits_every_request(serve):
+    with serve(*TINY, "--override-generation-config", '{"max_new_tokens": 5}') as server:
+        replies = [ok(http_client(server).post("/v1/completions", json=ENDLESS | {"max_tokens": n})) for n in (3, 9)]
+    assert [reply["usage"]["completion_tokens"] for reply in replies] == [3, 5]
+
+
 def test_request_ids(http):
     def ids(body=SHORT, **headers):
         response = http.post("/v1/completions", json=body, headers=headers)
