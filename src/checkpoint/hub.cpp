@@ -22,9 +22,10 @@ namespace fs = std::filesystem;
 using Names = std::set<std::string>;
 
 constexpr const char* kIndex = "model.safetensors.index.json";
-constexpr std::array kDescriptions{"config.json",         "generation_config.json", "hf_quant_config.json",
-                                   "tokenizer.json",      "tokenizer_config.json",  "special_tokens_map.json",
-                                   "chat_template.jinja", "chat_template.json"};
+constexpr std::array kDescriptions{
+    "config.json",         "generation_config.json", "hf_quant_config.json",
+    "tokenizer.json",      "tokenizer_config.json",  "special_tokens_map.json",
+    "chat_template.jinja", "chat_template.json",     "additional_chat_templates/tool_use.jinja"};
 
 bool is_hex(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;

@@ -21,6 +21,7 @@ def index_of(*shards):
 
 
 CONFIGS = {"config.json": b"{}", "tokenizer.json": b'{"model": 1}', "chat_template.jinja": b""}
+CONFIGS["additional_chat_templates/tool_use.jinja"] = b"tools"
 NEEDED = CONFIGS | {
     INDEX: index_of(SHARD, OTHER_SHARD, SHARD),
     SHARD: random.Random(1).randbytes(300_000),
