@@ -71,6 +71,12 @@ void publish(const fs::path& path, Create create) {
   fs::rename(temporary, path);
 }
 
+// HubOptions::check has refused the model.
+class Unwanted : public Error {
+ public:
+  using Error::Error;
+};
+
 // A model on the hub, and its folder in the cache.
 class Repository {
  public:
@@ -161,8 +167,8 @@ class Repository {
             .lock = locks_ / (hash + ".lock")};
   }
 
-  // Brings files into the snapshot, as links to their blobs.
-  void fetch(const Names& names) const {
+  // Those that the snapshot lacks.
+  std::vector<hub::Blob> missing_blobs(const Names& names) const {
     std::vector<hub::Blob> blobs;
     for (const std::string& name : names) {
       hub::Blob blob = blob_of(name);
@@ -170,11 +176,24 @@ class Repository {
       if (fs::file_size(snapshot(commit_) / name, missing) != static_cast<uintmax_t>(blob.size))
         blobs.push_back(std::move(blob));
     }
+    return blobs;
+  }
+
+  // Brings files into the snapshot, as links to their blobs.
+  void fetch(const std::vector<hub::Blob>& blobs) const {
     hub::download(settings_, blobs);
     for (const hub::Blob& blob : blobs) {
       publish(snapshot(commit_) / blob.name, [&](const fs::path& link) {
         fs::create_symlink(blob.path.lexically_relative(link.parent_path()), link);
       });
+    }
+  }
+
+  void check() const {
+    try {
+      if (options_.check) options_.check(snapshot(commit_));
+    } catch (const Error& error) {
+      throw Unwanted(error.what());
     }
   }
 
@@ -185,11 +204,13 @@ class Repository {
     Names descriptions(kDescriptions.begin(), kDescriptions.end());
     if (options_.weights) descriptions.insert(kIndex);
     std::erase_if(descriptions, [&](const std::string& name) { return !available.contains(name); });
-    fetch(descriptions);
+    fetch(missing_blobs(descriptions));
     if (options_.weights) {
       const Names weights = weight_files(snapshot(commit_), available);
       if (weights.empty()) fail("it has no .safetensors files; name a release in that format");
-      fetch(weights);
+      const std::vector<hub::Blob> blobs = missing_blobs(weights);
+      if (!blobs.empty()) check();
+      fetch(blobs);
     }
     // Last, so that an interrupted update leaves the previous snapshot in use offline.
     if (cached_commit() != commit_) {
@@ -218,6 +239,8 @@ fs::path locate_model(const std::string& model, const HubOptions& options) {
   if (!is_plain_path(options.revision)) fail("\"{}\" is not a branch, tag or commit", options.revision);
   try {
     return Repository(model, options).locate();
+  } catch (const Unwanted& error) {
+    fail("the weights of {} were not downloaded: {}", model, error.what());
   } catch (const Error& error) {
     fail("{} is not a folder, and cannot be downloaded: {}", model, error.what());
   } catch (const Json::exception& error) {

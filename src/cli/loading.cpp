@@ -7,6 +7,7 @@
 #include "backends/cuda/backend.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "engine/sizing.h"
 
 namespace sluice::cli {
 namespace {
@@ -42,12 +43,17 @@ std::unique_ptr<chat::TextModel> load_text(const std::filesystem::path& folder, 
   return std::make_unique<chat::TextModel>(folder, options);
 }
 
+std::filesystem::path locate(const ModelFlags& flags, decltype(HubOptions::check) check) {
+  HubOptions hub = flags.hub;
+  hub.weights = flags.load_format != LoadFormat::dummy;
+  hub.check = std::move(check);
+  return locate_model(flags.model, hub);
+}
+
 }  // namespace
 
 std::filesystem::path model_folder(const ModelFlags& flags) {
-  HubOptions hub = flags.hub;
-  hub.weights = flags.load_format != LoadFormat::dummy;
-  return locate_model(flags.model, hub);
+  return locate(flags, [&](const std::filesystem::path& folder) { load_model(folder, LoadFormat::dummy); });
 }
 
 Prepared prepare(ModelFlags flags, Purpose purpose) {
@@ -58,11 +64,20 @@ Prepared prepare(ModelFlags flags, Purpose purpose) {
   prepared.precision = resolve_precision(device, prepared.options.precision);
 
   auto backend = std::async(std::launch::async, make_backend, device, flags.threads, purpose);
-  const std::filesystem::path folder = model_folder(flags);
+  const auto text_of = [&](const std::filesystem::path& folder) {
+    return purpose == Purpose::text ? load_text(folder, flags) : nullptr;
+  };
+  // A rehearsal on made-up weights meets every failure that the real ones are not to blame for.
+  const std::filesystem::path folder = locate(flags, [&](const std::filesystem::path& described) {
+    prepared.backend = backend.get();
+    const Model rehearsed = load_model(described, LoadFormat::dummy);
+    prepared.text = text_of(described);
+    plan_capacity(rehearsed, *prepared.backend, prepared.precision, prepared.options);
+  });
   auto text =
-      std::async(std::launch::async, [&] { return purpose == Purpose::text ? load_text(folder, flags) : nullptr; });
+      std::async(std::launch::async, [&] { return prepared.text ? std::move(prepared.text) : text_of(folder); });
   prepared.model = load_model(folder, flags.load_format);
-  prepared.backend = backend.get();
+  if (backend.valid()) prepared.backend = backend.get();
   prepared.text = text.get();
   return prepared;
 }

@@ -10,7 +10,7 @@
 // The one way from flags to a back end, a precision and an engine.
 namespace sluice::cli {
 
-// Downloads no weights for LoadFormat::dummy.
+// Downloads no weights for LoadFormat::dummy, and refuses those of a model that Sluice cannot run on any machine.
 std::filesystem::path model_folder(const ModelFlags& flags);
 
 // A model and its back end, before anything is allocated.
