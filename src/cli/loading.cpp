@@ -43,6 +43,13 @@ std::unique_ptr<chat::TextModel> load_text(const std::filesystem::path& folder, 
   return std::make_unique<chat::TextModel>(folder, options);
 }
 
+// Not an error, since some releases add a token that they never use.
+void compare_vocabularies(const chat::TextModel& text, const Model& model) {
+  if (!text.has_tokenizer() || text.tokenizer().size() <= model.program.vocab_size()) return;
+  log::warning("The tokenizer has {} tokens and the model only {}: check that they come from the same release",
+               text.tokenizer().size(), model.program.vocab_size());
+}
+
 std::filesystem::path locate(const ModelFlags& flags, decltype(HubOptions::check) check) {
   HubOptions hub = flags.hub;
   hub.weights = flags.load_format != LoadFormat::dummy;
@@ -79,6 +86,7 @@ Prepared prepare(ModelFlags flags, Purpose purpose) {
   prepared.model = load_model(folder, flags.load_format);
   if (backend.valid()) prepared.backend = backend.get();
   prepared.text = text.get();
+  if (prepared.text) compare_vocabularies(*prepared.text, prepared.model);
   return prepared;
 }
 

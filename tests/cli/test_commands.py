@@ -117,6 +117,14 @@ def test_chat_answers_each_line_and_clears():
     assert chat("\ufeffHello\r\n\r\n/clear\r\nHello\r\n/exit\r\nHello\r\n") == once * 2
 
 
+def test_a_tokenizer_of_a_larger_model_gets_a_warning(tmp_path):
+    config = json.loads((DENSE / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 1024}))
+    flags = ["a", *GREEDY, "--max-tokens=1", "--load-format=dummy", "--tokenizer", DENSE]
+    assert "the model only 1024" in sluice("complete", tmp_path, *flags).stderr
+    assert "the model only" not in sluice("complete", DENSE, *flags).stderr
+
+
 def test_pull_prints_the_folder():
     assert sluice("pull", DENSE).stdout == f"{DENSE}\n"
 
