@@ -274,17 +274,37 @@ std::vector<std::string> model_flags(const CLI::App& from) {
   return flags;
 }
 
+// A hint at the flag that shares most pairs of letters with `wrong` (Dice's coefficient), if any comes close.
+std::string suggestion(const CLI::App& app, const std::string& wrong) {
+  std::string hint;
+  double best = 0.55;
+  for (const CLI::Option* option : app.get_options()) {
+    if (option->get_group().empty() || option->get_lnames().empty()) continue;
+    const std::string name = "--" + option->get_lnames().front();
+    double shared = 0;
+    for (size_t i = 1; i + 1 < wrong.size(); ++i) shared += name.find(wrong.substr(i, 2)) != std::string::npos ? 1 : 0;
+    const double likeness = 2 * shared / static_cast<double>(wrong.size() + name.size() - 4);
+    if (likeness <= best) continue;
+    best = likeness;
+    hint = sluice::format(" (did you mean {}?)", name);
+  }
+  return hint;
+}
+
 void refuse_extras(const CLI::App& app) {
   for (const std::string& extra : app.remaining()) {
     if (extra == "--") continue;
     if (!extra.starts_with('-')) fail("unexpected argument '{}'; see `sluice {} --help`", extra, app.get_name());
-    fail("{} is not supported; `sluice {} --help` lists the flags", extra.substr(0, extra.find('=')), app.get_name());
+    const std::string flag = extra.substr(0, extra.find('='));
+    fail("{} is not supported{}; `sluice {} --help` lists the flags", flag, suggestion(app, flag), app.get_name());
   }
 }
 
 void require_one_model(const CLI::App& app, const ModelFlags& flags) {
   if (app.count("MODEL") > 0 && app.count("--model") > 0) fail("name the model once: as MODEL or with --model");
-  if (flags.model.empty()) fail("name a model, as a folder or a Hugging Face id: `sluice {} MODEL`", app.get_name());
+  if (flags.model.empty()) {
+    fail("name a model before the flags, as a folder or a Hugging Face id: `sluice {} MODEL`", app.get_name());
+  }
 }
 
 // Each `finish` checks what CLI11 cannot, and fills in what no single flag gives.
@@ -343,14 +363,21 @@ std::optional<Command> parse_arguments(const std::vector<std::string>& arguments
   sluice chat Qwen/Qwen3.5-0.8B
   sluice serve --help)");
 
-  std::vector<std::string> reversed =
-      arguments.empty() ? std::vector<std::string>{"--help"} : translate_vllm_flags(arguments);
+  std::vector<std::string> reversed = translate_vllm_flags(arguments);
+  if (reversed.empty() || reversed.front() == "help") {
+    std::erase(reversed, "help");
+    reversed.emplace_back("--help");
+  }
   std::ranges::reverse(reversed);
   try {
     app.parse(reversed);
   } catch (const CLI::Success& request) {
     app.exit(request);
     return std::nullopt;
+  } catch (const CLI::ArgumentMismatch& error) {
+    const std::string_view message = error.what();
+    if (!message.ends_with(" missing")) throw;
+    fail("{} needs a value", message.substr(0, message.find(':')));
   } catch (const CLI::ExtrasError&) {
     fail("'{}' is not a command; `sluice --help` lists them", arguments.front());
   }

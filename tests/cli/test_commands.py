@@ -21,6 +21,7 @@ def test_help_lists_the_commands_and_each_has_an_example():
     for command in COMMANDS:
         assert f"\n  {command} " in sluice().stdout
         assert f"\n  sluice {command} " in sluice(command, "--help").stdout
+    assert sluice("help", "serve").stdout == sluice("serve", "--help").stdout
     assert sluice("--version").stdout.startswith("sluice 0.")
 
 
@@ -31,14 +32,18 @@ def test_help_lists_the_commands_and_each_has_an_example():
         (["serve"], "name a model"),
         (["serve", DENSE, "--model", HYBRID], "name the model once"),
         (["serve", DENSE, "stray"], "unexpected argument 'stray'"),
-        (["serve", DENSE, "--enable_lora"], "--enable-lora is not supported"),
+        (["serve", DENSE, "--enable_lora"], "--enable-lora is not supported;"),
         (["serve", "--hf-overrides", "{}", DENSE], "--hf-overrides is not supported"),
         (["serve", DENSE, "-tp", "2"], "-tp 2 is not supported"),
         (["serve", DENSE, "--dtype=float16"], "--precision sets dtypes"),
         (["serve", DENSE, "--speculative-config", '{"method": "mtp"}'], "without speculation"),
         (["serve", DENSE, "--speculative-config.method", "mtp"], "without speculation"),
         (["serve", DENSE, "--block-size"], "--block-size needs a value"),
-        (["serve", DENSE, "--port"], "--port"),
+        (["serve", DENSE, "--port"], "--port needs a value"),
+        (["serve", DENSE, "--max-model-length=4k"], "did you mean --max-model-len?"),
+        (["serve", DENSE, "--gpu-memory-utilisation", "0.5"], "did you mean --gpu-memory-utilization?"),
+        (["complete", DENSE, "hi", "--temprature", "0"], "did you mean --temperature?"),
+        (["serve", "--api-key", "key", DENSE], "name a model before the flags"),
         (["serve", DENSE, "--port", "70000"], "--port must be at most 65535"),
         (["serve", DENSE, "--max-model-len", "lots"], "--max-model-len takes a whole number"),
         (["serve", DENSE, "--max-num-seqs", "0"], "--max-num-seqs must be at least 1"),
