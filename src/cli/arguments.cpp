@@ -201,7 +201,7 @@ void describe(CLI::App& app, Chat& chat) {
   Group(app, "Text").text("--system-prompt", "TEXT", chat.system_prompt, "Opens the conversation");
   add_sampling(app, chat.sampling, kModelSampling);
   Group(app, kModelSampling).count("--max-tokens", chat.max_tokens, "The most tokens in a reply [all that fit]");
-  app.footer(R"(Each line is a message. /clear starts over; /exit or Ctrl-D ends the chat.
+  app.footer(std::string(kChatKeys) + R"(
 
 Example:
   sluice chat HuggingFaceTB/SmolLM2-135M-Instruct --system-prompt "Answer in one sentence.")");

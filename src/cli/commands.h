@@ -53,6 +53,9 @@ struct Complete {
   int max_tokens = 256;
 };
 
+constexpr const char* kChatKeys =
+    "Each line is a message. Ctrl-C stops a reply, /clear starts over, /exit or Ctrl-D ends the chat.";
+
 struct Chat {
   ModelFlags model;
   SamplingFlags sampling;

@@ -2,8 +2,11 @@
 
 #include <unistd.h>
 
+#include <atomic>
+#include <csignal>
 #include <cstdio>
 #include <iostream>
+#include <optional>
 #include <utility>
 
 #include "base/error.h"
@@ -12,6 +15,7 @@
 #include "cli/commands.h"
 #include "cli/loading.h"
 #include "cli/output.h"
+#include "text/utf8.h"
 
 namespace sluice::cli {
 namespace {
@@ -39,6 +43,29 @@ void show(const chat::Piece& piece) {
   std::cerr << (terminal ? "\x1b[2m" + text + "\x1b[0m" : text);
 }
 
+// While this lives the first Ctrl-C only asks for the reply to end. A second one ends the program.
+class Interruption {
+ public:
+  Interruption() {
+    struct sigaction action {};
+    action.sa_handler = [](int) { asked_ = true; };
+    action.sa_flags = SA_RESETHAND | SA_RESTART;
+    sigaction(SIGINT, &action, &previous_);
+  }
+  Interruption(const Interruption&) = delete;
+  Interruption& operator=(const Interruption&) = delete;
+  ~Interruption() {
+    sigaction(SIGINT, &previous_, nullptr);
+    asked_ = false;
+  }
+
+  static bool asked() { return asked_; }
+
+ private:
+  static inline std::atomic<bool> asked_ = false;
+  struct sigaction previous_ {};
+};
+
 // Shows the reply as it is written, and returns all of it.
 chat::Event stream_reply(Loaded& loaded, chat::Prompt prompt, const SamplingFlags& sampling,
                          std::optional<int> max_tokens) {
@@ -46,9 +73,13 @@ chat::Event stream_reply(Loaded& loaded, chat::Prompt prompt, const SamplingFlag
       loaded.engine(), loaded.text(), {std::move(prompt)},
       {.sampling = sampling.over(loaded.text().defaults().sampling), .seed = sampling.seed, .max_tokens = max_tokens});
   chat::Event reply;
-  while (!generation.finished()) {
+  bool reasoning = false;
+  while (!generation.finished() && !Interruption::asked()) {
     for (chat::Event& event : generation.wait()) {
-      for (const chat::Piece& piece : event.pieces) show(piece);
+      for (const chat::Piece& piece : event.pieces) {
+        if (std::exchange(reasoning, piece.kind == Kind::reasoning) && !reasoning) std::cerr << "\n\n";
+        show(piece);
+      }
       reply += std::move(event);
     }
   }
@@ -77,7 +108,7 @@ void run(const Complete& command) {
 void run(const Chat& command) {
   Loaded loaded(for_one_user(command.model));
   const bool interactive = isatty(STDIN_FILENO) != 0;
-  if (interactive) std::cerr << "Each line is a message. /clear starts over; /exit or Ctrl-D ends the chat.\n";
+  if (interactive) std::cerr << kChatKeys << "\n";
 
   chat::Conversation opening;
   if (!command.system_prompt.empty())
@@ -90,6 +121,10 @@ void run(const Chat& command) {
     }
     conversation.messages.push_back({.role = chat::Role::user, .content = *line});
     try {
+      if (utf8::valid_prefix(*line) < line->size())
+        reject("", "the message is not UTF-8; check the terminal's encoding");
+      std::optional<Interruption> interruption;
+      if (interactive) interruption.emplace();
       const chat::Event reply =
           stream_reply(loaded, loaded.text().prompt(conversation), command.sampling, command.max_tokens);
       chat::Message& answer = conversation.messages.emplace_back(

@@ -1,7 +1,10 @@
 """The `sluice` program as a user runs it: help, flags, complete, chat, pull, explain and serve."""
 
 import json
+import os
+import pty
 import shutil
+import signal
 import socket
 import subprocess
 import urllib.request
@@ -128,6 +131,33 @@ def test_a_tokenizer_of_a_larger_model_gets_a_warning(tmp_path):
     flags = ["a", *GREEDY, "--max-tokens=1", "--load-format=dummy", "--tokenizer", DENSE]
     assert "the model only 1024" in sluice("complete", tmp_path, *flags).stderr
     assert "the model only" not in sluice("complete", DENSE, *flags).stderr
+
+
+def test_chat_keeps_reasoning_apart_from_the_answer():
+    run = sluice("chat", HYBRID, *GREEDY, stdin="Hello\n", env={"VLLM_LOGGING_LEVEL": "ERROR"})
+    assert run.stderr.strip()
+    assert run.stderr.endswith("\n\n")
+
+
+def test_a_chat_at_a_terminal_outlives_ctrl_c_and_a_bad_line():
+    keyboard, terminal = pty.openpty()
+    endless = ["--load-format=dummy", "--max-model-len=32K"]
+    command = [program("sluice"), "chat", DENSE, *GREEDY, *endless, "--chat-template={{ 'a' }}"]
+    pipes = {"stdin": terminal, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(), **pipes) as chat:
+        try:
+            os.write(keyboard, b"caf\xe9\nHello\n")
+            assert chat.stdout.read(1)
+            chat.send_signal(signal.SIGINT)
+            os.write(keyboard, b"/exit\n")
+            output, log = chat.communicate(timeout=60)
+        finally:
+            chat.kill()
+            os.close(keyboard)
+            os.close(terminal)
+    assert chat.returncode == 0
+    assert len(output) < 30_000
+    assert b"not UTF-8" in log
 
 
 def test_pull_prints_the_folder():
