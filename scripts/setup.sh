@@ -30,6 +30,14 @@ need() {
 
 has_gpu() { nvidia-smi -L &>/dev/null; }
 
+# The compute capabilities of this machine's GPUs from Ampere on, such as 89;90a. Hopper's if there are none.
+cuda_architectures() {
+  local found
+  found=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null |
+    awk -F. '/^[0-9]+\.[0-9]$/ && $1 >= 8 { print $1 $2 ($1 == 9 ? "a" : "") }' | sort -un | paste -sd';') || true
+  echo "${SLUICE_CUDA_ARCHITECTURES:-${found:-90a}}"
+}
+
 # The toolkit's nvcc, unless it is too old for C++20.
 installed_nvcc() {
   local nvcc
@@ -49,7 +57,7 @@ configure() {
     nvcc=$wheels/nvidia/cu13/bin/nvcc
   fi
   local cuda=(-DSLUICE_CUDA=OFF)
-  [[ -z $nvcc ]] || cuda=(-DSLUICE_CUDA=ON "-DSLUICE_NVCC=$nvcc")
+  [[ -z $nvcc ]] || cuda=(-DSLUICE_CUDA=ON "-DSLUICE_NVCC=$nvcc" "-DSLUICE_CUDA_ARCHITECTURES=$(cuda_architectures)")
   cmake --preset release -B "$SLUICE_BUILD" "${cuda[@]}" "$@"
 }
 
