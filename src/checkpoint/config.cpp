@@ -12,11 +12,31 @@ bool is_integer_in(const Json& value, int least, int most) {
   return value.is_number_integer() && value.get<double>() >= least && value.get<double>() <= most;
 }
 
+void apply_overrides(Json& config, const Json& overrides) {
+  if (!overrides.is_object()) fail("--hf-overrides must be a JSON object");
+  const Json text = config.value("text_config", Json());
+  for (const auto& [key, value] : overrides.get_ref<const Json::object_t&>()) {
+    if (text.contains(key) && !config.contains(key)) {
+      fail(R"(--hf-overrides: this model keeps {0} in text_config; write {{"text_config": {{"{0}": ...}}}})", key);
+    }
+    if (key == "text_config") {
+      config[key].merge_patch(value);
+    } else {
+      config[key] = value;
+    }
+  }
+}
+
 }  // namespace
 
-Config::Config(const std::filesystem::path& file)
-    : object_(std::make_shared<const Json>(read_json(file))), file_(file.string()) {
-  if (!object_->is_object()) fail("{} must hold a JSON object", file_);
+Config::Config(const std::filesystem::path& file, std::string_view overrides) : file_(file.string()) {
+  Json object = read_json(file);
+  if (!object.is_object()) fail("{} must hold a JSON object", file_);
+  if (!overrides.empty()) {
+    apply_overrides(object, parse_json(overrides, "--hf-overrides"));
+    file_ += " with --hf-overrides";
+  }
+  object_ = std::make_shared<const Json>(std::move(object));
 }
 
 const Json* Config::find(std::string_view key) const {

@@ -20,7 +20,9 @@ class Config {
   static constexpr int kMaxCount = 1 << 12;
   static constexpr int kMaxSize = 1 << 24;
 
-  explicit Config(const std::filesystem::path& file);
+  // `overrides` is the JSON object of --hf-overrides, or empty. Its keys replace the file's, but for text_config, which
+  // is merged at every depth.
+  explicit Config(const std::filesystem::path& file, std::string_view overrides = {});
 
   bool has(std::string_view key) const;
   bool is_empty(std::string_view key) const;  // absent, {} or []

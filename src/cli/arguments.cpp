@@ -97,6 +97,7 @@ void add_source(CLI::App& app, ModelFlags& flags) {
   group.text("--model", "MODEL", flags.model, "The same, as a flag");
   group.text("--revision", "NAME", flags.hub.revision, "A branch, tag or commit on the hub [main]");
   group.text("--download-dir", "DIR", flags.hub.download_dir, "Where downloads go [the Hugging Face cache]");
+  group.text("--hf-overrides", "JSON", flags.hf_overrides, R"(Changes config.json, such as '{"rope_theta": 1e6}')");
 }
 
 void add_device(CLI::App& app, ModelFlags& flags) {

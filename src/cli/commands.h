@@ -18,6 +18,7 @@ namespace sluice::cli {
 struct ModelFlags {
   std::string model;  // a folder or a hub id
   HubOptions hub;
+  std::string hf_overrides;
   LoadFormat load_format = LoadFormat::safetensors;
   std::optional<Device> device;  // unset: the GPU if there is one
   int threads = 0;

@@ -32,11 +32,11 @@ std::vector<Token> eos_tokens(const std::filesystem::path& folder, const Config&
 
 }  // namespace
 
-Model load_model(const std::filesystem::path& folder, LoadFormat format) {
+Model load_model(const std::filesystem::path& folder, LoadFormat format, std::string_view overrides) {
   if (!exists(folder / "config.json")) {
     fail("{} has no config.json; name the folder of a model in the Hugging Face format", folder.string());
   }
-  const Config config(folder / "config.json");
+  const Config config(folder / "config.json", overrides);
   const models::Family family = find_family(config);
   const auto checkpoint =
       format == LoadFormat::dummy ? synthetic_checkpoint(folder, config) : stored_checkpoint(folder, config);

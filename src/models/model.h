@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "runtime/program.h"
@@ -20,7 +21,8 @@ struct Model {
   std::vector<Token> eos_tokens;  // of config.json and generation_config.json
 };
 
-// Records the model in `folder`. Weights are mapped and checked against the config, but not read.
-Model load_model(const std::filesystem::path& folder, LoadFormat format);
+// Records the model in `folder`. Weights are mapped and checked against the config, but not read. `overrides` changes
+// config.json, as Config describes.
+Model load_model(const std::filesystem::path& folder, LoadFormat format, std::string_view overrides = {});
 
 }  // namespace sluice

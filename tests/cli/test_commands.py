@@ -36,7 +36,10 @@ def test_help_lists_the_commands_and_each_has_an_example():
         (["serve", DENSE, "--model", HYBRID], "name the model once"),
         (["serve", DENSE, "stray"], "unexpected argument 'stray'"),
         (["serve", DENSE, "--enable_lora"], "--enable-lora is not supported;"),
-        (["serve", "--hf-overrides", "{}", DENSE], "--hf-overrides is not supported"),
+        (["serve", "--lora-modules", "a=b", DENSE], "--lora-modules is not supported"),
+        (["explain", DENSE, "--hf-overrides", "[]"], "--hf-overrides must be a JSON object"),
+        (["explain", DENSE, "--hf-overrides", '{"rope_scaling": {"rope_type": "yarn"}}'], 'rope_type is "yarn"'),
+        (["explain", HYBRID, "--hf-overrides", '{"num_hidden_layers": 1}'], "keeps num_hidden_layers in text_config"),
         (["serve", DENSE, "-tp", "2"], "-tp 2 is not supported"),
         (["serve", DENSE, "--dtype=float16"], "--precision sets dtypes"),
         (["serve", DENSE, "--speculative-config", '{"method": "mtp"}'], "without speculation"),
@@ -190,6 +193,15 @@ def test_explain_follows_the_precision_flags():
     small = explain(*flags, "--kv-cache-dtype", "fp8")
     assert small["precision"]["kv_cache"] == "fp8"
     assert small["state_bytes_per_step"] < narrow["state_bytes_per_step"]
+
+
+def test_overrides_give_what_an_edited_config_does(tmp_path):
+    config = json.loads((CONFIGS / "Qwen3.6-27B/config.json").read_text())
+    changes = {"intermediate_size": 1024}
+    config["text_config"] |= changes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    overridden = explain("Qwen3.6-27B", "--device=cuda", "--hf-overrides", json.dumps({"text_config": changes}))
+    assert overridden == explain(tmp_path, "--device=cuda") != explain("Qwen3.6-27B", "--device=cuda")
 
 
 def test_explain_folds_the_layers():

@@ -117,7 +117,7 @@ Clock::time_point first_token(Child& server, const Client& client, const std::ve
 
 void measure_own_server(const Bench& command, const std::vector<Measure>& measures, Report& report) {
   const std::filesystem::path folder = model_folder(command.model);  // a download is no part of the start
-  const int vocab_size = text_config(Config(folder / "config.json")).size("vocab_size");
+  const int vocab_size = text_config(Config(folder / "config.json", command.model.hf_overrides)).size("vocab_size");
   Prompts prompts(command.vocab_size.value_or(vocab_size), command.sampling.seed);
 
   const ReservedPort port;
