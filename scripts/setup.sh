@@ -75,7 +75,7 @@ build() (
   need g++=g++ cmake=cmake ninja-build=ninja ccache=ccache ca-certificates=/etc/ssl/certs/ca-certificates.crt \
     libboost-dev=boost/beast.hpp libcli11-dev=CLI/CLI.hpp libcurl4-openssl-dev=curl/curl.h libfmt-dev=fmt/core.h \
     libpcre2-dev=pcre2.h libspdlog-dev=spdlog/spdlog.h libssl-dev=openssl/evp.h libutf8proc-dev=utf8proc.h \
-    nlohmann-json3-dev=nlohmann/json.hpp
+    libyaml-cpp-dev=yaml-cpp/yaml.h nlohmann-json3-dev=nlohmann/json.hpp
   [[ -f $SLUICE_BUILD/build.ninja ]] || configure -DSLUICE_TESTS=OFF
   if [[ $1 == all ]]; then
     need libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h

@@ -9,6 +9,7 @@
 
 #include "base/env.h"
 #include "base/error.h"
+#include "cli/config_file.h"
 #include "cli/values.h"
 #include "cli/vllm_flags.h"
 
@@ -162,6 +163,8 @@ void add_sampling(CLI::App& app, SamplingFlags& sampling, const std::string& tit
 void describe(CLI::App& app, Serve& serve) {
   app.description("Serve a model over the OpenAI API");
   Group group(app, "Server");
+  group.value("--config", "FILE", "More flags, in YAML; those on the command line win",
+              [](const std::string&) { fail("--config can be given only once"); });
   group.text("--host", "ADDRESS", serve.server.host, "0.0.0.0 listens on every interface [127.0.0.1]");
   group.count("--port", serve.server.port, "0 takes a free one", {.least = 0, .most = 65535});
   group.texts("--served-model-name", "NAME", serve.server.served_model_names, "What clients call the model [MODEL]");
@@ -364,7 +367,7 @@ std::optional<Command> parse_arguments(const std::vector<std::string>& arguments
   sluice chat Qwen/Qwen3.5-0.8B
   sluice serve --help)");
 
-  std::vector<std::string> reversed = translate_vllm_flags(arguments);
+  std::vector<std::string> reversed = translate_vllm_flags(expand_config_file(arguments));
   if (reversed.empty() || reversed.front() == "help") {
     std::erase(reversed, "help");
     reversed.emplace_back("--help");

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import urllib.request
 
+import httpx
 import pytest
 from programs import CHECKPOINTS, CONFIGS, DENSE, HYBRID, ON_CPU, environment, program, refusal, sluice
 
@@ -248,3 +249,52 @@ def test_serve_outlives_the_reader_of_its_log():
         finally:
             server.terminate()  # which it logs
     assert server.returncode == 0
+
+
+def test_serve_reads_a_config_file_and_the_command_line_wins(serve, tmp_path):
+    lines = [
+        "\ufeff# saved on Windows",
+        "model: other",
+        "port: 1",
+        "served_model_name: [a, '1.50']",
+        "max-model-len: 1K",
+        "api-key: [old]",
+        "enforce-eager: true",
+        "skip-tokenizer-init: false",
+        "revision:",
+        "chat-template: '{{ kept | tojson }}'",
+        "default-chat-template-kwargs: {kept: [false, 'false', 2, 0.5, null, {a: b}]}",
+    ]
+    (tmp_path / "flags.yaml").write_text("\r\n".join(lines))
+    with serve(DENSE, "--config", tmp_path / "flags.yaml", *ON_CPU, "--api_key=new") as server:
+        http = httpx.Client(base_url=server.url, headers={"x-api-key": "new"})
+        cards = http.get("/v1/models").json()["data"]
+        assert [(card["id"], card["max_model_len"]) for card in cards] == [("a", 1024), ("1.50", 1024)]
+        assert http.get("/v1/models", headers={"x-api-key": "old"}).status_code == 401
+        tokens = http.post("/tokenize", json={"messages": [{"role": "user", "content": "Hi"}]}).json()
+        assert json.loads(http.post("/detokenize", json=tokens).json()["prompt"]) == [
+            False,
+            "false",
+            2,
+            0.5,
+            None,
+            {"a": "b"},
+        ]
+        assert "--enforce-eager has no effect" in server.log()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: ./missing\nport: 0", '"./missing" is neither'),
+        ("model: m\nenable-lora: true", "--enable-lora is not supported"),
+        ("model: m\napi-key: ''", "line 2: api-key is empty"),
+        ("model: m\nport: 1: 2", "flags.yaml, line 2"),
+        ("model: m\nconfig: other.yaml", "only once"),
+        ("hf-overrides: &a {b: *a}", "nested too deeply"),
+        ("--port 8000", "such as `port: 8000`"),
+    ],
+)
+def test_a_mistake_in_a_config_file_gets_one_line(tmp_path, text, message):
+    (tmp_path / "flags.yaml").write_text(text)
+    assert message in refusal("serve", f"--config={tmp_path}/flags.yaml", *ON_CPU)
