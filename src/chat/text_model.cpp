@@ -103,8 +103,8 @@ std::string find_template(const fs::path& folder, const Json& config, const std:
   return "";
 }
 
-std::unique_ptr<const ChatTemplate> load_template(const fs::path& folder, const Json& config, Json variables,
-                                                  const TextOptions& options) {
+ChatTemplateOptions template_options(const fs::path& folder, const Json& config, Json variables,
+                                     const TextOptions& options) {
   variables.update(parse_flag(options.default_chat_template_kwargs, "--default-chat-template-kwargs"));
   ChatTemplateOptions settings{.source = options.chat_template,
                                .variables = to_text(variables),
@@ -116,8 +116,7 @@ std::unique_ptr<const ChatTemplate> load_template(const fs::path& folder, const 
   } else if (settings.source.find('{') == std::string::npos) {
     settings.source = read_text(options.chat_template);
   }
-  if (settings.source.empty()) return nullptr;
-  return std::make_unique<const ChatTemplate>(settings);
+  return settings;
 }
 
 }  // namespace
@@ -132,10 +131,14 @@ TextModel::TextModel(const fs::path& folder, const TextOptions& options) : defau
         source.string());
   }
   tokenizer_.emplace(source / "tokenizer.json");
-  const Json config = read_object_if_present(source / "tokenizer_config.json");
-  Json special_tokens = read_special_tokens(source, config);
+  Json config = read_object_if_present(source / "tokenizer_config.json");
+  const Json special_tokens = read_special_tokens(source, config);
   if (special_tokens.contains("eos_token")) eos_token_ = tokenizer_->find(special_tokens.value("eos_token", ""));
-  template_ = load_template(source, config, std::move(special_tokens), options);
+  const ChatTemplateOptions settings = template_options(source, config, special_tokens, options);
+  if (!settings.source.empty()) template_ = std::make_unique<const ChatTemplate>(settings);
+  config.update(special_tokens);
+  config["chat_template"] = template_ ? Json(settings.source) : Json();
+  tokenizer_info_ = to_text(config);
 }
 
 TextModel::~TextModel() = default;

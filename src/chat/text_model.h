@@ -60,10 +60,14 @@ class TextModel {
   // The tokenizer's, which config.json does not always list.
   std::optional<Token> eos_token() const { return eos_token_; }
 
+  // tokenizer_config.json, with the special tokens as strings and the template that is in use.
+  const std::string& tokenizer_info() const { return tokenizer_info_; }
+
  private:
   GenerationDefaults defaults_;
   std::optional<Tokenizer> tokenizer_;
   std::optional<Token> eos_token_;
+  std::string tokenizer_info_ = "{}";
   std::unique_ptr<const ChatTemplate> template_;
 };
 

@@ -175,6 +175,8 @@ void describe(CLI::App& app, Serve& serve) {
   group.count("--max-num-queued-reqs", serve.server.max_num_queued_reqs, "Waiting and running, before a 429");
   group.count("--shutdown-timeout", serve.server.shutdown_timeout, "Seconds that requests get after a signal",
               kFromZero);
+  group.toggle("--enable-tokenizer-info-endpoint", serve.server.enable_tokenizer_info_endpoint,
+               "Shows the tokenizer's config and the chat template at /tokenizer_info");
   add_engine(app, serve.model);
   add_text(app, serve.model.text);
   app.footer(R"(Flags are vLLM's. Those that only tune its internals are accepted with a notice; any other is refused.

@@ -52,6 +52,7 @@ const Router::Route* Router::find_route(std::string_view path) {
       {.path = "/tokenize", .translate = tokenize},
       {.path = "/detokenize", .translate = detokenize},
       {.path = "/v1/models", .report = &Router::models},
+      {.path = "/tokenizer_info", .report = &Router::tokenizer_info},
       {.path = "/version", .report = &Router::version},
       {.path = "/load", .report = &Router::load},
       {.path = "/health", .report = &Router::health, .needs_key = false},
@@ -107,6 +108,9 @@ std::optional<Failure> Router::check(const http::Request& request, const Route* 
   if (request.method == "OPTIONS") return std::nullopt;  // a browser's preflight carries no key
   if (auto failure = access_.check_key(request); failure && (!route || route->needs_key)) return failure;
   if (!route) return Failure{404, sluice::format("there is no endpoint {}", request.path)};
+  if (route->report == &Router::tokenizer_info && !options_.enable_tokenizer_info_endpoint) {
+    return Failure{404, "/tokenizer_info needs the server's flag --enable-tokenizer-info-endpoint"};
+  }
   if (request.method != route->method() && !(request.method == "POST" && route->path == "/ping")) {
     return Failure{405, sluice::format("{} takes {}, not {}", route->path, route->method(), request.method)};
   }
@@ -195,6 +199,8 @@ http::Response Router::models() const {
   }
   return json_response(object({{"object", "list"}, {"data", cards}}));
 }
+
+http::Response Router::tokenizer_info() const { return {.body = text_.tokenizer_info()}; }
 
 http::Response Router::version() const { return json_response(object({{"version", SLUICE_VERSION}})); }
 

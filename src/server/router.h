@@ -32,6 +32,7 @@ class Router final : public http::Handler {
   http::Response health() const;
   http::Response metrics() const;
   http::Response models() const;
+  http::Response tokenizer_info() const;
   http::Response version() const;
   http::Response load() const;
 

@@ -20,6 +20,7 @@ struct ServerOptions {
   std::vector<std::string> allowed_hosts;       // names in the Host header, besides loopback's; "*" is any
   int max_num_queued_reqs = 8192;               // choices waiting or running, from which on a request gets 429
   int shutdown_timeout = 30;                    // seconds that running requests get after a signal
+  bool enable_tokenizer_info_endpoint = false;  // it shows the chat template
 };
 
 class Server {

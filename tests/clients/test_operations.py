@@ -37,7 +37,14 @@ GUARDED = [
     "/v1/responses",
     "/v1/messages",
 ]
-GUARDED += ["/v1/messages/count_tokens", "/tokenize", "/detokenize", "/unknown", "/health/../v1/models"]
+GUARDED += [
+    "/tokenizer_info",
+    "/v1/messages/count_tokens",
+    "/tokenize",
+    "/detokenize",
+    "/unknown",
+    "/health/../v1/models",
+]
 
 
 @contextlib.contextmanager
@@ -119,6 +126,16 @@ def test_the_operators_max_new_tokens_limits_every_request(serve):
     with serve(*TINY, "--override-generation-config", '{"max_new_tokens": 5}') as server:
         replies = [ok(http_client(server).post("/v1/completions", json=ENDLESS | {"max_tokens": n})) for n in (3, 9)]
     assert [reply["usage"]["completion_tokens"] for reply in replies] == [3, 5]
+
+
+def test_tokenizer_info_is_behind_its_flag(serve, http):
+    refused = http.get("/tokenizer_info")
+    assert refused.status_code == 404
+    assert "--enable-tokenizer-info-endpoint" in refused.text
+    with serve(*TINY, "--enable-tokenizer-info-endpoint") as server:
+        info = ok(http_client(server).get("/tokenizer_info"))
+    config = json.loads((CHECKPOINT / "tokenizer_config.json").read_text())
+    assert info == config | {"chat_template": (CHECKPOINT / "chat_template.jinja").read_text()}
 
 
 def test_request_ids(http):
