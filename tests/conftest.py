@@ -32,7 +32,7 @@ def running_server(model, *flags, env=None):
     ):
         server = Server(process, Path(log.name))
         try:
-            while not (found := re.search(r"at (http://127\.0\.0\.1:\d+)\n", server.log())):
+            while not (found := re.search(r"at (https?://127\.0\.0\.1:\d+)\n", server.log())):
                 assert process.poll() is None, server.log()
                 time.sleep(0.01)
             server.url = found[1]
@@ -47,3 +47,12 @@ def running_server(model, *flags, env=None):
 def serve():
     """`with serve(MODEL, FLAG...) as server:` gives a server of the test's own."""
     return running_server
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    """The files of a self-signed certificate for 127.0.0.1 and of its key."""
+    files = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", files[0], "-keyout", files[1]], check=True, capture_output=True)
+    return files

@@ -169,6 +169,9 @@ void describe(CLI::App& app, Serve& serve) {
   group.count("--port", serve.server.port, "0 takes a free one", {.least = 0, .most = 65535});
   group.texts("--served-model-name", "NAME", serve.server.served_model_names, "What clients call the model [MODEL]");
   group.texts("--api-key", "KEY", serve.server.api_keys, "Keys that clients must send [VLLM_API_KEY]");
+  group.text("--ssl-certfile", "FILE", serve.server.tls.certfile,
+             "Serves HTTPS with this PEM certificate and its chain");
+  group.text("--ssl-keyfile", "FILE", serve.server.tls.keyfile, "The certificate's key [in the same file]");
   group.texts("--allowed-origins", "ORIGIN", serve.server.allowed_origins,
               "Web pages that may call the server; * is any");
   group.texts("--allowed-hosts", "NAME", serve.server.allowed_hosts, "Host names besides loopback's; * is any");
@@ -319,6 +322,7 @@ void finish(const CLI::App& app, const auto& command) { require_one_model(app, c
 void finish(const CLI::App& app, Serve& serve) {
   require_one_model(app, serve.model);
   serve.server.model = serve.model.model;
+  if (app.count("--ssl-certfile") > 0 && serve.server.tls.certfile.empty()) fail("--ssl-certfile must not be empty");
   if (const auto key = env("VLLM_API_KEY"); key && serve.server.api_keys.empty()) serve.server.api_keys = {*key};
 }
 

@@ -1,2 +1,2 @@
 find_package(Boost 1.74 REQUIRED CONFIG)
-target_link_libraries(${LAYER} PRIVATE Boost::headers)
+target_link_libraries(${LAYER} PRIVATE Boost::headers OpenSSL::SSL)

@@ -50,6 +50,7 @@ class Connection;
 
 struct Shared {
   Limits limits;
+  std::shared_ptr<SSL_CTX> certificate;  // null without TLS
   Handler* handler = nullptr;
   asio::thread_pool workers{kWorkers};
   std::unordered_set<Connection*> connections;
@@ -87,6 +88,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(tcp::socket socket, Shared& shared)
       : shared_(shared), socket_(std::move(socket)), timer_(socket_.get_executor()) {
+    if (shared_.certificate) tls_.emplace(*shared_.certificate);
     shared_.connections.insert(this);
   }
 
@@ -221,6 +223,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // Closing with unread input would reset the connection, and the client could lose the response.
   awaitable<void> linger() {
+    if (tls_) tls_->close();
+    co_await send({});
     error_code ignored;
     socket_.shutdown(tcp::socket::shutdown_send, ignored);
     idle_ = true;
@@ -238,16 +242,30 @@ class Connection : public std::enable_shared_from_this<Connection> {
       const bool rung = co_await sleep(deadline);
       if (!rung) throw Disconnected();
     } while (!try_receive(most));
+    if (tls_) co_await send({});  // the handshake's answers
   }
 
   bool try_receive(size_t most) {
     error_code error;
-    buffer_.commit(socket_.read_some(buffer_.prepare(most), error));
-    if (error && error != asio::error::would_block) throw Disconnected();
-    return !error;
+    const asio::mutable_buffer space = buffer_.prepare(most);
+    size_t size = socket_.read_some(space, error);
+    if (error == asio::error::would_block) return false;
+    if (error) throw Disconnected();
+    if (tls_) {
+      const std::optional<std::string> text = tls_->decrypt({static_cast<const char*>(space.data()), size});
+      if (!text) throw Disconnected();
+      size = asio::buffer_copy(buffer_.prepare(text->size()), asio::buffer(*text));
+    }
+    buffer_.commit(size);
+    return true;
   }
 
   awaitable<void> send(std::string_view text) {
+    std::string records;
+    if (tls_) {
+      tls_->encrypt(text);
+      text = records = tls_->take_output();
+    }
     while (!text.empty()) {
       error_code error;
       text.remove_prefix(socket_.write_some(asio::buffer(text.data(), text.size()), error));
@@ -298,6 +316,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Shared& shared_;
   tcp::socket socket_;
   asio::steady_timer timer_;
+  std::optional<TlsSession> tls_;
   beast::flat_buffer buffer_;
   bool idle_ = true;  // no request is under way
   bool woken_ = false;
@@ -322,7 +341,8 @@ std::string_view Request::header(std::string_view name) const {
 
 class Server::Impl {
  public:
-  Impl(const std::string& host, int port, const Limits& limits) : shared_{limits} {
+  Impl(const std::string& host, int port, const Limits& limits, const TlsOptions& tls)
+      : shared_{limits, load_certificate(tls)} {
     if (port < 0 || port > UINT16_MAX) fail("--port must be from 0 to {}, not {}", UINT16_MAX, port);
     try {
       const auto found = tcp::resolver(io_).resolve(host, std::to_string(port), tcp::resolver::passive);
@@ -335,6 +355,7 @@ class Server::Impl {
   }
 
   const tcp::endpoint& endpoint() const { return endpoint_; }
+  const char* scheme() const { return shared_.certificate ? "https" : "http"; }
 
   void run(Handler& handler) {
     shared_.handler = &handler;
@@ -393,8 +414,8 @@ class Server::Impl {
   Clock::time_point deadline_;
 };
 
-Server::Server(const std::string& host, int port, const Limits& limits)
-    : impl_(std::make_unique<Impl>(host, port, limits)) {}
+Server::Server(const std::string& host, int port, const Limits& limits, const TlsOptions& tls)
+    : impl_(std::make_unique<Impl>(host, port, limits, tls)) {}
 
 Server::~Server() = default;
 
@@ -402,8 +423,8 @@ int Server::port() const { return impl_->endpoint().port(); }
 
 std::string Server::url() const {
   const asio::ip::address address = impl_->endpoint().address();
-  return sluice::format("http://{}:{}", address.is_v6() ? "[" + address.to_string() + "]" : address.to_string(),
-                        port());
+  return sluice::format("{}://{}:{}", impl_->scheme(),
+                        address.is_v6() ? "[" + address.to_string() + "]" : address.to_string(), port());
 }
 
 bool Server::on_loopback() const { return impl_->endpoint().address().is_loopback(); }

@@ -10,6 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "server/tls.h"
+
 // An HTTP/1.1 server behind a plain interface. One network thread does all reading and writing, and a few workers do
 // whatever could take long. All of them sleep while there is nothing to do.
 namespace sluice::http {
@@ -79,7 +81,7 @@ struct Limits {
 class Server {
  public:
   // Starts listening. Throws Error if it cannot.
-  Server(const std::string& host, int port, const Limits& limits);
+  Server(const std::string& host, int port, const Limits& limits, const TlsOptions& tls = {});
   ~Server();
 
   int port() const;

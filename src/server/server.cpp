@@ -12,7 +12,7 @@ namespace sluice::server {
 struct Server::Impl {
   explicit Impl(ServerOptions given)
       : options(std::move(given)),
-        http(options.host, options.port, {.drain = std::chrono::seconds(options.shutdown_timeout)}),
+        http(options.host, options.port, {.drain = std::chrono::seconds(options.shutdown_timeout)}, options.tls),
         access(options, http.on_loopback()) {}
 
   ServerOptions options;

@@ -6,6 +6,7 @@
 
 #include "chat/text_model.h"
 #include "engine/engine.h"
+#include "server/tls.h"
 
 namespace sluice::server {
 
@@ -21,6 +22,7 @@ struct ServerOptions {
   int max_num_queued_reqs = 8192;               // choices waiting or running, from which on a request gets 429
   int shutdown_timeout = 30;                    // seconds that running requests get after a signal
   bool enable_tokenizer_info_endpoint = false;  // it shows the chat template
+  http::TlsOptions tls;
 };
 
 class Server {

@@ -262,13 +262,10 @@ def test_a_cache_that_cannot_be_written(user):
     assert "set HF_HOME" in user.error(HF_HOME="~/file")
 
 
-def test_certificates(user):
-    key, certificate = user.home / "key.pem", user.home / "certificate.pem"
-    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+def test_certificates(user, certificate):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    tls.load_cert_chain(*certificate)
     with MockHub(NEEDED, tls) as hub:
         assert "set SSL_CERT_FILE" in user.error(HF_ENDPOINT=hub.url)
         for name in ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"]:
-            user.locate(HF_ENDPOINT=hub.url, download_dir=name, **{name: str(certificate)})
+            user.locate(HF_ENDPOINT=hub.url, download_dir=name, **{name: str(certificate[0])})
