@@ -67,6 +67,7 @@ Precision resolve_precision(Device device, const PrecisionOverrides& overrides) 
     const std::vector<DType> allowed = choices(device, role);
     if (std::ranges::find(allowed, dtype) == allowed.end()) {
       std::vector<std::string> names;
+      names.reserve(allowed.size());
       for (const DType choice : allowed) names.emplace_back(name_of(choice));
       fail("{} cannot be {} on the {}; it can be {}", name_of(role), name_of(dtype),
            device == Device::cpu ? "CPU" : "GPU", join(names, " or "));
