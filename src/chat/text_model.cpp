@@ -119,6 +119,16 @@ ChatTemplateOptions template_options(const fs::path& folder, const Json& config,
   return settings;
 }
 
+// The text is to blame for a failure, such as a run of spaces too long for the tokenizer's pattern.
+std::vector<Token> encode(const Tokenizer& tokenizer, std::string_view text, bool add_special_tokens,
+                          const char* field) {
+  try {
+    return tokenizer.encode(text, add_special_tokens);
+  } catch (const Error& error) {
+    reject(field, "{}: {}", field, error.what());
+  }
+}
+
 }  // namespace
 
 TextModel::TextModel(const fs::path& folder, const TextOptions& options) : defaults_(read_defaults(folder, options)) {
@@ -144,7 +154,7 @@ TextModel::TextModel(const fs::path& folder, const TextOptions& options) : defau
 TextModel::~TextModel() = default;
 
 Prompt TextModel::prompt(std::string_view text, bool add_special_tokens) const {
-  return {.tokens = tokenizer("prompt").encode(text, add_special_tokens)};
+  return {.tokens = encode(tokenizer("prompt"), text, add_special_tokens, "prompt")};
 }
 
 Prompt TextModel::prompt(const Conversation& conversation, bool add_special_tokens) const {
@@ -153,7 +163,7 @@ Prompt TextModel::prompt(const Conversation& conversation, bool add_special_toke
     reject("messages", "this model has no chat template. Supply one with --chat-template, or use plain completions.");
   }
   ChatTemplate::Rendering rendering = template_->render(conversation);
-  return {.tokens = encoder.encode(rendering.text, add_special_tokens),
+  return {.tokens = encode(encoder, rendering.text, add_special_tokens, "messages"),
           .format = std::make_shared<const ReplyFormat>(std::move(rendering.format))};
 }
 

@@ -160,3 +160,11 @@ def test_a_body_has_a_limited_number_of_fields(http):
 
     ok(post(1024))
     assert "more than 1024 fields" in post(1025).json()["error"]["message"]
+
+
+def test_text_that_the_tokenizer_gives_up_on_is_the_clients_mistake(http):
+    text = "a" + " " * 20_000_000 + "x"
+    for path, body in ((COMPLETIONS, {"prompt": text}), (CHAT, {"messages": user(text)})):
+        error = http.post(path, json=body).json()["error"]
+        assert (error["code"], [error["param"]]) == (400, list(body))
+        assert "cannot split" in error["message"]
