@@ -21,7 +21,7 @@ class Engine::Impl {
         capacity_(plan_capacity(model_, backend, precision_, options)),
         // A CPU has no idle core to schedule on, and a queued step would only hold back the last one's tokens.
         steps_in_flight_(device == Device::cpu ? 1 : kStepsInFlight),
-        scheduler_(capacity_, plan_stall_limit(model_.program, backend, precision_, capacity_)),
+        scheduler_(capacity_, plan_scheduling(model_.program, backend, precision_, capacity_, options)),
         executor_(backend.load(model_.program, precision_, capacity_)),
         thread_([this] { run(); }) {}
 
@@ -45,6 +45,10 @@ class Engine::Impl {
     post([&](Inbox& inbox) {
       if (!ended_) inbox.cancellations.push_back(id);
     });
+  }
+
+  void reset_prefix_cache() {
+    post([](Inbox& inbox) { inbox.reset_cache = true; });
   }
 
   EngineStats stats() const {
@@ -72,9 +76,10 @@ class Engine::Impl {
   struct Inbox {
     std::vector<Arrival> arrivals;
     std::vector<RequestId> cancellations;
+    bool reset_cache = false;
     bool stop = false;
 
-    bool empty() const { return arrivals.empty() && cancellations.empty() && !stop; }
+    bool empty() const { return arrivals.empty() && cancellations.empty() && !reset_cache && !stop; }
   };
 
   template <typename Write>
@@ -112,6 +117,7 @@ class Engine::Impl {
       scheduler_.add(arrival.id, std::move(arrival.request));
     }
     for (const RequestId id : inbox.cancellations) scheduler_.cancel(id);
+    if (inbox.reset_cache) scheduler_.reset_prefix_cache();
     publish();
     return !inbox.stop;
   }
@@ -185,6 +191,7 @@ RequestId Engine::submit(Request request, Listener listener) {
 }
 
 void Engine::cancel(RequestId id) { impl_->cancel(id); }
+void Engine::reset_prefix_cache() { impl_->reset_prefix_cache(); }
 const Model& Engine::model() const { return impl_->model(); }
 const Capacity& Engine::capacity() const { return impl_->capacity(); }
 EngineStats Engine::stats() const { return impl_->stats(); }

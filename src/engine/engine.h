@@ -22,6 +22,9 @@ class Engine {
   // Does nothing if the request has finished.
   void cancel(RequestId id);
 
+  // Requests submitted after this call find nothing that finished requests have computed.
+  void reset_prefix_cache();
+
   const Model& model() const;
   const Capacity& capacity() const;
   EngineStats stats() const;

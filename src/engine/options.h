@@ -15,6 +15,7 @@ struct EngineOptions {
   std::optional<int64_t> kv_cache_memory_bytes;
   double gpu_memory_utilization = 0.9;
   PrecisionOverrides precision;
+  bool enable_prefix_caching = true;
 };
 
 }  // namespace sluice

@@ -6,6 +6,8 @@
 
 namespace sluice {
 
+constexpr int kNoSlot = -1;
+
 // Hands out the numbers below `size`, lowest first: a CPU's caches take memory only where they have been touched.
 class Pool {
  public:

@@ -11,6 +11,7 @@ namespace sluice {
 namespace {
 
 constexpr float kBan = -std::numeric_limits<float>::infinity();
+constexpr size_t kMaxSaltBytes = 1024;
 
 // NaN fails every comparison, and so every range.
 void check_range(const char* field, double value, double low, double high) {
@@ -69,6 +70,9 @@ Request normalise(Request request, int vocab_size, int context) {
            context, request.prompt.size());
   }
   for (const Token token : request.prompt) check_token("prompt", token, vocab_size);
+  if (request.cache_salt.size() > kMaxSaltBytes) {
+    reject("cache_salt", "cache_salt may have {} bytes, not {}", kMaxSaltBytes, request.cache_salt.size());
+  }
   check_sampling(request.sampling);
   check_range("min_tokens", request.min_tokens, 0, request.max_tokens);
   if (request.top_logprobs != kNoLogprobs) check_range("top_logprobs", request.top_logprobs, 0, kMaxTopLogprobs);

@@ -22,7 +22,9 @@ struct Request {
   int min_tokens = 0;              // stop tokens are banned until there are this many
   int top_logprobs = kNoLogprobs;
   int prompt_top_logprobs = kNoLogprobs;
-  int priority = 0;  // lower goes first
+  int priority = 0;        // lower goes first
+  std::string cache_salt;  // only requests with the same salt share prefixes
+  int fork_position = 0;   // where another prompt is known to part from this one, such as the next turn of a chat
 };
 
 // Checks a request against a model, and throws BadRequest naming the field at fault. In the result `max_tokens` fits
@@ -37,6 +39,7 @@ struct Update {
   std::vector<ScoredToken> tokens;         // a stop token is included
   std::optional<FinishReason> finish;      // set in the last update, which every request gets
   std::string error;
+  int cached_tokens = 0;  // of the prompt, which were not computed; the same in every update
 };
 
 // Runs on the engine's thread, so it must only hand the update on, and must not throw.

@@ -31,11 +31,13 @@ struct Scheduler::Budget {
   void merge(const Budget& other) { *this = {rows + other.rows, readouts + other.readouts, work + other.work}; }
 };
 
-Scheduler::Scheduler(const Capacity& capacity, std::optional<StallLimit> stall_limit)
-    : capacity_(capacity), stall_limit_(stall_limit), slots_(capacity.slots), pages_(capacity.pages) {}
+Scheduler::Scheduler(const Capacity& capacity, const SchedulingOptions& options)
+    : capacity_(capacity), stall_limit_(options.stall_limit), cache_(capacity, options.prefix_caching) {}
 
 void Scheduler::add(RequestId id, Request request) {
-  Sequence& sequence = sequences_[id] = {.id = id, .request = std::move(request)};
+  Sequence& sequence = sequences_[id] = {.id = id, .prompt_size = static_cast<int>(request.prompt.size())};
+  sequence.tokens = std::exchange(request.prompt, {});
+  sequence.request = std::move(request);
   if (sequence.fully_scheduled()) return deliver(sequence, {.finish = FinishReason::length});
   waiting_.emplace(sequence.rank(), &sequence);
 }
@@ -48,11 +50,16 @@ void Scheduler::cancel(RequestId id) {
 }
 
 const Step* Scheduler::next_step() {
+  // Steps run in order, so this one may already take over from a sequence that ends in the one before.
+  for (size_t i = running_.size(); i-- > 0;) {
+    if (running_[i]->fully_scheduled()) release(*running_[i]);
+  }
   grow();
   admit();
   if (running_.empty()) return nullptr;
   share_rows();
 
+  cache_.flush_copies(step_);
   step_.admissions.clear();
   step_.pages.clear();
   step_.sequences.clear();
@@ -65,11 +72,6 @@ const Step* Scheduler::next_step() {
   }
   for (Sequence* sequence : running_) {
     if (sequence->chunk > 1) append(*sequence, readers);
-  }
-
-  // Steps run in order, so the next one may already take over from a sequence that ends in this one.
-  for (size_t i = running_.size(); i-- > 0;) {
-    if (running_[i]->fully_scheduled()) release(*running_[i]);
   }
   return &step_;
 }
@@ -91,7 +93,7 @@ EngineStats Scheduler::stats() const {
   EngineStats stats = totals_;
   stats.waiting = static_cast<int>(waiting_.size());
   stats.running = static_cast<int>(sequences_.size()) - stats.waiting;
-  stats.used_pages = pages_.used();
+  cache_.report(stats, static_cast<int>(running_.size()));
   return stats;
 }
 
@@ -100,8 +102,7 @@ void Scheduler::grow() {
   for (size_t i = 0; i < running_.size(); ++i) {
     Sequence& sequence = *running_[i];
     if (std::ssize(sequence.pages) >= sequence.pages_needed()) continue;
-    if (pages_.free() == 0) preempt_last();
-    if (sequence.slot != kNoSlot) sequence.pages.push_back(pages_.take());
+    while (sequence.slot != kNoSlot && !cache_.grow(sequence)) preempt_last();
   }
 }
 
@@ -112,37 +113,47 @@ void Scheduler::admit() {
   for (auto next = waiting_.begin(); next != waiting_.end() && passed_over < kLookahead;) {
     Sequence& sequence = *next->second;
     if (sequence.sample_in_flight()) return;  // recomputation needs the token
-    if (make_room(sequence)) {
-      sequence.slot = slots_.take();
-      while (std::ssize(sequence.pages) < sequence.pages_needed()) sequence.pages.push_back(pages_.take());
+    if (follows(sequence)) {
+      ++next;
+    } else if (make_room(sequence)) {
+      cache_.start(sequence);
       running_.insert(running_.begin() + static_cast<ptrdiff_t>(place_of(sequence)), &sequence);
       next = waiting_.erase(next);
     } else {
-      if (slots_.free() == 0 || fits_beside(sequence, place_of(sequence))) return;
+      if (std::ssize(running_) == capacity_.sequences() || fits_beside(sequence, place_of(sequence))) return;
       ++passed_over;
       ++next;
     }
   }
 }
 
+// Whether the sequence waits for a running one to compute a head that they share.
+bool Scheduler::follows(Sequence& sequence) {
+  if (sequence.wait) {
+    const auto leader = sequences_.find(sequence.wait->leader);
+    const bool running = leader != sequences_.end() && leader->second.slot != kNoSlot;
+    if (running && leader->second.position < sequence.wait->position) return true;
+  }
+  sequence.wait = cache_.find_leader(sequence, running_);
+  return sequence.wait.has_value();
+}
+
 // Preempts sequences of a worse priority, if that is what it takes and is enough.
 bool Scheduler::make_room(const Sequence& sequence) {
-  size_t staying = running_.size();
-  while (!fits_beside(sequence, staying)) {
-    if (staying == 0 || running_[staying - 1]->request.priority <= sequence.request.priority) return false;
-    --staying;
+  const auto is_safe = [&](const Sequence* other) { return other->request.priority <= sequence.request.priority; };
+  const size_t safe = std::ranges::partition_point(running_, is_safe) - running_.begin();
+  while (!fits_beside(sequence, running_.size())) {
+    if (running_.size() == safe || !fits_beside(sequence, safe)) return false;
+    preempt_last();
   }
-  while (running_.size() > staying) preempt_last();
   return true;
 }
 
-// Whether the sequence could run beside the first `leaders` running ones. A page is kept for each of those to grow
+// Whether the sequence could run beside the first `elders` running ones. A page is kept for each of those to grow
 // into, or the newcomer would be preempted as soon as its prompt had been read.
-bool Scheduler::fits_beside(const Sequence& sequence, size_t leaders) const {
-  if (leaders >= static_cast<size_t>(capacity_.slots)) return false;
-  int64_t pages = pages_.free() - static_cast<int64_t>(leaders);
-  for (size_t i = leaders; i < running_.size(); ++i) pages += std::ssize(running_[i]->pages);
-  return pages >= sequence.pages_needed();
+bool Scheduler::fits_beside(const Sequence& sequence, size_t elders) {
+  const int count = static_cast<int>(elders);
+  return count < capacity_.sequences() && cache_.pages_left(sequence, std::span(running_).subspan(elders)) >= count;
 }
 
 // The number of running sequences that rank before this one.
@@ -153,16 +164,13 @@ size_t Scheduler::place_of(const Sequence& sequence) const {
 void Scheduler::preempt_last() {
   Sequence& sequence = *running_.back();
   release(sequence);
-  if (sequence.position > 0) ++totals_.preemptions;
-  sequence.position = 0;
+  if (std::exchange(sequence.admitted, false)) ++totals_.preemptions;
   waiting_.emplace(sequence.rank(), &sequence);
 }
 
 void Scheduler::release(Sequence& sequence) {
   running_.erase(running_.begin() + static_cast<ptrdiff_t>(place_of(sequence)));
-  slots_.give_back(std::exchange(sequence.slot, kNoSlot));
-  for (const int page : sequence.pages) pages_.give_back(page);
-  sequence.pages.clear();
+  cache_.release(sequence);
 }
 
 // Every decoding sequence gets its row. Half of the rest goes to the first prompt in rank, so that none starves, and
@@ -198,24 +206,38 @@ void Scheduler::grant(Sequence& sequence, Budget& budget) const {
   const int64_t row_work = stall_limit_ ? int64_t{stall_limit_->attention_span} + start : 1;
   const int plain_rows = std::max(0, sequence.first_readout() - start);
   const auto rows = static_cast<int>(std::min<int64_t>(
-      {sequence.length() - start, budget.rows, budget.work / row_work, plain_rows + budget.readouts}));
+      {sequence.chunk_limit() - start, budget.rows, budget.work / row_work, plain_rows + budget.readouts}));
   sequence.chunk += rows;
   budget.rows -= rows;
   budget.readouts -= std::max(0, rows - plain_rows);
   budget.work -= rows * row_work;
 }
 
-void Scheduler::append(Sequence& sequence, std::vector<RequestId>& readers) {
+// Tells the executor of a sequence, and of the pages that it starts with.
+void Scheduler::introduce(Sequence& sequence) {
   const Request& request = sequence.request;
-  if (sequence.position == 0) {
-    Step::Admission& admission = step_.admissions.emplace_back(
-        Step::Admission{.slot = sequence.slot, .sampling = request.sampling, .biases = request.biases});
-    if (request.sampling.penalises()) {
-      admission.prompt = request.prompt;
-      admission.output = sequence.output;
-    }
+  Step::Admission& admission = step_.admissions.emplace_back(Step::Admission{
+      .slot = sequence.slot, .sampling = request.sampling, .biases = request.biases, .position = sequence.position});
+  if (request.sampling.penalises()) {
+    const auto output = sequence.tokens.begin() + sequence.prompt_size;
+    admission.prompt.assign(sequence.tokens.begin(), output);
+    admission.output.assign(output, sequence.tokens.end());
   }
+  for (int index = 0; index < ceil_div(sequence.position, kPageTokens); ++index) {
+    step_.pages.push_back({sequence.slot, index, sequence.pages[index]});
+  }
+  sequence.admitted = true;
 
+  if (sequence.cached_tokens) return;
+  sequence.cached_tokens = sequence.position;
+  totals_.cache_queries += sequence.prompt_size;
+  totals_.cache_hits += sequence.position;
+}
+
+void Scheduler::append(Sequence& sequence, std::vector<RequestId>& readers) {
+  if (!sequence.admitted) introduce(sequence);
+  const Request& request = sequence.request;
+  const bool prefills = !sequence.decoding();
   const int index = static_cast<int>(step_.sequences.size());
   const int first_readout = sequence.first_readout();
   step_.sequences.push_back({sequence.slot, sequence.position, sequence.chunk});
@@ -228,29 +250,30 @@ void Scheduler::append(Sequence& sequence, std::vector<RequestId>& readers) {
     if (position < first_readout) continue;
     readers.push_back(sequence.id);
     if (position < sequence.scores_wanted()) {
-      step_.readouts.push_back({index, row, request.prompt[position + 1], request.prompt_top_logprobs});
+      step_.readouts.push_back({index, row, sequence.tokens[position + 1], request.prompt_top_logprobs});
       ++sequence.scores;
     } else {
       step_.readouts.push_back({index, row, kSample, request.top_logprobs});
       ++sequence.samples;
     }
   }
+  if (prefills) cache_.keep_chunk(sequence);
 }
 
 void Scheduler::receive(Sequence& sequence, ScoredToken result) {
   const Request& request = sequence.request;
   Update update;
-  if (sequence.output.empty() && std::ssize(sequence.prompt_scores) < sequence.scores_wanted()) {
+  if (sequence.output_size() == 0 && std::ssize(sequence.prompt_scores) < sequence.scores_wanted()) {
     sequence.prompt_scores.push_back(std::move(result));
     if (sequence.generates() || std::ssize(sequence.prompt_scores) < sequence.scores_wanted()) return;
   } else {
     if (std::ranges::binary_search(request.stop_tokens, result.token)) update.finish = FinishReason::stop;
-    sequence.output.push_back(result.token);
+    sequence.tokens.push_back(result.token);
     update.tokens.push_back(std::move(result));
     ++totals_.generated_tokens;
   }
-  if (sequence.output.size() <= 1) totals_.prompt_tokens += sequence.prompt_size();
-  if (!update.finish && std::ssize(sequence.output) == request.max_tokens) update.finish = FinishReason::length;
+  if (sequence.output_size() <= 1) totals_.prompt_tokens += sequence.prompt_size;
+  if (!update.finish && sequence.output_size() == request.max_tokens) update.finish = FinishReason::length;
   deliver(sequence, std::move(update));
 }
 
@@ -258,6 +281,7 @@ void Scheduler::receive(Sequence& sequence, ScoredToken result) {
 void Scheduler::deliver(Sequence& sequence, Update update) {
   const RequestId id = sequence.id;
   update.prompt_scores = std::exchange(sequence.prompt_scores, {});
+  update.cached_tokens = sequence.cached_tokens.value_or(0);
   if (update.finish) {
     if (sequence.slot != kNoSlot) release(sequence);
     waiting_.erase(sequence.rank());

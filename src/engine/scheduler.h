@@ -6,10 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "engine/pool.h"
-#include "engine/sequence.h"
-#include "engine/stats.h"
-#include "runtime/backend.h"
+#include "engine/cache.h"
 
 namespace sluice {
 
@@ -17,6 +14,11 @@ namespace sluice {
 struct StallLimit {
   int rows = 0;            // counted at position 0
   int attention_span = 0;  // the position at which attention has doubled the cost of a row
+};
+
+struct SchedulingOptions {
+  std::optional<StallLimit> stall_limit;
+  std::optional<PrefixCosts> prefix_caching;
 };
 
 struct Delivery {
@@ -28,17 +30,19 @@ struct Delivery {
 // arXiv 2308.16369). It turns requests into steps and results into updates, and knows no model, device or clock.
 //
 // A running sequence holds a slot and the pages for all its known tokens, so only a decode row can find the cache full.
-// The last in rank then gives way, and is later recomputed from its tokens.
+// The last in rank then gives way, and later resumes from what is left of it in the cache.
 class Scheduler {
  public:
-  // `capacity` must have a row and a readout for each slot, and the pages for one whole context.
-  explicit Scheduler(const Capacity& capacity, std::optional<StallLimit> stall_limit = {});
+  // `capacity` must have a row and a readout for each sequence, and the pages for one whole context.
+  Scheduler(const Capacity& capacity, const SchedulingOptions& options);
 
   // `request` is normalised. Within a priority, lower ids go first.
   void add(RequestId id, Request request);
 
   // Does nothing if the request has finished.
   void cancel(RequestId id);
+
+  void reset_prefix_cache() { cache_.reset(); }
 
   // The step to submit, valid until the next call, or null if none can be made before a result or a request arrives.
   // At most one earlier step may be incomplete.
@@ -59,14 +63,16 @@ class Scheduler {
 
   void grow();
   void admit();
+  bool follows(Sequence& sequence);
   bool make_room(const Sequence& sequence);
-  bool fits_beside(const Sequence& sequence, size_t leaders) const;
+  bool fits_beside(const Sequence& sequence, size_t elders);
   size_t place_of(const Sequence& sequence) const;
   void preempt_last();
   void release(Sequence& sequence);
 
   void share_rows();
   void grant(Sequence& sequence, Budget& budget) const;
+  void introduce(Sequence& sequence);
   void append(Sequence& sequence, std::vector<RequestId>& readers);
 
   void receive(Sequence& sequence, ScoredToken result);
@@ -74,7 +80,7 @@ class Scheduler {
 
   Capacity capacity_;
   std::optional<StallLimit> stall_limit_;
-  Pool slots_, pages_;
+  Cache cache_;
   std::unordered_map<RequestId, Sequence> sequences_;
   std::map<std::pair<int, RequestId>, Sequence*> waiting_;  // by rank
   std::vector<Sequence*> running_;                          // by rank

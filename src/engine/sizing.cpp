@@ -6,12 +6,13 @@
 #include "base/env.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "runtime/traffic.h"
 
 namespace sluice {
 namespace {
 
-constexpr Capacity kGpuDefaults{.slots = 256, .rows = 8192, .readouts = 256};
-constexpr Capacity kCpuDefaults{.slots = 32, .rows = 512, .readouts = 64};
+constexpr Capacity kGpuDefaults{.slots = 256, .rows = 8192, .readouts = 256, .spare_slots = 32};
+constexpr Capacity kCpuDefaults{.slots = 32, .rows = 512, .readouts = 64, .spare_slots = 8};
 
 // A CPU shares its memory with everything else on the machine. One whole context may still exceed this.
 constexpr int64_t kCpuCacheBytes = int64_t{4} << 30;
@@ -77,6 +78,8 @@ Capacity wanted_capacity(Device device, int max_positions, const EngineOptions& 
         "VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect worse replies",
         wanted.context, max_positions);
   }
+  wanted.spare_slots = options.enable_prefix_caching ? defaults.spare_slots : 0;
+  wanted.slots += wanted.spare_slots;
   return wanted;
 }
 
@@ -91,9 +94,9 @@ Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware&
 
   // Unless told otherwise, states and pages can each count on a third of what is spare. The last third goes to the
   // pages of one whole context first, then to more states.
-  const int64_t all_states = wanted.slots * needs.per_slot;
+  const int64_t all_states = wanted.sequences() * needs.per_slot;
   if (options.max_num_seqs && all_states + needs.per_page > spare) {
-    fail("--max-num-seqs {} needs {} of recurrent state, but the weights leave {}: use at most {}", wanted.slots,
+    fail("--max-num-seqs {} needs {} of recurrent state, but the weights leave {}: use at most {}", wanted.sequences(),
          human_bytes(all_states), human_bytes(spare), how_many(spare - needs.per_page, needs.per_slot));
   }
   const int64_t fewest_states = options.max_num_seqs ? all_states : needs.per_slot;
@@ -117,13 +120,25 @@ Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware&
   const int64_t context_pages = ceil_div(int64_t{capacity.context}, kPageTokens);
   const int64_t context_bytes = context_pages * needs.per_page;
   int64_t kv_bytes = options.kv_cache_memory_bytes.value_or(std::clamp(spare / 3, context_bytes, kv_room));
-  capacity.slots = static_cast<int>(std::min<int64_t>(wanted.slots, how_many(spare - kv_bytes, needs.per_slot)));
+  const int64_t sequences = std::min<int64_t>(wanted.sequences(), how_many(spare - kv_bytes, needs.per_slot));
+  const int64_t beside_states = spare - sequences * needs.per_slot;
   if (!options.kv_cache_memory_bytes) {
-    kv_bytes = spare - capacity.slots * needs.per_slot;
+    kv_bytes = beside_states;
     if (hardware.device == Device::cpu) kv_bytes = std::min(kv_bytes, std::max(kCpuCacheBytes, context_bytes));
   }
-  // Admission keeps a page in hand for each running sequence. More than that could never be used.
-  capacity.pages = static_cast<int>(std::min(how_many(kv_bytes, needs.per_page), capacity.slots * (context_pages + 1)));
+  // Admission keeps a page in hand for each running sequence. More than a context for each slot would go unused.
+  const int64_t most_pages = (sequences + wanted.spare_slots) * (context_pages + 1);
+  kv_bytes = std::min(kv_bytes, most_pages * needs.per_page);
+
+  // Snapshots lie in idle slots, and get spare ones from memory that is left over. --max-num-seqs can leave none idle,
+  // so with it they may also have an eighth of the pages beyond one context.
+  const bool pages_yield = options.max_num_seqs && !options.kv_cache_memory_bytes;
+  const int64_t snapshot_bytes = beside_states - kv_bytes + (pages_yield ? (kv_bytes - context_bytes) / 8 : 0);
+  capacity.spare_slots =
+      static_cast<int>(std::min<int64_t>(wanted.spare_slots, how_many(snapshot_bytes, needs.per_slot)));
+  capacity.slots = static_cast<int>(sequences) + capacity.spare_slots;
+  kv_bytes = std::min(kv_bytes, spare - capacity.slots * needs.per_slot);
+  capacity.pages = static_cast<int>(std::min(how_many(kv_bytes, needs.per_page), most_pages));
   return capacity;
 }
 
@@ -136,7 +151,7 @@ Capacity plan_capacity(const Model& model, const Backend& backend, const Precisi
   log::info("Memory on {}: weights {}, workspace {}, KV cache {} for {} tokens, state {} for {} sequences, context {}",
             hardware.name, human_bytes(needs.weights), human_bytes(needs.workspace),
             human_bytes(capacity.pages * needs.per_page), int64_t{capacity.pages} * kPageTokens,
-            human_bytes(capacity.slots * needs.per_slot), capacity.slots, capacity.context);
+            human_bytes(capacity.slots * needs.per_slot), capacity.sequences(), capacity.context);
   if (capacity.context < wanted.context) {
     log::warning("The model's context of {} tokens does not fit in memory: serving {}, the longest that does",
                  wanted.context, capacity.context);
@@ -154,6 +169,16 @@ std::optional<StallLimit> plan_stall_limit(const Program& program, const Backend
   const auto count = [](double value) { return static_cast<int>(std::clamp<double>(value, 1, kUnlimited)); };
   return StallLimit{.rows = count(kStallSeconds * speed / std::max(at_start, 1.0)),
                     .attention_span = count(capacity.context * at_start / std::max(at_end - at_start, 1.0))};
+}
+
+SchedulingOptions plan_scheduling(const Program& program, const Backend& backend, const Precision& precision,
+                                  const Capacity& capacity, const EngineOptions& options) {
+  const std::optional<StallLimit> stall_limit = plan_stall_limit(program, backend, precision, capacity);
+  if (!options.enable_prefix_caching) return {stall_limit};
+  const MemoryNeeds stored = stored_bytes(program, precision);
+  PrefixCosts costs{.page_bytes = stored.per_page, .state_bytes = stored.per_slot};
+  if (stall_limit) costs.attention_span = stall_limit->attention_span;
+  return {stall_limit, costs};
 }
 
 }  // namespace sluice

@@ -69,6 +69,18 @@ TEST(Engine, QueuesAStepAheadOnAGpuButNotOnACpu) {
   }
 }
 
+TEST(Engine, CachesPrefixesUntilResetUnlessToldNotTo) {
+  const FakeBackend backend;
+  const Request request{.prompt = test::Dice(1).tokens(100, kFakeVocabulary)};
+  for (const bool enabled : {true, false}) {
+    Engine engine(test::fake_model(), backend, {.enable_prefix_caching = enabled});
+    EXPECT_EQ(submit(engine, request).reply.get().cached_tokens, 0);
+    EXPECT_EQ(submit(engine, request).reply.get().cached_tokens, enabled ? 99 : 0);
+    engine.reset_prefix_cache();
+    EXPECT_EQ(submit(engine, request).reply.get().cached_tokens, 0);
+  }
+}
+
 TEST(Engine, AFailedExecutorEndsEveryRequest) {
   FakeBackend backend;
   std::promise<void> all_submitted;
@@ -114,6 +126,7 @@ TEST(Request, EachMistakeNamesItsField) {
       {"prompt", {.prompt = std::vector<Token>(100)}},
       {"max_tokens", {.prompt = {1}, .max_tokens = -1}},
       {"min_tokens", {.prompt = {1}, .max_tokens = 2, .min_tokens = 3}},
+      {"cache_salt", {.prompt = {1}, .cache_salt = std::string(1025, 'x')}},
       {"temperature", {.prompt = {1}, .sampling = {.temperature = NAN}}},
       {"top_p", {.prompt = {1}, .sampling = {.top_p = 0}}},
       {"top_k", {.prompt = {1}, .sampling = {.top_k = -2}}},
@@ -164,8 +177,15 @@ TEST_F(Sizing, DefaultsFillAGpu) {
   const Capacity capacity = fit({});
   EXPECT_THAT((std::vector{capacity.slots, capacity.pages, capacity.context, capacity.rows, capacity.readouts}),
               ::testing::ElementsAre(256, 4096, 262144, 8192, 256));
-  EXPECT_EQ(fit({.max_num_seqs = 128}).pages, 8192);
+  EXPECT_EQ(fit({.max_num_seqs = 128, .enable_prefix_caching = false}).pages, 8192);
   EXPECT_EQ(fit({.max_model_len = 4096, .kv_cache_memory_bytes = kGiB}).pages, 256);
+}
+
+TEST_F(Sizing, SnapshotsGetSlotsOfTheirOwnOnlyWhenFewRunOrMemoryIsLeft) {
+  EXPECT_EQ(fit({}).spare_slots, 0);
+  EXPECT_EQ(fit({.max_num_seqs = 128}).spare_slots, 16);
+  EXPECT_EQ(fit({.max_model_len = 4096, .max_num_seqs = 1}).spare_slots, 32);
+  EXPECT_EQ(fit({.max_num_seqs = 1, .enable_prefix_caching = false}).slots, 1);
 }
 
 TEST_F(Sizing, LargeWeightsCostSlotsAndThenContext) {
@@ -183,7 +203,8 @@ TEST_F(Sizing, ACpuTakesLittleOfALargeMemory) {
   hardware.device = Device::cpu;
   EXPECT_EQ(fit({.max_model_len = 8192}).pages, 1024);
   EXPECT_EQ(fit({}).pages, 4096);
-  EXPECT_EQ(fit({}).slots, 32);
+  EXPECT_EQ(fit({}).sequences(), 32);
+  EXPECT_EQ(fit({}).spare_slots, 8);
 }
 
 TEST_F(Sizing, RefusalsNameTheRemedy) {
@@ -216,9 +237,10 @@ TEST_F(Sizing, WhateverIsAcceptedFitsAndHoldsAContext) {
       EXPECT_LE(needs.weights + needs.workspace + got.slots * needs.per_slot + got.pages * needs.per_page,
                 options.kv_cache_memory_bytes ? hardware.free_bytes : 72 * kGiB);
       EXPECT_GE(int64_t{got.pages} * kPageTokens, got.context);
-      EXPECT_TRUE(got.context >= 1 && got.slots >= 1 && got.readouts >= got.slots && got.rows >= got.readouts);
+      EXPECT_TRUE(got.context >= 1 && got.sequences() >= 1 && got.readouts >= got.sequences() &&
+                  got.rows >= got.readouts);
       EXPECT_EQ(got.context, options.max_model_len.value_or(got.context));
-      EXPECT_EQ(got.slots, options.max_num_seqs.value_or(got.slots));
+      EXPECT_EQ(got.sequences(), options.max_num_seqs.value_or(got.sequences()));
     } catch (const Error& refusal) {
       EXPECT_THAT(refusal.what(), ::testing::AnyOf(HasSubstr("--"), HasSubstr("checkpoint")));
     }

@@ -59,8 +59,9 @@ inline Update fake_reply(const Request& request) {
 
 class FakeExecutor final : public Executor {
  public:
-  explicit FakeExecutor(const Capacity& capacity, std::function<void(const Step&)> on_submit = {})
-      : check_(capacity, kFakeVocabulary, true),
+  FakeExecutor(const Capacity& capacity, bool recurrent, std::function<void(const Step&)> on_submit = {})
+      : check_(capacity, kFakeVocabulary, recurrent),
+        recurrent_(recurrent),
         on_submit_(std::move(on_submit)),
         slots_(capacity.slots),
         cache_(size_t{kPageTokens} * capacity.pages) {}
@@ -69,7 +70,14 @@ class FakeExecutor final : public Executor {
     if (on_submit_) on_submit_(step);
     if (results_.size() >= kStepsInFlight) fail("too many steps are in flight");
     check_(step);
-    for (const Step::Admission& admission : step.admissions) slots_[admission.slot] = {.seen = admission};
+    for (const Step::Copy& copy : step.state_copies) slots_[copy.to].state = slots_[copy.from].state;
+    for (const Step::Copy& copy : step.page_copies) {
+      std::copy_n(&cache_[copy.from * kPageTokens], kPageTokens, &cache_[copy.to * kPageTokens]);
+    }
+    for (const Step::Admission& admission : step.admissions) {
+      Slot& slot = slots_[admission.slot];
+      slot = {.seen = admission, .state = admission.position > 0 ? slot.state : 0};
+    }
     for (const Step::PageAssignment& page : step.pages) slots_[page.slot].pages[page.index] = page.page;
 
     std::vector<std::vector<uint64_t>> contexts;
@@ -79,7 +87,10 @@ class FakeExecutor final : public Executor {
       uint64_t context = 0;
       contexts.emplace_back();
       for (int position = 0; position < sequence.position + sequence.rows; ++position) {
-        if (position == sequence.position && context != slot.state) fail("a slot's pages were overwritten");
+        const bool has_state = recurrent_ || position > slot.seen.position;
+        if (position == sequence.position && has_state && context != slot.state) {
+          fail("a slot's state and its pages hold different tokens");
+        }
         Token& cached = cache_[slot.pages[position / kPageTokens] * kPageTokens + position % kPageTokens];
         if (position >= sequence.position) cached = *token == kLastSampled ? slot.seen.output.back() : *token;
         context = random_bits(context, cached);
@@ -118,6 +129,7 @@ class FakeExecutor final : public Executor {
   };
 
   reference::StepCheck check_;
+  bool recurrent_;
   std::function<void(const Step&)> on_submit_;
   std::vector<Slot> slots_;
   std::vector<Token> cache_;
@@ -146,7 +158,7 @@ struct FakeBackend final : Backend {
   std::unique_ptr<Executor> load(const Program& /*program*/, const Precision& /*precision*/,
                                  const Capacity& capacity) const override {
     ++loads;
-    return std::make_unique<FakeExecutor>(capacity, on_submit);
+    return std::make_unique<FakeExecutor>(capacity, false, on_submit);
   }
 };
 

@@ -17,6 +17,7 @@ inline void extend(Update& reply, const Update& update) {
   reply.tokens.insert(reply.tokens.end(), update.tokens.begin(), update.tokens.end());
   reply.finish = update.finish;
   reply.error = update.error;
+  reply.cached_tokens = update.cached_tokens;
 }
 
 inline std::vector<std::tuple<Token, int, float, size_t>> comparable(const std::vector<ScoredToken>& tokens) {

@@ -1,83 +1,14 @@
 #include "engine/scheduler.h"
 
-#include <gmock/gmock.h>
-
-#include "backends/reference/backend.h"
-#include "fake_backend.h"
-#include "replies.h"
+#include "rig.h"
 
 namespace sluice {
 namespace {
 
 using test::Dice;
 using test::kFakeVocabulary;
+using test::Rig;
 using ::testing::ElementsAre;
-
-// Drives a scheduler as the engine does, a step at a time, with two in flight.
-class Rig {
- public:
-  explicit Rig(const Capacity& capacity, std::optional<StallLimit> limit = {}, std::unique_ptr<Executor> executor = {})
-      : scheduler(capacity, limit),
-        capacity_(capacity),
-        executor_(executor ? std::move(executor) : std::make_unique<test::FakeExecutor>(capacity)) {}
-
-  RequestId add(const Request& request) {
-    requests.push_back(normalise(request, kFakeVocabulary, capacity_.context));
-    replies.emplace_back();
-    scheduler.add(requests.size() - 1, requests.back());
-    return requests.size() - 1;
-  }
-
-  RequestId add(int prompt_tokens, int max_tokens, int priority = 0) {
-    return add(
-        {.prompt = dice_.tokens(prompt_tokens, kFakeVocabulary), .max_tokens = max_tokens, .priority = priority});
-  }
-
-  // Returns the rows of each sequence of the step, if one was made.
-  std::vector<int> advance() {
-    std::vector<int> rows;
-    const Step* step = scheduler.next_step();
-    if (step != nullptr) {
-      executor_->submit(steps.emplace_back(*step));
-      for (const Step::Sequence& sequence : step->sequences) rows.push_back(sequence.rows);
-    }
-    if (scheduler.steps_in_flight() > (step == nullptr ? 0 : 1)) scheduler.complete(executor_->collect());
-    for (const Delivery& delivery : scheduler.take_deliveries()) test::extend(replies[delivery.id], delivery.update);
-    return rows;
-  }
-
-  void finish() {
-    for (int i = 0; i < 1'000'000 && !scheduler.idle(); ++i) advance();
-    advance();
-    EXPECT_TRUE(scheduler.idle());
-    const EngineStats stats = scheduler.stats();
-    EXPECT_THAT((std::vector{stats.running, stats.waiting, stats.used_pages}), ElementsAre(0, 0, 0));
-  }
-
-  void finish_and_check() {
-    finish();
-    for (size_t id = 0; id < requests.size(); ++id) test::expect_same(replies[id], test::fake_reply(requests[id]));
-  }
-
-  // Arrivals and cancellations at random steps.
-  void storm(Dice& dice, int count) {
-    while (std::ssize(requests) < count) {
-      add(dice.request(kFakeVocabulary, capacity_.context));
-      for (int i = dice.one_in(2) ? 0 : dice.between(1, 30); i > 0; --i) advance();
-      if (dice.one_in(5)) scheduler.cancel(dice.between(0, static_cast<int>(requests.size()) - 1));
-    }
-  }
-
-  Scheduler scheduler;
-  std::vector<Request> requests;
-  std::vector<Update> replies;
-  std::vector<Step> steps;
-
- private:
-  Capacity capacity_;
-  std::unique_ptr<Executor> executor_;
-  Dice dice_{1};
-};
 
 constexpr Capacity kRoomy{.slots = 4, .pages = 400, .context = 6400, .rows = 100, .readouts = 10};
 
@@ -116,7 +47,7 @@ TEST(Scheduler, ShortPromptsPassALongOneWithoutStarvingIt) {
 
 TEST(Scheduler, ChunksShrinkWithTheirCostOnlyWhileAStreamWaits) {
   Rig rig({.slots = 2, .pages = 200, .context = 6400, .rows = 2000, .readouts = 2},
-          StallLimit{.rows = 900, .attention_span = 1000});
+          {StallLimit{.rows = 900, .attention_span = 1000}});
   rig.add(6000, 1);
   EXPECT_THAT(rig.advance(), ElementsAre(2000));
   rig.add(5, 100);
@@ -219,12 +150,8 @@ TEST(Scheduler, RandomTrafficInASmallCacheGivesEveryRequestItsOwnReply) {
   for (unsigned seed = 0; seed < 60 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Dice dice(seed);
-    Capacity capacity{.slots = dice.between(1, 6), .context = dice.between(2, 260)};
-    capacity.pages = ceil_div(capacity.context, kPageTokens) + dice.between(0, 5);
-    capacity.rows = capacity.slots + dice.between(0, dice.one_in(2) ? 3 : 300);
-    capacity.readouts = dice.between(capacity.slots, capacity.rows);
-    Rig rig(capacity,
-            dice.one_in(2) ? std::optional(StallLimit{dice.between(1, 200), dice.between(1, 200)}) : std::nullopt);
+    const Capacity capacity = test::small_capacity(dice);
+    Rig rig(capacity, {test::any_stall_limit(dice)});
     rig.storm(dice, 20);
     rig.finish_and_check();
     preemptions += rig.scheduler.stats().preemptions;
@@ -234,60 +161,6 @@ TEST(Scheduler, RandomTrafficInASmallCacheGivesEveryRequestItsOwnReply) {
     EXPECT_EQ(std::ssize(rig.advance()), std::min(capacity.slots, (capacity.pages + 1) / 2));
   }
   EXPECT_GT(preemptions, 100);
-}
-
-// Attention, then a gated delta net, at the smallest sizes that still depend on every earlier token.
-Program tiny_hybrid() {
-  constexpr int kWidth = 8;
-  Program program;
-  const auto matrix = [](const char* name, int rows) {
-    return synthetic_matrix(name, WeightFormat::f32, rows, kWidth, 0.5F);
-  };
-  const auto value = [&](int width) { return program.add_value(width, Role::activation); };
-  const auto norm = [] { return op::RmsNorm{std::vector<float>(kWidth, 1), 1e-6F}; };
-  const Value x = value(kWidth), heads = value(3 * kWidth), attended = value(kWidth);
-  const Value qkv = value(3 * kWidth), z = value(kWidth), gates = value(2), mixed = value(kWidth);
-  program.ops = {
-      {"embed", op::Embed{matrix("table", kFakeVocabulary), x}},
-      {"qkv", op::Linear{.input = {x}, .outputs = {{{matrix("heads", 3 * kWidth)}, heads}}}},
-      {"attention",
-       op::Attention{
-           .qkv = heads, .shape = {1, 1, kWidth}, .frequencies = {1, 0.1F}, .score_scale = 1, .output = attended}},
-      {"in",
-       op::Linear{
-           .input = {attended, norm()},
-           .outputs = {{{matrix("qkv", 3 * kWidth)}, qkv}, {{matrix("z", kWidth)}, z}, {{matrix("ba", 2)}, gates}}}},
-      {"delta",
-       op::GatedDelta{.qkv = qkv,
-                      .z = z,
-                      .gates = gates,
-                      .shape = {1, 1, kWidth, kWidth, 2},
-                      .conv = std::vector<float>(size_t{6} * kWidth, 0.5F),
-                      .decay_rate = {0.01F},
-                      .dt_bias = {0},
-                      .norm = norm(),
-                      .output = mixed}},
-      {"head", op::Head{{mixed, norm()}, matrix("head", kFakeVocabulary)}}};
-  return program;
-}
-
-TEST(Scheduler, OnTheReferenceBackEndARequestInTrafficEqualsTheRequestAlone) {
-  const Program program = tiny_hybrid();
-  const auto rig_of = [&](const Capacity& capacity) {
-    return Rig(capacity, {}, reference::make_backend()->load(program, {}, capacity));
-  };
-  Rig crowded = rig_of({.slots = 4, .pages = 6, .context = 190, .rows = 37, .readouts = 9});
-  Dice dice(7);
-  crowded.storm(dice, 30);
-  crowded.finish();
-  EXPECT_GT(crowded.scheduler.stats().preemptions, 3);
-
-  for (size_t id = 0; id < crowded.requests.size(); ++id) {
-    Rig alone = rig_of({.slots = 1, .pages = 3, .context = 190, .rows = 190, .readouts = 190});
-    alone.add(crowded.requests[id]);
-    alone.finish();
-    test::expect_same(crowded.replies[id], alone.replies[0]);
-  }
 }
 
 }  // namespace
