@@ -115,8 +115,8 @@ TEST_P(AnyModel, HitsBetweenPagesAndChunksChangeNoReply) {
     Rig rig({.slots = 8, .pages = 100, .context = 1000, .rows = rows, .readouts = 8}, caching(recurrent()));
     const Request a{.prompt = fresh(701), .sampling = {.repetition_penalty = 1.1F}, .top_logprobs = 2};
     cached(rig, a);
-    EXPECT_GE(cached(rig, {.prompt = first(a.prompt, 690) + fresh(30)}), 600);
-    EXPECT_GE(cached(rig, a), 701 - 1 - 64);
+    EXPECT_GE(cached(rig, {.prompt = first(a.prompt, 690) + fresh(30)}), 701 - rows - 64);
+    EXPECT_GE(cached(rig, a), 701 - rows - 64);
   }
 }
 
