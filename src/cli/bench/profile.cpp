@@ -40,7 +40,7 @@ Profiler::Profiler(const Bench& settings, const std::vector<Measure>& measures)
       hardware_(prepared_.backend->hardware()),
       capacity_(capacity_for(prepared_, measures)),
       executor_(prepared_.backend->load(prepared_.model.program, prepared_.precision, capacity_)),
-      scheduler_(capacity_),
+      scheduler_(capacity_, {}),
       prompts_(prepared_.model.program.vocab_size(), settings.sampling.seed) {}
 
 Profile Profiler::run(const Measure& measure) {

@@ -44,7 +44,7 @@ int Script::take_page() {
 }
 
 Step& Script::step(std::vector<Chunk> chunks) {
-  std::ranges::stable_partition(chunks, [](const Chunk& chunk) { return chunk.rows == 1; });
+  std::stable_partition(chunks.begin(), chunks.end(), [](const Chunk& chunk) { return chunk.rows == 1; });
   Step& step = next_;
   for (const Chunk& chunk : chunks) {
     if (!slots_.contains(chunk.slot)) admit({.slot = chunk.slot});
