@@ -1,5 +1,6 @@
 #include "chat/chat_template.h"
 
+#include <algorithm>
 #include <array>
 #include <unordered_map>
 #include <utility>
@@ -132,6 +133,9 @@ ChatTemplate::ChatTemplate(const ChatTemplateOptions& options)
   variables_ = std::make_unique<const Json>(std::move(variables));
   takes_first_system_message_ = shows_system_message_after({});
   takes_late_system_messages_ = shows_system_message_after({{Role::user, "Hello."}, {Role::assistant, "Hello."}});
+  for (const char* arguments : {"", R"({"enable_thinking": true})", R"({"enable_thinking": false})"}) {
+    transient_endings_.push_back(transient_ending(arguments));
+  }
 }
 
 ChatTemplate::~ChatTemplate() = default;
@@ -159,6 +163,10 @@ ChatTemplate::Rendering ChatTemplate::render(const Conversation& conversation) c
     const bool trims = text[end + kPlaceholder.size()] != ' ';
     text.resize(end);
     if (trims && !trim_end(conversation.messages.back().content).empty()) text.resize(trim_end(text).size());
+  }
+
+  for (const std::string& ending : transient_endings_) {
+    if (ending.size() > rendering.transient.size() && rendering.text.ends_with(ending)) rendering.transient = ending;
   }
 
   ReplyFormat& format = rendering.format;
@@ -198,6 +206,19 @@ bool ChatTemplate::shows_system_message_after(std::vector<Message> history) cons
     return render_text(history, {}).find(kPlaceholder) != std::string::npos;
   } catch (const BadRequest&) {
     return false;
+  }
+}
+
+// What opens a reply but is missing once that reply is history, such as an opening think tag.
+std::string ChatTemplate::transient_ending(const char* template_arguments) const {
+  const Conversation settings{.template_arguments = template_arguments};
+  const Message question{Role::user, "Hello."};
+  try {
+    const std::string now = render_text({question}, settings);
+    const std::string later = render_text({question, {Role::assistant, "Hello."}, question}, settings);
+    return {std::ranges::mismatch(now, later).in1, now.end()};
+  } catch (const BadRequest&) {
+    return "";
   }
 }
 

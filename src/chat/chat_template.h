@@ -3,6 +3,8 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "chat/conversation.h"
 #include "chat/reply_format.h"
@@ -24,6 +26,7 @@ class ChatTemplate {
   struct Rendering {
     std::string text;
     ReplyFormat format;
+    std::string_view transient;  // the end of the text, which the next turn's rendering will not repeat
   };
 
   explicit ChatTemplate(const ChatTemplateOptions& options);
@@ -35,12 +38,14 @@ class ChatTemplate {
  private:
   std::string render_text(const std::vector<Message>& messages, const Conversation& conversation) const;
   bool shows_system_message_after(std::vector<Message> history) const;
+  std::string transient_ending(const char* template_arguments) const;
 
   jinja::Template template_;
   std::optional<jinja::Template> tool_template_;
   std::unique_ptr<const Json> variables_;
   const ReasoningSyntax* reasoning_;
   const CallSyntax* calls_;
+  std::vector<std::string> transient_endings_;
   bool takes_first_system_message_ = false;
   bool takes_late_system_messages_ = false;
 };

@@ -82,7 +82,8 @@ Request common_request(const Engine& engine, const TextModel& text, const Genera
                   .min_tokens = options.min_tokens,
                   .top_logprobs = options.top_logprobs,
                   .prompt_top_logprobs = options.prompt_top_logprobs,
-                  .priority = options.priority};
+                  .priority = options.priority,
+                  .cache_salt = options.cache_salt};
   if (!options.ignore_eos) {
     std::vector<Token> ends = engine.model().eos_tokens;
     if (const auto eos = text.eos_token()) ends.push_back(*eos);
@@ -121,6 +122,7 @@ struct Generation::Impl {
   struct Choice {
     RequestId request;
     ChoiceDecoder decoder;
+    bool started = false;
     bool finished = false;
   };
 
@@ -158,6 +160,9 @@ Generation::Generation(Engine& engine, const TextModel& text, std::vector<Prompt
     for (int i = 0; i < self.options.n; ++i) {
       Request request = common;
       request.prompt = prompt.tokens;
+      // The next turn parts from this prompt where its transient tokens begin, and other choices at its last token.
+      request.fork_position =
+          static_cast<int>(prompt.tokens.size()) - std::max(prompt.transient_tokens, self.options.n > 1 ? 1 : 0);
       request.sampling.seed = self.options.seed ? *self.options.seed + i : random_seed();
       Listener listener = [mailbox = self.mailbox, choice = self.unfinished++](Update update) {
         mailbox->post(choice, std::move(update));
@@ -175,6 +180,9 @@ std::vector<Event> Generation::poll() {
   for (Mailbox::Letter& letter : impl_->mailbox->take()) {
     Impl::Choice& choice = impl_->choices[letter.choice];
     if (choice.finished) continue;
+    if (!std::exchange(choice.started, true) && letter.choice % impl_->options.n == 0) {
+      impl_->usage.cached_tokens += letter.update.cached_tokens;
+    }
     const bool engine_finished = letter.update.finish.has_value();
     Event& event = events.emplace_back(choice.decoder.push(std::move(letter.update)));
     event.choice = letter.choice;

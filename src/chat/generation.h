@@ -18,6 +18,7 @@ struct Usage {
   int64_t prompt_tokens = 0;  // each prompt counts once, whatever `n` is
   int64_t completion_tokens = 0;
   int64_t reasoning_tokens = 0;  // those of the completion that were written inside the reasoning
+  int64_t cached_tokens = 0;     // those of the prompts that their first choices did not compute
 };
 
 // Prompts in, events out. Choice `p * n + i` is the ith of prompt p. Use it from one thread at a time:

@@ -27,6 +27,7 @@ struct GenerationOptions {
   int top_logprobs = kNoLogprobs;
   int prompt_top_logprobs = kNoLogprobs;
   int priority = 0;
+  std::string cache_salt;
 };
 
 }  // namespace sluice::chat

@@ -164,7 +164,8 @@ Prompt TextModel::prompt(const Conversation& conversation, bool add_special_toke
   }
   ChatTemplate::Rendering rendering = template_->render(conversation);
   return {.tokens = encode(encoder, rendering.text, add_special_tokens, "messages"),
-          .format = std::make_shared<const ReplyFormat>(std::move(rendering.format))};
+          .format = std::make_shared<const ReplyFormat>(std::move(rendering.format)),
+          .transient_tokens = static_cast<int>(encoder.encode(rendering.transient, false).size())};
 }
 
 const Tokenizer& TextModel::tokenizer(std::string_view field) const {

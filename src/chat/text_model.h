@@ -31,6 +31,7 @@ struct TextOptions {
 struct Prompt {
   std::vector<Token> tokens;
   std::shared_ptr<const ReplyFormat> format;  // how to find reasoning and calls in the reply; null for plain text
+  int transient_tokens = 0;                   // the last ones, which the next turn's prompt will not repeat
 };
 
 // What generation_config.json asks for.

@@ -80,11 +80,13 @@ class Group {
     });
   }
 
+  // The help shows the form that changes the default.
   void toggle(const std::string& name, bool& target, const std::string& help) {
-    app_.add_flag_callback(
-            name, [&target] { target = true; }, help)
-        ->group(title_);
-    app_.add_flag_callback("--no-" + name.substr(2), [&target] { target = false; })->group("");
+    for (const bool value : {true, false}) {
+      const auto store = [&target, value] { target = value; };
+      app_.add_flag_callback(value ? name : "--no-" + name.substr(2), store, help)
+          ->group(value == target ? "" : title_);
+    }
   }
 
  private:
@@ -134,6 +136,7 @@ void add_engine(CLI::App& app, ModelFlags& flags) {
   group.real("--gpu-memory-utilization", engine.gpu_memory_utilization, "Share of the device's memory to use [0.9]");
   group.count("--kv-cache-memory-bytes", engine.kv_cache_memory_bytes, "Size of the KV cache, such as 8G",
               {.most = kLargest});
+  group.toggle("--enable-prefix-caching", engine.enable_prefix_caching, "Computes every prompt from its start");
 }
 
 void add_text(CLI::App& app, chat::TextOptions& text) {
@@ -243,14 +246,16 @@ Examples:
 void describe(CLI::App& app, Bench& bench) {
   app.description("Measure a server of its own, or any OpenAI-style server");
   Group group(app, "Measures");
-  group.text("--measure", "LIST", bench.measures, "Of decode-N, prefill-N, serve and start [decode-1,prefill-1024]");
+  group.text("--measure", "LIST", bench.measures,
+             "Of decode-N, prefill-N, agent-N, serve and start [decode-1,prefill-1024]");
   group.toggle("--profile", bench.profile, "Times each launch of the plan, without a server");
   group.toggle("--json", bench.json, "Prints JSON");
   constexpr Range kClients{.most = 4096};
   constexpr Range kTokens{.most = 1 << 24};
   group.count("--prompt-tokens", bench.prompt_tokens, "Of each prompt in decode-N and serve", kTokens);
   group.count("--steps", bench.steps, "Timed in decode-N", kTokens);
-  group.count("--repeats", bench.repeats, "Of prefill-N, and of each profiled step");
+  group.count("--repeats", bench.repeats, "Of prefill-N, agent-N and each profiled step");
+  group.count("--turn-tokens", bench.turn_tokens, "That a turn adds in agent-N", kTokens);
   group.count("--output-tokens", bench.output_tokens, "Of each request in serve", kTokens);
   group.count("--requests", bench.requests, "In serve", kTokens);
   group.count("--concurrency", bench.concurrency, "Requests at a time in serve", kClients);
@@ -263,6 +268,7 @@ void describe(CLI::App& app, Bench& bench) {
   Group(app, kModel).toggle("--skip-tokenizer-init", bench.model.text.skip_tokenizer_init, "Loads no tokenizer");
   app.footer(R"(decode-N    ms per step while N sequences decode
 prefill-N   ms to the first token of one prompt of N tokens
+agent-N     ms to the first token of a turn that continues a conversation of N tokens
 serve       output tokens a second under load
 start       seconds from launch to the first token; always given for a server of its own
 

@@ -85,6 +85,7 @@ struct Bench {
   SamplingFlags sampling;
   int prompt_tokens = 1024;
   int output_tokens = 256;
+  int turn_tokens = 200;
   int requests = 128;
   int concurrency = 32;
   int steps = 64;

@@ -80,6 +80,10 @@ std::string Metrics::text() const {
   scalar("kv_cache_usage_perc", stats.used_pages / std::max<double>(pages, 1), "Share of the KV cache in use, 0 to 1.");
   scalar("cache_config_info", 1, "The KV cache's pages.",
          sluice::format(R"(,block_size="{}",num_gpu_blocks="{}")", kPageTokens, pages));
+  scalar("prefix_cache_queries_total", stats.cache_queries, "Prompt tokens looked up in the prefix cache.");
+  scalar("prefix_cache_hits_total", stats.cache_hits, "Prompt tokens found in the prefix cache.");
+  scalar("prefix_cache_pages", stats.cached_pages, "KV pages that only the prefix cache holds.");
+  scalar("prefix_cache_snapshots", stats.snapshots, "Recurrent states that the prefix cache holds.");
   scalar("prompt_tokens_total", stats.prompt_tokens, "Prompt tokens read.");
   scalar("generation_tokens_total", stats.generated_tokens, "Tokens generated.");
   scalar("num_preemptions_total", stats.preemptions, "Times that a request gave up its memory.");

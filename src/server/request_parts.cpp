@@ -59,7 +59,8 @@ chat::GenerationOptions read_generation_options(const Field& body, const Context
                                   .include_stop = body["include_stop_str_in_output"].boolean_or(false),
                                   .skip_special_tokens = body["skip_special_tokens"].boolean_or(true),
                                   .include_reasoning = body["include_reasoning"].boolean_or(true),
-                                  .priority = body["priority"].int_or(0)};
+                                  .priority = body["priority"].int_or(0),
+                                  .cache_salt = body["cache_salt"].string_or("")};
   if (const Field seed = body["seed"]) options.seed = static_cast<uint64_t>(seed.integer());
   if (const Field tokens = body["stop_token_ids"]) {
     check_size(tokens, kMaxStops);

@@ -37,8 +37,9 @@ struct Router::Route {
   Job (*generate)(const Field&, const Context&) = nullptr;
   bool needs_key = true;
   bool anthropic = false;
+  bool acts = false;  // its report changes something
 
-  std::string_view method() const { return report ? "GET" : "POST"; }
+  std::string_view method() const { return report && !acts ? "GET" : "POST"; }
   ErrorWriter write_error() const { return anthropic ? anthropic_error : openai_error; }
 };
 
@@ -53,6 +54,7 @@ const Router::Route* Router::find_route(std::string_view path) {
       {.path = "/detokenize", .translate = detokenize},
       {.path = "/v1/models", .report = &Router::models},
       {.path = "/tokenizer_info", .report = &Router::tokenizer_info},
+      {.path = "/reset_prefix_cache", .report = &Router::reset_prefix_cache, .acts = true},
       {.path = "/version", .report = &Router::version},
       {.path = "/load", .report = &Router::load},
       {.path = "/health", .report = &Router::health, .needs_key = false},
@@ -201,6 +203,11 @@ http::Response Router::models() const {
 }
 
 http::Response Router::tokenizer_info() const { return {.body = text_.tokenizer_info()}; }
+
+http::Response Router::reset_prefix_cache() const {
+  engine_.reset_prefix_cache();
+  return json_response(object({{"success", true}}));
+}
 
 http::Response Router::version() const { return json_response(object({{"version", SLUICE_VERSION}})); }
 

@@ -33,6 +33,7 @@ class Router final : public http::Handler {
   http::Response metrics() const;
   http::Response models() const;
   http::Response tokenizer_info() const;
+  http::Response reset_prefix_cache() const;
   http::Response version() const;
   http::Response load() const;
 

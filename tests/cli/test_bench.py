@@ -74,6 +74,15 @@ def test_a_server_of_its_own_gives_every_measure():
     assert "context 2048" in run.stderr
 
 
+def test_an_agents_turn_computes_what_it_adds_and_the_last_token_of_the_reply():
+    def computed(*flags):
+        run = sluice("bench", HYBRID, *ON_CPU, *SMALL, "--measure=agent-300", "--turn-tokens=30", "--json", *flags)
+        return json.loads(run.stdout)["agent-300"]["computed_tokens"]
+
+    assert computed() == 31
+    assert computed("--no-enable-prefix-caching") == 300 + 3 * (16 + 30)
+
+
 def test_a_config_alone_is_enough(tmp_path):
     (tmp_path / "config.json").write_bytes((HYBRID / "config.json").read_bytes())
     run = sluice("bench", tmp_path, "--load-format", "dummy", *ON_CPU, *SMALL, "--measure", "prefill-9")

@@ -40,6 +40,11 @@ def ok(response):
     return response.json()
 
 
+def token_counts(usage):
+    """Without the cached tokens, which depend on earlier requests."""
+    return usage.model_dump(exclude={"prompt_tokens_details"})
+
+
 def metric(http, name, **labels):
     families = text_string_to_metric_families(http.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples if sample.name == f"vllm:{name}"]

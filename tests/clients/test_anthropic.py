@@ -18,13 +18,19 @@ def messages(server):
         yield client.messages
 
 
+def counts(usage):
+    """Of the prompt, cached or not, and of the reply."""
+    return usage.input_tokens + usage.cache_read_input_tokens, usage.output_tokens
+
+
 def both_ways(messages, /, **fields):
     """The whole reply, after a check that the streamed one is the same."""
     whole = messages.create(**GREEDY | fields)
     with messages.stream(**GREEDY | fields) as stream:
         streamed = stream.get_final_message()
-    ids = {"id": True, "content": {"__all__": {"id"}}}
-    assert streamed.model_dump(exclude=ids, exclude_none=True) == whole.model_dump(exclude=ids, exclude_none=True)
+    varying = {"id": True, "usage": True, "content": {"__all__": {"id"}}}
+    first, second = (reply.model_dump(exclude=varying, exclude_none=True) for reply in (whole, streamed))
+    assert (first, counts(whole.usage)) == (second, counts(streamed.usage))
     return whole
 
 
@@ -32,7 +38,7 @@ def test_text_and_usage_are_transformers(messages):
     case = REFERENCE["capital"]
     reply = both_ways(messages, messages=case["messages"])
     assert ([block.text for block in reply.content], reply.stop_reason) == ([case["output_text"]], "end_turn")
-    assert (reply.usage.input_tokens, reply.usage.output_tokens) == (len(case["prompt_ids"]), len(case["output_ids"]))
+    assert counts(reply.usage) == (len(case["prompt_ids"]), len(case["output_ids"]))
     counted = messages.count_tokens(model=MODEL, messages=case["messages"], thinking={"type": "disabled"})
     assert counted.input_tokens == len(case["prompt_ids"])
 
@@ -72,7 +78,7 @@ def test_a_streamed_tool_loop(messages):
     history += [{"role": "assistant", "content": first.content}, *user([result])]
     second = both_ways(messages, messages=history, tools=[WEATHER])
     assert second.content[0].text == REFERENCE["tool_answer"]["output_text"]
-    assert second.usage.input_tokens == len(REFERENCE["tool_answer"]["prompt_ids"])
+    assert counts(second.usage)[0] == len(REFERENCE["tool_answer"]["prompt_ids"])
 
 
 def test_parallel_calls_and_one_that_is_cut(messages):
@@ -99,7 +105,7 @@ def test_claude_codes_habits(http):
             "metadata": {"user_id": "me"},
         }
         reply = http.post("/v1/messages?beta=true", json=body, headers={"anthropic-beta": "some-beta"})
-        return ok(reply)["usage"]["input_tokens"]
+        return counts(anthropic.types.Usage(**ok(reply)["usage"]))[0]
 
     assert prompt_size("x-anthropic-billing-header: cch=1a2b3", "Be brief.") == prompt_size("Be brief.") > prompt_size()
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import pytest
-from api import MODEL, NO_THINKING, REFERENCE, TINY, TOOLS, ok, openai_client, user
+from api import MODEL, NO_THINKING, REFERENCE, TINY, TOOLS, ok, openai_client, token_counts, user
 from programs import DATA, ON_CPU
 
 CHATS = {name: case for name, case in REFERENCE.items() if "messages" in case and case["finish_reason"] == "stop"}
@@ -64,7 +64,7 @@ def test_smollm2_by_its_hub_id_gives_transformers_tokens(serve):
 def test_a_stream_adds_up_to_the_whole_reply(client, name):
     whole = ask(client, name, n=2, logprobs=True)
     *chunks, last = ask(client, name, n=2, logprobs=True, stream=True, stream_options={"include_usage": True})
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, token_counts(last.usage)) == ([], token_counts(whole.usage))
     assert {(chunk.id, chunk.object) for chunk in chunks} == {(last.id, "chat.completion.chunk")}
     for choice in whole.choices:
         parts = [part for chunk in chunks for part in chunk.choices if part.index == choice.index]

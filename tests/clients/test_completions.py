@@ -4,7 +4,7 @@ import itertools
 
 import openai
 import pytest
-from api import CONTEXT, MODEL, PLAIN_COMPLETIONS, REFERENCE, http_client, ok, openai_client
+from api import CONTEXT, MODEL, PLAIN_COMPLETIONS, REFERENCE, http_client, ok, openai_client, token_counts
 from programs import DENSE, ON_CPU
 
 pytestmark = PLAIN_COMPLETIONS
@@ -48,7 +48,7 @@ def test_a_stream_adds_up_to_the_whole_reply(client, echo):
     fields = {"n": 2, "echo": echo, "logprobs": 2, "stop": "day, Sun", "max_tokens": 12}
     whole = complete(client, prompts, **fields)
     *chunks, last = complete(client, prompts, **fields, stream=True, stream_options={"include_usage": True})
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, token_counts(last.usage)) == ([], token_counts(whole.usage))
     for choice in whole.choices:
         parts = [part for chunk in chunks for part in chunk.choices if part.index == choice.index]
         assert "".join(part.text for part in parts) == choice.text

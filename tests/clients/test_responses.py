@@ -22,7 +22,8 @@ def both_ways(client, **fields):
 
     streamed = events[-1].response
     ids = {"id": True, "created_at": True, "output": {"__all__": {"id", "call_id"}}}
-    assert streamed.model_dump(exclude=ids) == whole.model_dump(exclude=ids)
+    varying = ids | {"usage": {"input_tokens_details"}}
+    assert streamed.model_dump(exclude=varying) == whole.model_dump(exclude=varying)
     assert [event.item for event in events if event.type == "response.output_item.done"] == streamed.output
     for item in streamed.output:
         text = getattr(item, "arguments", None) or getattr(item, "input", None) or item.content[0].text

@@ -79,8 +79,8 @@ bool asks_for(const std::vector<Measure>& measures, Measure::Kind kind) {
 
 void profile(const Bench& command, const std::vector<Measure>& measures, Report& report) {
   if (!command.url.empty()) fail("--profile loads the model itself, so it takes no --url");
-  if (asks_for(measures, Measure::Kind::serve) || asks_for(measures, Measure::Kind::start)) {
-    fail("--profile takes only decode-N and prefill-N");
+  for (const Measure::Kind kind : {Measure::Kind::agent, Measure::Kind::serve, Measure::Kind::start}) {
+    if (asks_for(measures, kind)) fail("--profile takes only decode-N and prefill-N");
   }
   Profiler profiler(command, measures);
   for (const Measure& measure : measures) report.add(measure, profiler.run(measure));

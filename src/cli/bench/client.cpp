@@ -19,14 +19,20 @@ std::string first_model(const Endpoint& endpoint) {
   return list[id];
 }
 
-// The tokens so far, after one more event. A server that gives no ids is taken to send a token an event, until its
-// usage says otherwise.
-int count_tokens(const Json& event, int before) {
+// Returns the tokens so far, after one more event. A server that gives no ids is taken to send a token an event, until
+// its usage says otherwise.
+int read_event(const Json& event, int before, Timeline& timeline) {
   if (event.contains("error")) fail("the server reported {}", to_text(event["error"]));
-  static const Json::json_pointer kUsage("/usage/completion_tokens"), kIds("/choices/0/token_ids"),
-      kText("/choices/0/text");
-  if (event.contains(kUsage) && event[kUsage].is_number_integer()) return event[kUsage];
-  if (event.contains(kIds) && event[kIds].is_array()) return before + static_cast<int>(event[kIds].size());
+  static const Json::json_pointer kUsage("/usage/completion_tokens"),
+      kCached("/usage/prompt_tokens_details/cached_tokens"), kIds("/choices/0/token_ids"), kText("/choices/0/text");
+  const auto has_count = [&](const Json::json_pointer& at) {
+    return event.contains(at) && event[at].is_number_integer();
+  };
+  const bool has_ids = event.contains(kIds) && event[kIds].is_array();
+  if (has_ids) timeline.reply.insert(timeline.reply.end(), event[kIds].begin(), event[kIds].end());
+  if (has_count(kCached)) timeline.cached_tokens = event[kCached].get<int>();
+  if (has_count(kUsage)) return event[kUsage];
+  if (has_ids) return before + static_cast<int>(event[kIds].size());
   return event.contains(kText) ? before + 1 : before;
 }
 
@@ -63,7 +69,7 @@ Timeline Client::complete(const std::vector<Token>& prompt, int tokens,
     for (size_t end = unread.find('\n'); end != std::string::npos; end = unread.find('\n')) {
       const std::string_view line(unread.data(), end);
       if (const size_t brace = line.find('{'); line.starts_with("data:") && brace != std::string_view::npos) {
-        count = count_tokens(parse_json(line.substr(brace), "an event from the server"), count);
+        count = read_event(parse_json(line.substr(brace), "an event from the server"), count, timeline);
       }
       unread.erase(0, end + 1);
     }

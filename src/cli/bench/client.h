@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,8 @@ struct Timeline {
 
   Clock::time_point sent;
   std::vector<Arrival> arrivals;
+  std::vector<Token> reply;  // these two only if the server tells them
+  std::optional<int> cached_tokens;
 
   int tokens() const { return arrivals.empty() ? 0 : arrivals.back().tokens; }
   double seconds_to_first_token() const { return seconds_between(sent, arrivals.front().time); }

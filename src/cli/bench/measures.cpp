@@ -103,6 +103,28 @@ Result prefill(const Measure& measure, const Bench& settings, const Client& clie
           {{"tokens_per_second", measure.size / seconds}, {"fastest_ms", 1e3 * quantile(times, 0)}}};
 }
 
+// Each turn sends the conversation so far, with the last reply, and then what a tool or a user has added.
+Result agent(const Measure& measure, const Bench& settings, const Client& client, Prompts& prompts) {
+  constexpr int kReplyTokens = 16;
+  std::vector<Token> conversation;
+  Timeline last;
+  const auto turn = [&](int added) {
+    for (const auto& part : {last.reply, prompts.next(added)})
+      conversation.insert(conversation.end(), part.begin(), part.end());
+    last = client.complete(conversation, kReplyTokens);
+    return 1e3 * last.seconds_to_first_token();
+  };
+  const double opening = turn(measure.size);
+  turn(settings.turn_tokens);
+  std::vector<double> times(settings.repeats);
+  for (double& time : times) time = turn(settings.turn_tokens);
+
+  Result result{measure.name, quantile(times, 0.5), "ms", {{"opening_ms", opening}}};
+  if (last.cached_tokens)
+    result.details.emplace_back("computed_tokens", std::ssize(conversation) - *last.cached_tokens);
+  return result;
+}
+
 Result serve(const Measure& measure, const Bench& settings, const Client& client, Prompts& prompts) {
   // One real prompt among short ones that end one by one meets every batch size, at a fraction of a round's cost.
   const int clients = std::min(settings.concurrency, settings.requests);
@@ -136,6 +158,7 @@ Result serve(const Measure& measure, const Bench& settings, const Client& client
 Result take_measure(const Measure& measure, const Bench& settings, const Client& client, Prompts& prompts) {
   if (measure.kind == Measure::Kind::decode) return decode(measure, settings, client, prompts);
   if (measure.kind == Measure::Kind::prefill) return prefill(measure, settings, client, prompts);
+  if (measure.kind == Measure::Kind::agent) return agent(measure, settings, client, prompts);
   return serve(measure, settings, client, prompts);
 }
 

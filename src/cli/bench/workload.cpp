@@ -17,9 +17,10 @@ Measure parse_measure(const std::string& name) {
   };
   if (name.starts_with("decode-")) return {name, decode, size(4096)};
   if (name.starts_with("prefill-")) return {name, prefill, size(1 << 24)};
+  if (name.starts_with("agent-")) return {name, agent, size(1 << 24)};
   if (name == "serve") return {name, serve};
   if (name == "start") return {name, start};
-  fail("--measure: '{}' is not a measure; use decode-N, prefill-N, serve or start", name);
+  fail("--measure: '{}' is not a measure; use decode-N, prefill-N, agent-N, serve or start", name);
 }
 
 }  // namespace

@@ -21,11 +21,11 @@ inline double seconds_between(Clock::time_point start, Clock::time_point end) {
 constexpr int kWarmUpSteps = 4;
 
 struct Measure {
-  enum class Kind { decode, prefill, serve, start };
+  enum class Kind { decode, prefill, agent, serve, start };
 
   std::string name;
   Kind kind = Kind::decode;
-  int size = 0;  // sequences of a decode, tokens of a prefill
+  int size = 0;  // sequences of a decode, tokens of a prefill or of an agent's conversation
 };
 
 // Reads a list such as "decode-8,prefill-1024,serve".

@@ -96,8 +96,12 @@ JsonText input_json(const std::string& arguments) {
   }
 }
 
-JsonText usage_json(int64_t input, int64_t output) {
-  return object({{"input_tokens", input}, {"output_tokens", output}});
+// Anthropic's three counts of input add up to the prompt.
+JsonText usage_json(const chat::Usage& usage, int64_t output) {
+  return object({{"input_tokens", usage.prompt_tokens - usage.cached_tokens},
+                 {"cache_read_input_tokens", usage.cached_tokens},
+                 {"cache_creation_input_tokens", 0},
+                 {"output_tokens", output}});
 }
 
 class MessageWriter final : public BlockWriter {
@@ -116,7 +120,7 @@ class MessageWriter final : public BlockWriter {
   void begin(const chat::Usage& usage, std::string& out) override {
     JsonText message = envelope_;
     message.add("content", array()).add("stop_reason", nullptr).add("stop_sequence", nullptr);
-    write(out, "message_start", {{"message", message.add("usage", usage_json(usage.prompt_tokens, 0))}});
+    write(out, "message_start", {{"message", message.add("usage", usage_json(usage, 0))}});
   }
 
   void open(const Block& block, std::string& out) override {
@@ -137,7 +141,7 @@ class MessageWriter final : public BlockWriter {
   void end_stream(const chat::Generation& generation, std::string& out) override {
     const chat::Usage& usage = generation.usage();
     write(out, "message_delta",
-          {{"delta", with_stop(object())}, {"usage", usage_json(usage.prompt_tokens, usage.completion_tokens)}});
+          {{"delta", with_stop(object())}, {"usage", usage_json(usage, usage.completion_tokens)}});
     write(out, "message_stop");
   }
 
@@ -148,9 +152,7 @@ class MessageWriter final : public BlockWriter {
   JsonText result(const chat::Usage& usage) const override {
     JsonText content = array();
     for (const Block& block : blocks()) content.push(block_json(block));
-    return with_stop(envelope_)
-        .add("content", content)
-        .add("usage", usage_json(usage.prompt_tokens, usage.completion_tokens));
+    return with_stop(envelope_).add("content", content).add("usage", usage_json(usage, usage.completion_tokens));
   }
 
   static JsonText block_json(const Block& block) {

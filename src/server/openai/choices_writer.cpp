@@ -12,10 +12,14 @@ namespace {
 constexpr int kMaxN = 128;
 constexpr std::string_view kEndOfStream = "data: [DONE]\n\n";
 
-JsonText usage_json(const chat::Usage& usage) {
+JsonText counts_json(const chat::Usage& usage) {
   return object({{"prompt_tokens", usage.prompt_tokens},
                  {"completion_tokens", usage.completion_tokens},
                  {"total_tokens", usage.prompt_tokens + usage.completion_tokens}});
+}
+
+JsonText usage_json(const chat::Usage& usage) {
+  return counts_json(usage).add("prompt_tokens_details", object({{"cached_tokens", usage.cached_tokens}}));
 }
 
 const Tokenizer* naming_tokenizer(const Field& body, const chat::TextModel& text) {
@@ -51,7 +55,7 @@ void ChoicesWriter::stream(const chat::Generation& generation, const chat::Event
   chunk.add("choices", array().push(choice(generation, event)));
   if (first) write_opening(generation, event, chunk);
   if (running_usage_) {
-    chunk.add("usage", usage_json({std::ssize(generation.prompt_of(event.choice)), progress_[event.choice].tokens}));
+    chunk.add("usage", counts_json({std::ssize(generation.prompt_of(event.choice)), progress_[event.choice].tokens}));
   }
   write_event(out, chunk);
 }

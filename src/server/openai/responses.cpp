@@ -175,7 +175,8 @@ class ResponseWriter final : public BlockWriter {
     return response(status(), output)
         .add("incomplete_details", cut_short() ? object({{"reason", "max_output_tokens"}}) : nullptr)
         .add("usage", object({{"input_tokens", usage.prompt_tokens},
-                              {"input_tokens_details", object({{"cached_tokens", 0}, {"cache_write_tokens", 0}})},
+                              {"input_tokens_details",
+                               object({{"cached_tokens", usage.cached_tokens}, {"cache_write_tokens", 0}})},
                               {"output_tokens", usage.completion_tokens},
                               {"output_tokens_details", object({{"reasoning_tokens", usage.reasoning_tokens}})},
                               {"total_tokens", usage.prompt_tokens + usage.completion_tokens}}));
