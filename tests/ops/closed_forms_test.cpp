@@ -161,7 +161,10 @@ TEST(Reference, RefusesStepsThatBreakTheRules) {
   };
   expect_refusal("admitted", [](Step& step) { step.admissions.pop_back(); });
   expect_refusal("needs a page", [](Step& step) { step.pages.pop_back(); });
-  expect_refusal("used twice", [](Step& step) { step.pages[1].page = step.pages[0].page; });
+  expect_refusal("must not be shared", [](Step& step) { step.pages[1].page = step.pages[0].page; });
+  expect_refusal("another slot", [](Step& step) { step.state_copies.push_back({1, 1}); });
+  expect_refusal("within the capacity", [](Step& step) { step.page_copies.push_back({0, -1}); });
+  expect_refusal("must start at 0", [](Step& step) { step.admissions[0].position = -1; });
   expect_refusal("continue", [](Step& step) { step.sequences[0].position = 1; });
   expect_refusal("come first", [](Step& step) { std::swap(step.sequences[0], step.sequences[1]); });
   expect_refusal("after a sample", [](Step& step) { step.tokens[0] = kLastSampled; });
