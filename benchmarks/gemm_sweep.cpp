@@ -67,17 +67,19 @@ void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
   gemm.segments[0] = {.output = reinterpret_cast<std::byte*>(activations()), .width = outputs, .stride = outputs};
   const Staging norm{
       activations(), weights.front().row_scales, pool.take<double>(rows * 16), rows <= 128 ? 16 : 1, 1, 1};
-  if (ending == "residual") gemm.residual = activations();
+  problem.residual = ending == "residual";
+  if (problem.residual) gemm.residual = activations();
   (gemm.residual ? gemm.output_norm : gemm.input_norm) = norm;
-  gemm.split_sums = pool.take<std::byte>(kSplitSumBytes);
-  gemm.split_arrivals = to_device(pool, std::vector<unsigned>(kSplitArrivals));
+  gemm.split_sums = pool.take<std::byte>(split_sum_bytes(gpu));
+  check(cudaMemset(gemm.split_sums, kNoSum & 0xFF, split_sum_bytes(gpu)), "setting up");
   if (experts > 0) {
     problem.group_tokens = expert_group_tokens(gpu, rows / 9, 1.0 * rows / experts);
     std::vector<TokenGroup> groups;
     for (int expert = 0; expert < experts; ++expert) {
       const int end = int64_t{rows} * (expert + 1) / experts;
       for (int first = int64_t{rows} * expert / experts; first < end; first += problem.group_tokens) {
-        groups.push_back({expert, first, std::min(problem.group_tokens, end - first), first});
+        const int count = std::min(problem.group_tokens, end - first);
+        groups.push_back({expert, first, count, count <= kMostPackedInputs ? 0 : first});
       }
     }
     problem.groups = groups.size();
@@ -86,9 +88,11 @@ void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
     std::vector<int> scattered(rows);
     for (int i = 0; i < rows; ++i) scattered[i] = static_cast<int>(random_bits(0, i) % (rows / 9));
     if (gemm.swiglu) gemm.gather = to_device(pool, scattered);
+    gemm.packs_inputs = gemm.swiglu && rows / 9 <= kMostPackedRows;
     gemm.count = to_device<int>(pool, {problem.groups});
     gemm.just_routed = gemm.swiglu;
   }
+  unsigned* turns = pool.take<unsigned>(kLaunches);
   uint64_t* stamps = pool.take<uint64_t>(kLaunches);
   check(cudaDeviceSynchronize(), "setting up");
 
@@ -96,15 +100,20 @@ void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
   const double best = estimated_seconds(gpu, problem, choose_tiling(gpu, problem));
   for (const GemmTiling& tiling : candidate_tilings(gpu, problem)) {
     const double estimate = estimated_seconds(gpu, problem, tiling);
-    if (estimate > best * (best < 1e-4 ? 1.45 : 1.35)) continue;
+    if (estimate > best * (best < 1e-4 ? 1.5 : 1.25)) continue;
+    if (getenv("K_T") && estimate != best) continue;
     const int launches = best < 1e-4 ? kLaunches : 4;
     std::vector<Gemm> chain(launches, gemm);
     for (int i = 0; i < launches; ++i) {
       problem.segments = {weights[i % copies]};
       apply_tiling(chain[i], problem, tiling);
+      chain[i].idle_cycles = i % 2 ? 0 : 3000;
+      chain[i].next_turn = turns + i;
+      if (i > 0 && !gemm.just_routed) chain[i].turn = turns + i - 1;
       keep_apart(gpu, chain[i], i > 0 ? &chain[i - 1] : nullptr);
     }
     const Graph graph = capture(stream.get(), [&] {
+      check(cudaMemsetAsync(turns, 0, kLaunches * sizeof(unsigned), stream.get()), "timing");
       for (int i = 0; i < launches; ++i)
         launch(chain[i], {.stream = stream.get(), .overlap = gpu.hopper, .stamp = stamps + i});
     });
@@ -113,7 +122,7 @@ void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
     check(cudaStreamSynchronize(stream.get()), "timing");
     check(cudaMemcpy(times, stamps, sizeof times, cudaMemcpyDeviceToHost), "timing");
     std::printf("%s,%d,%d,%d,%s,%d,%d,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2f\n", format_name.c_str(), features, width, rows,
-                ending.c_str(), problem.groups, tiling.wgmma, tiling.tokens, tiling.warp_strips, tiling.strip_warps,
+                ending.c_str(), problem.groups, tiling.wgmma, tiling.tokens, tiling.warp_strips, tiling.strip_warps(),
                 tiling.splits, tiling.stage_tiles, tiling.stages, tiling.blocks, estimate * 1e6,
                 (times[launches - 1] - times[1]) * 1e-3 / (launches - 2));
   }

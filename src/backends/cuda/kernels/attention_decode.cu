@@ -236,41 +236,53 @@ __global__ void __maxnreg__(224)
   }
 }
 
-// A block joins one head of one row, a thread one dimension.
+// A block joins one head of one row, a thread four dimensions.
 template <int kDim>
-__global__ void __launch_bounds__(kDim)
+__global__ void __launch_bounds__(kDim / 4)
     attention_merge_kernel(const __grid_constant__ AttentionMerge layer, uint64_t* stamp) {
   constexpr int kBatch = 10;
+  if (layer.early) admit_successor();
   const AttentionAddresses<kDim> at{layer};
   const int head = blockIdx.x, row = blockIdx.y;
-  const bool live = row < __ldcg(&layer.step.counts->decode_rows);
-  const RangeList ranges = live ? load_struct(layer.step.range_lists + row) : RangeList{};
-  const float gate = live && layer.shape.gated ? sigmoid(load(at.gate(row, head) + threadIdx.x)) : 1;
+  const RangeList ranges = load_struct(layer.step.range_lists + row);
+  if (row >= __ldcg(&layer.step.counts->decode_rows)) return await_predecessor(stamp);
+  float4 gate = {1, 1, 1, 1};
+  if (layer.shape.gated) {
+    gate = load_four(at.gate(row, head) + 4 * threadIdx.x);
+    gate = {sigmoid(gate.x), sigmoid(gate.y), sigmoid(gate.z), sigmoid(gate.w)};
+  }
   await_predecessor(stamp);
 
-  float largest = kLowestScore, total = 0, sum = 0;
+  float largest = kLowestScore, total = 0;
+  float4 sum = {};
   for (int first = 0; first < ranges.count; first += kBatch) {
     float2 statistics[kBatch];
-    float sums[kBatch];
+    float4 sums[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int64_t partial = int64_t{ranges.first + min(first + i, ranges.count - 1)} * layer.shape.heads + head;
-      statistics[i] = __ldcg(reinterpret_cast<const float2*>(layer.partials.statistics) + partial);
-      sums[i] = __ldcg(layer.partials.sums + partial * kDim + threadIdx.x);
+      const int partial = (ranges.first + first + i) * layer.shape.heads + head;
+      const bool exists = first + i < ranges.count;
+      statistics[i] = exists ? __ldcg(reinterpret_cast<const float2*>(layer.partials.statistics) + partial)
+                             : float2{kLowestScore, 0};
+      sums[i] = exists
+                    ? __ldcg(reinterpret_cast<const float4*>(layer.partials.sums) + partial * (kDim / 4) + threadIdx.x)
+                    : float4{};
     }
     const float earlier = largest;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) largest = fmaxf(largest, statistics[i].x);
     total *= fast_exp2(earlier - largest);
-    sum *= fast_exp2(earlier - largest);
+    sum = sum * fast_exp2(earlier - largest);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const float weight = first + i < ranges.count ? fast_exp2(statistics[i].x - largest) : 0;
+      const float weight = fast_exp2(statistics[i].x - largest);
       total += weight * statistics[i].y;
-      sum += weight * sums[i];
+      accumulate(sum, weight, sums[i]);
     }
   }
-  if (live) layer.output[at.head_offset(row, head) + threadIdx.x] = narrow(sum / total * value_factor(layer) * gate);
+  sum = sum * __fdividef(value_factor(layer), total);
+  store_four(layer.output + at.head_offset(row, head) + 4 * threadIdx.x,
+             {sum.x * gate.x, sum.y * gate.y, sum.z * gate.z, sum.w * gate.w});
 }
 
 }  // namespace
@@ -291,7 +303,7 @@ void launch(const AttentionDecode& layer, const Queue& queue) {
 
 void launch(const AttentionMerge& layer, const Queue& queue) {
   dispatch_head_dim(layer, [&](auto dim) {
-    enqueue<attention_merge_kernel<dim.value>>(queue, {dim3(layer.shape.heads, layer.rows), dim.value}, layer);
+    enqueue<attention_merge_kernel<dim.value>>(queue, {dim3(layer.shape.heads, layer.rows), dim.value / 4}, layer);
   });
 }
 

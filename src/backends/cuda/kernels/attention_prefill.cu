@@ -50,7 +50,7 @@ class PrefillBlock {
   static constexpr int kQueryBytes = kRows * kDim * 2;
   static constexpr int kPageBytes = kPageTokens * kDim * 2;
   static constexpr int kMaxStages = 8;
-  static constexpr int kFixedBytes = kQueryBytes + 16 * kMaxStages;
+  static constexpr int kFixedBytes = kQueryBytes + Ring::kBarrierBytes * kMaxStages;
 
   __device__ __forceinline__ PrefillBlock(const AttentionPrefill& layer, std::byte* shared, int stages)
       : layer_(layer),
@@ -60,7 +60,7 @@ class PrefillBlock {
         tile_(load_struct(layer.step.query_tiles + blockIdx.y)) {}
 
   __device__ __forceinline__ void run(uint64_t* stamp) {
-    ring_.initialise(kLoaders, kWarps);
+    ring_.initialise(kWarps, kLoaders);
     await_predecessor(stamp);
     if (warp_index() >= kWarps) {
       if constexpr (kWgmma) give_registers();
@@ -124,7 +124,7 @@ class PrefillBlock {
 #pragma unroll
     for (int i = 0; i < 4 * kPanels; ++i) {
       const uint32_t target = ring_.data() + i / 4 * kKeyPanelBytes + panel_offset(first_row + i % 4 * 16, piece);
-      *static_cast<uint4*>(__cvta_shared_to_generic(target)) = widen_fp8(codes[i]);
+      *at_shared<uint4>(target) = widen_fp8(codes[i]);
     }
   }
 

@@ -38,6 +38,12 @@ __device__ __forceinline__ __nv_bfloat162 as_pair(uint32_t bits) {
   return reinterpret_cast<const __nv_bfloat162&>(bits);
 }
 
+// A codec's `load` takes the address of the lane's first 16 bytes of a tile, and this distance from there to its
+// scales.
+__device__ __forceinline__ int distance_to_scales(Packing packing) {
+  return (packing == Packing::nvfp4 ? 512 + lane_index() / 4 * 8 : 1024) - 16 * lane_index();
+}
+
 template <Packing kPacking>
 struct Codec;
 
@@ -63,10 +69,10 @@ struct Codec<Packing::bf16> {
 
   using Share = uint32_t;  // its address, since it is too large to load ahead
 
-  static __device__ __forceinline__ Share load(uint32_t tile) { return tile + 16 * lane_index(); }
+  static __device__ __forceinline__ Share load(uint32_t words, int) { return words; }
 
   static __device__ __forceinline__ void decode(Fragment& a, Share share, int step) {
-    const uint4 pairs = load_shared<uint4>(share + 512 * step);
+    const uint4 pairs = *at_shared<uint4>(share + 512 * step);
     a[0] = pairs.x, a[1] = pairs.y, a[2] = pairs.z, a[3] = pairs.w;
   }
 
@@ -102,11 +108,10 @@ struct Fp8Codec {
     uint32_t factors;
   };
 
-  static __device__ __forceinline__ Share load(uint32_t tile) {
+  static __device__ __forceinline__ Share load(uint32_t words, int to_scales) {
     constexpr uint32_t kTwoTo120 = 0x7B807B80;
-    const uint32_t words = tile + 16 * lane_index();
-    return {{load_shared<uint4>(words), load_shared<uint4>(words + 512)},
-            kBlockScaled ? load_shared<uint32_t>(tile + 1024) : kTwoTo120};
+    return {{*at_shared<uint4>(words), *at_shared<uint4>(words + 512)},
+            kBlockScaled ? *at_shared<uint32_t>(words + to_scales) : kTwoTo120};
   }
 
   static __device__ __forceinline__ void decode(Fragment& a, const Share& share, int step) {
@@ -163,8 +168,8 @@ struct Codec<Packing::nvfp4> {
     uint2 scales;
   };
 
-  static __device__ __forceinline__ Share load(uint32_t tile) {
-    return {load_shared<uint4>(tile + 16 * lane_index()), load_shared<uint2>(tile + 512 + lane_index() / 4 * 8)};
+  static __device__ __forceinline__ Share load(uint32_t words, int to_scales) {
+    return {*at_shared<uint4>(words), *at_shared<uint2>(words + to_scales)};
   }
 
   static __device__ __forceinline__ void decode(Fragment& a, const Share& share, int step) {

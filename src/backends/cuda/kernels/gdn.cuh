@@ -28,7 +28,7 @@ struct GdnHead {
   __device__ float* log(int slot) const { return layer.logs + of(slot) * (kGdnFoldPeriod - 1) * kGdnLogFloats; }
 
   __device__ float2 load_gates(int row) const {
-    const Bf16* b = layer.gates + int64_t{row} * 2 * layer.shape.value_heads + head;
+    const Bf16* b = layer.gates + int64_t{row} * layer.gates_stride + head;
     return {load(b), load(b + layer.shape.value_heads)};
   }
 };

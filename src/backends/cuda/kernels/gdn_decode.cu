@@ -50,8 +50,10 @@ __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDe
   __shared__ float step_gates[2];  // beta and the decay
   const GdnHead at{layer, static_cast<int>(blockIdx.x)};
   const int index = blockIdx.y, thread = threadIdx.x;
+  if (layer.early) admit_successor();
   const Row row = load_struct(layer.step.rows + index);
-  if (index >= __ldcg(&layer.step.counts->decode_rows)) return await_predecessor(stamp);
+  const int rows = __ldcg(&layer.step.counts->decode_rows);
+  if (index >= rows) return await_predecessor(stamp);
 
   const int logged = row.position - row.folded;
   for (int i = thread; i < logged * kGdnLogFloats / 4; i += kThreads) {
@@ -61,6 +63,15 @@ __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDe
   StateShare state;
 #pragma unroll
   for (int e = 0; e < 16; ++e) state.s[e / 4][e % 4] = row.folded > 0 ? __ldcs(checkpoint + state.index(e)) : float4{};
+
+  // Memory would idle while blocks compute, so each fetches the state of one that starts later.
+  if (const int later = index + layer.prefetch_rows;
+      thread == kThreads - 1 && later < rows && layer.prefetch_rows > 0) {
+    const Row other = load_struct(layer.step.rows + later);
+    prefetch_to_l2(at.state(other.slot), kGdnDim * kGdnDim * 4);
+    if (other.position > other.folded)
+      prefetch_to_l2(at.log(other.slot), (other.position - other.folded) * kGdnLogFloats * 4);
+  }
 
   // Each of 192 threads convolves two channels. All but the newest tap can be summed now.
   const bool convolves = thread < 3 * kGdnDim / 2;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cuda/kernels/packing.h"
 #include "backends/cuda/kernels/step_view.h"
 
@@ -16,31 +18,54 @@ struct Staging {
   float eps = 1;  // so that without a norm the factor comes out as 1
 };
 
-constexpr int kGemmWarps = 8;  // that multiply; others load
+constexpr int kGemmWarps = 8;   // that multiply; others load
+constexpr int kSumPadding = 4;  // of a row of the epilogue's buffer, against bank conflicts
 constexpr int kMaxGemmStages = 16;
-constexpr int kGemmBarrierBytes = 2 * kMaxGemmStages * 8;
+constexpr int kGemmBarrierBytes = kMaxGemmStages * 32;
+
+// The (tokens, warp_strips) that are compiled.
+constexpr bool gemm_exists(bool wgmma, int tokens, int warp_strips) {
+  if (wgmma) return tokens >= 32 && warp_strips <= (tokens == 32 ? 1 : 2);
+  return tokens <= 64 && warp_strips <= (tokens <= 16 ? 4 : tokens == 32 ? 2 : 1);
+}
+
+// Two blocks fit where the accumulators leave the registers, so that a launch loads while its predecessor runs.
+constexpr int gemm_blocks_per_multiprocessor(bool wgmma, int tokens, int warp_strips) {
+  return wgmma && tokens * warp_strips > 64 ? 1 : 2;
+}
+
+// The tokens that pass through the epilogue's buffer at once.
+constexpr int gemm_chunk_tokens(bool wgmma, int tokens, int warp_strips) {
+  const bool roomy = gemm_blocks_per_multiprocessor(wgmma, tokens, warp_strips) == 1;
+  return std::min(tokens, roomy || warp_strips == 1 ? 32 : warp_strips == 2 ? 16 : 8);
+}
 
 // How a GEMM is cut up. A work item is some strips by one group of tokens by one split of K.
 struct GemmTiling {
   bool wgmma = false;
   bool tensor_maps = false;
-  int tokens = 8;       // of a group; below 8 they still take a whole n8 product
-  int warp_strips = 1;  // strips that a warp multiplies
-  int strip_warps = 1;  // warps side by side along the strips; the others split K
-  int splits = 1;       // of K between blocks
-  int stage_tiles = 1;  // along K
+  bool buffers_sums = true;  // false if every item takes the direct epilogue
+  int tokens = 8;            // of a group; below 8 they still take a whole n8 product
+  int warp_strips = 1;       // strips that a warp multiplies
+  int strip_warp_bits = 0;   // log2 of the warps side by side along the strips; the others split K
+
+  int splits = 1;         // of K between blocks
+  int split_outputs = 0;  // the first so many runs of strips and tokens are split, so that the rest make whole waves
+  int stage_tiles = 1;    // along K
   int stages = 2;
   int stage_bytes = 0;
+  int window = 2;  // stages of weights on their way at once; more would only make every other access queue
   int blocks = 1;
 
-  SLUICE_PORTABLE int item_strips() const { return warp_strips * strip_warps; }
+  SLUICE_PORTABLE int strip_warps() const { return 1 << strip_warp_bits; }
+  SLUICE_PORTABLE int item_strips() const { return warp_strips << strip_warp_bits; }
   SLUICE_PORTABLE int stage_input_bytes() const { return stage_tiles * tokens * kTileCols * 2; }
 
-  // What one warp hands to another, or to another block, when K is split.
-  SLUICE_PORTABLE int warp_sum_bytes() const { return warp_strips * kStripRows * (tokens < 2 ? 2 : tokens) * 4; }
-
-  SLUICE_PORTABLE int shared_bytes() const {
-    return stages * stage_bytes + (kGemmWarps - strip_warps) * warp_sum_bytes() + kGemmBarrierBytes;
+  // The epilogue's buffer has a row for each token of a chunk and each warp along K.
+  int shared_bytes() const {
+    const int rows = gemm_chunk_tokens(wgmma, tokens, warp_strips) * kGemmWarps / strip_warps();
+    return stages * stage_bytes + kGemmBarrierBytes +
+           (buffers_sums ? rows * (item_strips() * kStripRows + kSumPadding) * 4 : 0);
   }
 };
 
@@ -55,19 +80,17 @@ struct GemmSegment {
   bool wide = false;  // f32 instead of bf16
 };
 
+// A small group of a small step holds its input rows as bytes, which saves its readers a trip to memory.
+constexpr int kMostPackedRows = 64;
+constexpr int kMostPackedInputs = 4;
+
 // Rows [first, first + count) of the output, all of which use one expert.
 struct alignas(16) TokenGroup {
   int expert, first, count;
-  int first_gather;  // where Gemm::gather lists their input rows
+  int inputs;  // where Gemm::gather lists their input rows; or, see packs_inputs, the rows themselves
 };
 
-// Weights that a later launch will want: `count` pieces of `bytes`, `stride` apart.
-struct Prefetch {
-  const std::byte* start = nullptr;
-  int64_t stride = 0;
-  int count = 0;
-  int bytes = 0;
-};
+constexpr uint32_t kNoSum = 0xFFFFFFFF;  // a NaN that arithmetic never produces
 
 constexpr int kMaxGemmSegments = 6;
 
@@ -83,32 +106,30 @@ struct Gemm {
   const int* gather = nullptr;  // input rows, if not the output's
   const int* count = nullptr;   // of rows, or of `groups`
   const TokenGroup* groups = nullptr;
+  bool packs_inputs = false;
   bool just_routed = false;  // the previous launch writes `groups`
 
   bool swiglu = false;
   const Bf16* residual = nullptr;
   Staging output_norm;  // only with a residual
 
-  std::byte* split_sums = nullptr;
-  unsigned* split_arrivals = nullptr;  // zero between launches
-  Prefetch prefetch;
+  std::byte* split_sums = nullptr;  // all kNoSum between launches
 
+  uint64_t* trace = nullptr;
+
+  bool early = false;
+  // Memory is kept busy across launches by handing it on: a GEMM starts loading when the previous one has asked for its
+  // last weights. Any earlier, and its stages would be full, and memory idle, just when that one is finishing.
+  const unsigned* turn = nullptr;
+  unsigned* next_turn = nullptr;  // zeroed when the step begins
   // See keep_apart.
   int reserved_bytes = 0;
   int idle_cycles = 0;
 
-  SLUICE_PORTABLE bool maps_input() const { return tiling.tensor_maps && tiling.tokens > 8 && gather == nullptr; }
+  SLUICE_PORTABLE int splits_of(int item) const {
+    return item < tiling.split_outputs * tiling.splits ? tiling.splits : 1;
+  }
+  SLUICE_PORTABLE bool maps_input() const { return tiling.tensor_maps && gather == nullptr; }
 };
-
-// The (tokens, warp_strips) that are compiled.
-constexpr bool gemm_exists(bool wgmma, int tokens, int warp_strips) {
-  if (wgmma) return tokens >= 32 && warp_strips <= 2;
-  return tokens <= 64 && warp_strips <= (tokens <= 16 ? 4 : tokens == 32 ? 3 : 1);
-}
-
-// Two blocks fit where the accumulators leave the registers, so that a launch loads while its predecessor runs.
-constexpr int gemm_blocks_per_multiprocessor(bool wgmma, int tokens, int warp_strips) {
-  return wgmma && tokens * warp_strips > 64 ? 1 : 2;
-}
 
 }  // namespace sluice::cuda

@@ -8,26 +8,39 @@
 // weights.
 namespace sluice::cuda {
 
-// How many arrivals make a stage full.
-__device__ __forceinline__ int stage_arrivals(const Gemm& gemm, int input_warps) {
-  return (gemm.tiling.tensor_maps ? 1 : 32) + (gemm.maps_input() ? 1 : 32 * input_warps);
-}
+enum StagePart { kWeights, kInputs };
 
 // Needs nothing from the previous launch, unless that chose the experts.
-__device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps& maps, Ring ring) {
+__device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps& maps, Ring ring, uint64_t* stamp) {
   const GemmTiling& tiling = gemm.tiling;
   const bool once = gemm.groups ? tiling.tokens <= 32 : gemm.rows <= tiling.tokens;
-  GemmWork work(gemm);
+  Ring oldest = ring;
+  int in_flight = 0;
+  GemmWork work(gemm, stamp);
   for (GemmItem item; work.next(item);) {
     const GemmSegment& segment = gemm.segments[item.segment];
+    if (work.at_first() && gemm.turn) {
+      while (*static_cast<const volatile unsigned*>(gemm.turn) == 0) __nanosleep(100);
+    }
+    const float* row_scales = segment.weights[item.group.expert].row_scales + item.first_strip * kStripRows;
+    if (lane_index() < 2 * item.strips) asm volatile("prefetch.global.L1 [%0];" ::"l"(row_scales + 8 * lane_index()));
     const int bytes = tile_bytes(segment.weights.packing), strip_bytes = tiling.stage_tiles * bytes;
+    const int box_bytes = uniform(segment.item_strips * strip_bytes);
+    if (work.at_first()) TRACE(gemm, 1);
     for (int tile = item.first_tile; tile < item.end_tile; tile += tiling.stage_tiles, ring.advance()) {
       const uint32_t target = ring.data() + tiling.stage_input_bytes();
+      if (in_flight == tiling.window) {
+        oldest.await_full(kWeights);
+        oldest.advance();
+      } else {
+        ++in_flight;
+      }
       ring.await_free();
+
       if (tiling.tensor_maps) {
         if (is_elected()) {
-          copy_box(target, maps.weights[item.segment], {tile, item.first_strip, item.group.expert},
-                   segment.item_strips * strip_bytes, ring.full(), once);
+          copy_box(target, maps.weights[item.segment], {tile, item.first_strip, item.group.expert}, box_bytes,
+                   ring.full(kWeights), once);
         }
         continue;
       }
@@ -38,16 +51,11 @@ __device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps&
           copy_async(target + strip * strip_bytes + at, source + at);
         }
       }
-      ring.full().arrive_after_copies();
+      ring.full(kWeights).arrive_after_copies();
     }
   }
+  if (blockIdx.x == 0 && gemm.next_turn) *static_cast<volatile unsigned*>(gemm.next_turn) = 1;
   await_all_copies();
-}
-
-__device__ __forceinline__ void prefetch_weights(const Prefetch& next) {
-  for (int piece = blockIdx.x + lane_index() * gridDim.x; piece < next.count; piece += 32 * gridDim.x) {
-    prefetch_to_l2(next.start + piece * next.stride, next.bytes);
-  }
 }
 
 // Copies one item's input rows by cp.async, which can gather. Eight lanes copy one token's row of a panel.
@@ -68,14 +76,12 @@ class RowCopier {
     if constexpr (kTokens == 8) {
       // Few tokens and many tiles, so the lanes go along K.
 #pragma unroll 1
-      for (int first = 0; first < tiles; first += 4) {
-        const int tile = first + lane_index() / 8;
-#pragma unroll
-        for (int token = 0; token < kTokens; ++token) {
-          const uint4* source = columns + __shfl_sync(kAllLanes, rows_[0], token) + 8 * tile;
-          copy_async_if(tile < tiles && token < count_, stage + tile * panel_bytes + panel_offset(token, piece),
-                        source);
-        }
+      for (int token = 0; token < count_; ++token) {
+        const uint4* source = columns + __shfl_sync(kAllLanes, rows_[0], token);
+        const uint32_t target = stage + token * kPanelRowBytes + 16 * piece;
+#pragma unroll 1
+        for (int tile = lane_index() / 8; tile < tiles; tile += 4)
+          copy_async(swizzled(target + tile * panel_bytes), source + 8 * tile);
       }
     } else {
 #pragma unroll 1
@@ -102,9 +108,9 @@ template <int kTokens, int kWarps>
 __device__ __forceinline__ void stream_inputs(const Gemm& gemm, const GemmMaps& maps, Ring ring, int warp,
                                               uint64_t* stamp) {
   const GemmTiling& tiling = gemm.tiling;
-  const bool mapped = kTokens > 8 && gemm.maps_input();
+  const bool mapped = gemm.maps_input();
   if (mapped && warp > 0) return;
-  GemmWork work(gemm);
+  GemmWork work(gemm, stamp);
   for (GemmItem item; work.next(item);) {
     const RowCopier<kTokens, kWarps> copier(gemm, item.group, warp);
     if (work.at_first()) await_predecessor(stamp);
@@ -112,11 +118,11 @@ __device__ __forceinline__ void stream_inputs(const Gemm& gemm, const GemmMaps& 
       ring.await_free();
       if (mapped) {
         if (is_elected())
-          copy_box(ring.data(), maps.input, {item.group.first, tile, 0}, tiling.stage_input_bytes(), ring.full(),
+          copy_box(ring.data(), maps.input, {item.group.first, tile, 0}, tiling.stage_input_bytes(), ring.full(kInputs),
                    false);
       } else {
         copier.copy(ring.data(), tile, min(tiling.stage_tiles, item.end_tile - tile));
-        ring.full().arrive_after_copies();
+        ring.full(kInputs).arrive_after_copies();
       }
     }
   }

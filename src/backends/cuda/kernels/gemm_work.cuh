@@ -13,14 +13,36 @@ struct GemmItem {
 };
 
 __device__ __forceinline__ int input_row(const Gemm& gemm, const TokenGroup& group, int token) {
-  return gemm.gather ? __ldcg(gemm.gather + group.first_gather + token) : group.first + token;
+  if (gemm.packs_inputs && group.count <= kMostPackedInputs) return group.inputs >> 8 * token & 0xFF;
+  return gemm.gather ? __ldcg(gemm.gather + group.inputs + token) : group.first + token;
 }
+
+// The sums of squares of a group's input rows. Lane i % 32 has token i's, so that a few loads serve a whole warp.
+template <int kTokens>
+struct InputSquares {
+  static constexpr int kCount = ceil_div(kTokens, 32);
+  double sums[kCount];
+
+  __device__ __forceinline__ void load(const Gemm& gemm, const TokenGroup& group) {
+    const Staging& norm = gemm.input_norm;
+    int rows[kCount];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) rows[i] = input_row(gemm, group, min(32 * i + lane_index(), group.count - 1));
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) sums[i] = norm.squares ? __ldcg(norm.squares + rows[i] * norm.squares_stride) : 0;
+  }
+
+  // 1 / rms of this lane's token among the `block`th 32.
+  __device__ __forceinline__ float factors(const Gemm& gemm, int block) const {
+    return fast_rsqrt(static_cast<float>(sums[block]) * gemm.input_norm.inverse_width + gemm.input_norm.eps);
+  }
+};
 
 // One warp's walk over its block's items: block b takes items b, b + blocks, and so on. Finding an item takes several
 // divisions and a load, so the lanes find 32 at once.
 class GemmWork {
  public:
-  __device__ __forceinline__ explicit GemmWork(const Gemm& gemm) : gemm_(gemm) {}
+  __device__ __forceinline__ GemmWork(const Gemm& gemm, uint64_t* stamp) : gemm_(gemm), stamp_(stamp) {}
 
   __device__ __forceinline__ bool at_first() const { return taken_ == 1; }
 
@@ -32,7 +54,7 @@ class GemmWork {
     item.index = blockIdx.x + taken_ * gridDim.x;
     item.segment = strips >> 29;
     item.group = {static_cast<int>(strips >> 19 & 0x3FF), static_cast<int>(rows >> 8), static_cast<int>(rows & 0xFF),
-                  static_cast<int>(take(first_gather_))};
+                  static_cast<int>(take(inputs_))};
     item.first_strip = strips & 0x7FFFF;
     item.strips =
         min(gemm_.segments[item.segment].item_strips, gemm_.segments[item.segment].weights.strips - item.first_strip);
@@ -45,16 +67,14 @@ class GemmWork {
  private:
   __device__ __forceinline__ void find(unsigned index) {
     const GemmTiling& tiling = gemm_.tiling;
-    const unsigned output = index / tiling.splits, split = index % tiling.splits;
-    const int count = __ldcg(gemm_.count);
+    const unsigned splits = gemm_.splits_of(index), split = index % splits;
+    const unsigned output = splits > 1 ? index / splits : index - tiling.split_outputs * (tiling.splits - 1);
     TokenGroup group{};
-    int run = 0;
-    if (gemm_.groups) {
-      const int which = output / gemm_.items;
-      group = load_struct(gemm_.groups + min(which, gemm_.rows - 1));  // without waiting for the count
-      if (which >= count) group = {};
-      run = output % gemm_.items;
-    } else {
+    int run = output % gemm_.items, which = output / gemm_.items;
+    const auto load_count = [&] { return __ldcg(gemm_.count); };
+    if (!gemm_.groups) {
+      const int count = load_count();
+
       // Items that run together cover a band of groups and a run of strips, so that both are shared through L2.
       constexpr int kBand = 8;
       const int band = output / (kBand * gemm_.items) * kBand, in_band = output - band * gemm_.items;
@@ -71,16 +91,26 @@ class GemmWork {
       if (run >= start) segment = i, first_run = start, item_strips = gemm_.segments[i].item_strips;
     }
     const unsigned k_tiles = gemm_.segments[0].weights.k_tiles, stages = ceil_div(k_tiles, tiling.stage_tiles);
-    const auto edge = [&](unsigned i) { return min(stages * i / tiling.splits * tiling.stage_tiles, k_tiles); };
-    rows_ = group.first << 8 | group.count;
-    strips_ = segment << 29 | group.expert << 19 | (run - first_run) * item_strips;
+    const auto edge = [&](unsigned i) { return min(stages * i / splits * tiling.stage_tiles, k_tiles); };
+    strips_ = segment << 29 | (run - first_run) * item_strips;
     tiles_ = edge(split) << 16 | edge(split + 1);
-    first_gather_ = group.first_gather;
+
+    if (gemm_.groups) {
+      const int4* entry = reinterpret_cast<const int4*>(gemm_.groups + min(which, gemm_.rows - 1));
+      pin(strips_, tiles_, entry);
+      if (gemm_.just_routed) await_predecessor(stamp_);
+      const int4 fields = __ldcg(entry);  // without waiting for the count
+      if (which < load_count()) group = {fields.x, fields.y, fields.z, fields.w};
+    }
+    strips_ |= group.expert << 19;
+    rows_ = group.first << 8 | group.count;
+    inputs_ = group.inputs;
   }
 
   const Gemm& gemm_;
+  uint64_t* stamp_;
   int taken_ = 0;
-  uint32_t rows_, strips_, tiles_, first_gather_;  // this lane's item, packed to save registers
+  uint32_t rows_, strips_, tiles_, inputs_;  // this lane's item, packed to save registers
 };
 
 }  // namespace sluice::cuda

@@ -63,13 +63,14 @@ struct Route {
   bool shared = false;
   bool shared_gated = false;
   bool shared_grouped = false;  // it runs with the others, as expert number `experts`
-  int group_tokens = 0;
+  int group_bits = 0;           // log2 of the tokens in a group
 
   Choice* choices = nullptr;  // [rows, top_k + shared]
   int* gather = nullptr;      // [experts + 1, rows]
   int* starts = nullptr;      // [experts + 1]; the shared expert's rows come first
   TokenGroup* groups = nullptr;
   int* group_count = nullptr;
+  bool early = false;
   unsigned* counters = nullptr;  // zero between launches
 };
 
@@ -81,6 +82,7 @@ struct Combine {
   int choices_per_row = 0;
   const Choice* choices = nullptr;
   const int* starts = nullptr;
+  bool early = false;
   const Bf16* expert_outputs = nullptr;
   const Bf16* residual = nullptr;
   Bf16* output = nullptr;
@@ -101,6 +103,7 @@ struct AttentionLayer {
   StepView step;
   op::Attention::Shape shape;
   const Bf16* qkv = nullptr;
+  bool early = false;
   Bf16* output = nullptr;
 
   const float* q_norm = nullptr;
@@ -159,8 +162,10 @@ struct GdnLayer {
   op::GatedDelta::Shape shape;
   const Bf16* qkv = nullptr;
   const Bf16* gates = nullptr;
+  int gates_stride = 0;
   const std::byte* z = nullptr;
   bool wide = false;  // z and the recurrence's output are f32
+  bool early = false;
   Bf16* output = nullptr;
 
   const float* conv = nullptr;
@@ -177,6 +182,7 @@ struct GdnLayer {
 // One row from the convolution to the gated norm.
 struct GdnDecode : GdnLayer {
   int rows = 0;
+  int prefetch_rows = 0;  // how far ahead
 };
 
 // The four passes of the chunked form.

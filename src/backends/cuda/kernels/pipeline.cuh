@@ -28,8 +28,8 @@ __device__ __forceinline__ void copy_async_if(bool wanted, uint32_t target, cons
 }
 
 template <typename T>
-__device__ __forceinline__ T load_shared(uint32_t address) {
-  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+__device__ __forceinline__ T* at_shared(uint32_t address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -40,6 +40,12 @@ __device__ __forceinline__ void await_copies() {
 }
 
 __device__ __forceinline__ void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+__device__ __forceinline__ void prefetch_to_l2(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
 
 // An mbarrier.
 struct Barrier {
@@ -56,7 +62,7 @@ struct Barrier {
   // One arrival for the whole warp, unless the barrier is null.
   __device__ void arrive_as_warp() const {
     __syncwarp();
-    if (lane_index() == 0 && address != 0) arrive();
+    if (is_elected() && address != 0) arrive();
   }
 
   // Arrives once this thread's copy_async calls so far have landed.
@@ -66,32 +72,36 @@ struct Barrier {
 
   __device__ void await(int parity) const {
 #if __CUDA_ARCH__ >= 900
-#define SLUICE_BARRIER_TEST "try_wait"
+#define SLUICE_BARRIER_TEST "try_wait.parity.shared.b64 done, [%0], %1, 1000000"  // may sleep, for up to 1 ms
 #else
-#define SLUICE_BARRIER_TEST "test_wait"
+#define SLUICE_BARRIER_TEST "test_wait.parity.shared.b64 done, [%0], %1"
 #endif
-    asm volatile("{ .reg .pred done; AGAIN: mbarrier." SLUICE_BARRIER_TEST
-                 ".parity.shared.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(address),
+    asm volatile("{ .reg .pred done; AGAIN: mbarrier." SLUICE_BARRIER_TEST "; @!done bra AGAIN; }" ::"r"(address),
                  "r"(parity)
                  : "memory");
 #undef SLUICE_BARRIER_TEST
   }
 };
 
-// One warp's place in a ring of stages. After the stages come a barrier for "full" and one for "free" of each.
+// One warp's place in a ring of stages. After the stages come the barriers of each: one that its readers have freed it,
+// and one for each of its two parts that it is full.
 class Ring {
  public:
-  __device__ Ring(const void* memory, int stages, int stage_bytes)
-      : first_(shared_address(memory)),
-        end_(first_ + stages * stage_bytes),
-        stages_(stages),
-        stage_bytes_(stage_bytes) {}
+  static constexpr int kBarrierBytes = 32;
 
-  // Called by the whole block.
-  __device__ void initialise(int filling_arrivals, int reading_warps) const {
+  __device__ Ring(const void* memory, int stages, int stage_bytes)
+      : stages_(stages),
+        stage_bytes_(stage_bytes),
+        data_(shared_address(memory)),
+        barriers_(data_ + stages * stage_bytes) {}
+
+  // Called by the whole block, at the first stage.
+  __device__ void initialise(int reading_warps, int first_arrivals, int second_arrivals = 1) const {
     if (threadIdx.x < stages_) {
-      Barrier{end_ + 16 * threadIdx.x}.initialise(filling_arrivals);
-      Barrier{end_ + 16 * threadIdx.x + 8}.initialise(reading_warps);
+      const uint32_t barriers = barriers_ + kBarrierBytes * threadIdx.x;
+      Barrier{barriers}.initialise(reading_warps);
+      Barrier{barriers + 8}.initialise(first_arrivals);
+      Barrier{barriers + 16}.initialise(second_arrivals);
 #if __CUDA_ARCH__ >= 900
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -100,22 +110,22 @@ class Ring {
   }
 
   __device__ uint32_t data() const { return data_; }
-  __device__ Barrier full() const { return {barriers_}; }
-  __device__ Barrier free() const { return {barriers_ + 8}; }
-  __device__ void await_full() const { full().await(parity_); }
+  __device__ Barrier free() const { return {barriers_}; }
+  __device__ Barrier full(int part = 0) const { return {barriers_ + 8 + 8 * part}; }
+  __device__ void await_full(int part = 0) const { full(part).await(parity_); }
   __device__ void await_free() const { free().await(parity_ ^ 1); }
 
   __device__ void advance() {
-    data_ += stage_bytes_;
-    barriers_ += 16;
-    if (data_ == end_) data_ = first_, barriers_ = end_, parity_ ^= 1;
+    const int step = ++stage_ == stages_ ? 1 - stages_ : 1;
+    data_ += step * stage_bytes_;
+    barriers_ += step * kBarrierBytes;
+    if (stage_ == stages_) stage_ = 0, parity_ ^= 1;
   }
 
  private:
-  uint32_t first_, end_;
   int stages_, stage_bytes_;
-  uint32_t data_ = first_, barriers_ = end_;
-  int parity_ = 0;
+  uint32_t data_, barriers_;
+  int stage_ = 0, parity_ = 0;
 };
 
 // A barrier for the block's first kThreads.

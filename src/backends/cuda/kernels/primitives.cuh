@@ -14,10 +14,30 @@ constexpr float kLog2E = 1.44269504F;
 
 __device__ __forceinline__ int lane_index() { return threadIdx.x % 32; }
 
+// threadIdx.x, for code in a loop whose invariants must not be hoisted: they would hold registers all through it.
+__device__ __forceinline__ unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index % 1024;
+}
+
 // Tells the compiler that a value is the same in all lanes, so that it may keep it in a uniform register.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 __device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / 32); }
+
+// Makes the compiler compute values here, and not where they are next used.
+template <typename... Values>
+__device__ __forceinline__ void pin(Values&... values) {
+  const auto one = [](auto& value) {
+    if constexpr (sizeof value == 8) {
+      asm volatile("" : "+l"(value));
+    } else {
+      asm volatile("" : "+r"(value));
+    }
+  };
+  (one(values), ...);
+}
 
 // Keeps a value in a register, where the compiler would compute it again and again.
 __device__ __forceinline__ int in_register(int value) { return __shfl_sync(kAllLanes, value, lane_index()); }
@@ -34,20 +54,37 @@ __device__ __forceinline__ bool is_elected() {
 }
 
 __device__ __forceinline__ void record_time(uint64_t* stamp) {
-  if (threadIdx.x == 0 && blockIdx.x == 0 && blockIdx.y == 0 && blockIdx.z == 0) {
+  if ((threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
     uint64_t nanoseconds;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
     *stamp = nanoseconds;
   }
 }
 
+// The next launch starts once some thread of every block has called this.
+__device__ __forceinline__ void admit_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Waits until the previous launch has ended, then lets the next one start. Every block must get here.
 __device__ __forceinline__ void await_predecessor(uint64_t* stamp) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\ngriddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+  admit_successor();
   record_time(stamp);
 }
+
+#define TRACE(g, i)                                          \
+  do {                                                       \
+    if ((g).trace && lane_index() == 0) {                    \
+      uint64_t ns;                                           \
+      asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns)); \
+      (g).trace[blockIdx.x * 8 + (i)] = ns;                  \
+    }                                                        \
+  } while (0)
 
 // ---- Numbers ----
 
@@ -155,21 +192,6 @@ __device__ __forceinline__ T lanes_max(T value) {
 #pragma unroll
   for (int bit = kLow; bit < kHigh; bit *= 2) value = max(value, __shfl_xor_sync(kAllLanes, value, bit));
   return value;
-}
-
-// Publishes the warp's writes. True in the last of `warps` to do so, which then sees the others' and has zeroed
-// `counter`.
-__device__ __forceinline__ bool warp_arrives_last(unsigned* counter, int warps) {
-  __syncwarp();
-  unsigned earlier = 0;
-  if (lane_index() == 0) {
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier)
-                 : "l"(counter), "r"(warps - 1)
-                 : "memory");
-  }
-  __syncwarp();
-  return __shfl_sync(kAllLanes, earlier, 0) == warps - 1;
 }
 
 // ---- Staging for a norm ----

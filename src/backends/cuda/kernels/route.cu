@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "backends/cuda/kernels/launch.cuh"
 #include "backends/cuda/kernels/primitives.cuh"
 
@@ -9,104 +11,158 @@ namespace {
 constexpr int kThreads = kMaxExperts;
 constexpr int kWarps = kThreads / 32;
 
-// Returns this lane's choice, without its rank. The lanes up to top_k have one.
+// One row's scores, spread over a warp. A key is a score whose last nine bits give way to the expert's number, so keys
+// differ, and one reduction finds each next best. The 14 bits of mantissa that remain are 7 more than the inputs had.
 template <int kPerLane>
-__device__ Choice choose(const Route& route, int row) {
-  const int lane = lane_index();
-  const float* logits = route.logits + int64_t{row} * route.stride;
-  const float shared_logit = route.shared_gated ? __ldcg(logits + route.experts) : INFINITY;
-  uint32_t keys[kPerLane];  // 0 once taken
+class Scores {
+ public:
+  __device__ __forceinline__ Scores(const Route& route, int row) : route_(route) {
+    const float* logits = route.logits + row * route.stride;
+    shared_logit_ = route.shared_gated ? __ldcg(logits + route.experts) : INFINITY;
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    keys[i] = lane + 32 * i < route.experts ? max(ordered_key(__ldcg(logits + lane + 32 * i)), 1U) : 0;
+    for (int i = 0; i < kPerLane; ++i) logits_[i] = expert(i) < route.experts ? __ldcg(logits + expert(i)) : -INFINITY;
   }
 
-  int expert = 0;
-  float logit = -INFINITY;
-  for (int k = 0; k < route.top_k; ++k) {
-    uint32_t own = 0;
-    int own_expert = 0;
+  // Returns this lane's choice, without its rank. The lanes up to top_k have one.
+  __device__ __forceinline__ Choice choose() const {
+    uint32_t keys[kPerLane];
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (keys[i] > own) own = keys[i], own_expert = lane + 32 * i;
+    for (int i = 0; i < kPerLane; ++i)
+      keys[i] = expert(i) < route_.experts ? (ordered_key(logits_[i]) | kNumber) - expert(i) : 0;
+    uint32_t previous = 0, own = 0;
+    for (int k = 0; k < route_.top_k; ++k) {
+      uint32_t best[2] = {};  // the subtraction wraps, which puts keys below the previous one on top
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) best[i % 2] = max(best[i % 2], keys[i] - previous);
+      previous += __reduce_max_sync(kAllLanes, max(best[0], best[1]));
+      if (lane_index() == k) own = previous;
     }
-    const uint32_t best = __reduce_max_sync(kAllLanes, own);
-    const int winner = __reduce_min_sync(kAllLanes, own == best ? own_expert : kMaxExperts);
+
+    const bool routed = lane_index() < route_.top_k;
+    const float logit = from_ordered_key(own & ~kNumber), largest = __shfl_sync(kAllLanes, logit, 0);
+    const float weight = routed ? __expf(logit - largest) : 0;
+    float total = route_.renormalise ? weight : 0;
+    if (!route_.renormalise) {
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) keys[i] = lane + 32 * i == winner ? 0 : keys[i];
-    if (lane == k) expert = winner, logit = from_ordered_key(best);
+      for (int i = 0; i < kPerLane; ++i) total += __expf(logits_[i] - largest);
+    }
+    total = lanes_sum(total);
+    const int number = min(kNumber - (own & kNumber), route_.experts - 1);  // in range even if scores are NaN
+    return routed ? Choice{number, 0, __fdividef(weight, total)} : Choice{route_.experts, 0, sigmoid(shared_logit_)};
   }
 
-  const float largest = __shfl_sync(kAllLanes, logit, 0);
-  const float weight = __expf(logit - largest);
-  float total = weight;
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    if (!route.renormalise && keys[i] != 0) total += __expf(from_ordered_key(keys[i]) - largest);
+ private:
+  static constexpr uint32_t kNumber = kMaxExperts - 1;
+
+  static __device__ __forceinline__ int expert(int i) { return lane_index() + 32 * i; }
+
+  const Route& route_;
+  float logits_[kPerLane];
+  float shared_logit_;
+};
+
+// Publishes the warp's writes. True in the last of `warps` to do so, which then sees the others' and has zeroed
+// `counter`.
+__device__ __forceinline__ bool warp_arrives_last(unsigned* counter, int warps) {
+  __syncwarp();
+  unsigned earlier = 0;
+  if (lane_index() == 0) {
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(counter), "r"(warps - 1)
+                 : "memory");
   }
-  total = lanes_sum(total);
-  return lane < route.top_k ? Choice{expert, 0, weight / total} : Choice{route.experts, row, sigmoid(shared_logit)};
+  __syncwarp();
+  return __shfl_sync(kAllLanes, earlier, 0) == warps - 1;
 }
 
-// The sum over all earlier threads.
-__device__ int exclusive_scan(int value, int (&warp_totals)[kWarps]) {
-  int sum = value;
+// The sums over all earlier threads.
+__device__ __forceinline__ int2 exclusive_scan(int2 value, int2 (&warp_totals)[kWarps]) {
+  int2 sum = value;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, sum, distance);
-    if (lane_index() >= distance) sum += earlier;
+    const int x = __shfl_up_sync(kAllLanes, sum.x, distance), y = __shfl_up_sync(kAllLanes, sum.y, distance);
+    if (lane_index() >= distance) sum = {sum.x + x, sum.y + y};
   }
   if (lane_index() == 31) warp_totals[threadIdx.x / 32] = sum;
   __syncthreads();
-  return sum - value + __reduce_add_sync(kAllLanes, lane_index() < threadIdx.x / 32 ? warp_totals[lane_index()] : 0);
+  const int2 earlier = lane_index() < threadIdx.x / 32 ? warp_totals[lane_index()] : int2{};
+  return {sum.x - value.x + __reduce_add_sync(kAllLanes, earlier.x),
+          sum.y - value.y + __reduce_add_sync(kAllLanes, earlier.y)};
+}
+
+// With a single row each choice is a group, and there is nothing to count.
+__device__ __forceinline__ void list_one_row(const Route& route, const Choice& choice) {
+  const int lane = lane_index(), place = lane < route.top_k ? lane + route.shared : 0;
+  if (lane < route.top_k + route.shared) route.choices[lane] = choice, route.starts[choice.expert] = place;
+  if (lane < route.top_k + route.shared_grouped) route.groups[lane] = {choice.expert, place, 1, 0};
+  if (lane == 0) *route.group_count = route.top_k + route.shared_grouped;
 }
 
 template <int kPerLane>
 __global__ void __maxnreg__(56) route_kernel(const __grid_constant__ Route route, uint64_t* stamp) {
-  __shared__ unsigned own_counters[kMaxExperts];  // a lone block needs no others
-  __shared__ int warp_totals[2][kWarps];
-  const int rows = __ldcg(&route.step.counts->rows);
-  const int row = blockIdx.x * kWarps + warp_index(), lane = lane_index();
+  // A lone block keeps its counters, and the start of each list, to itself.
+  __shared__ unsigned own_counters[kMaxExperts];
+  __shared__ uint8_t first_rows[kMaxExperts][kMostPackedInputs];
+  __shared__ int2 warp_totals[kWarps];
+  const int rows = __ldcg(&route.step.counts->rows), lane = lane_index();
   const int per_row = route.top_k + route.shared;
   const bool alone = gridDim.x == 1;
+  if (route.early) admit_successor();
   own_counters[threadIdx.x] = 0;
   __syncthreads();
   await_predecessor(stamp);
 
-  if (row < rows) {
-    Choice choice = choose<kPerLane>(route, row);
+  for (int row = blockIdx.x * kWarps + warp_index(); row < rows; row += gridDim.x * kWarps) {
+    Choice choice = Scores<kPerLane>(route, row).choose();
+    if (route.rows == 1) return list_one_row(route, choice);
+    choice.rank = row;
     if (lane < route.top_k) {
       choice.rank = alone ? atomicAdd(own_counters + choice.expert, 1)
                           : atomicAdd(route.counters + choice.expert * kCounterStride, 1);
+      if (choice.rank < kMostPackedInputs) first_rows[choice.expert][choice.rank] = row;
     }
     if (lane < per_row) {
       route.choices[row * per_row + lane] = choice;
       route.gather[choice.expert * route.rows + choice.rank] = row;
     }
   }
+  if (route.rows == 1) return;
   __syncthreads();
   if (!alone && !__syncthreads_or(threadIdx.x < 32 && warp_arrives_last(route.counters + 1, gridDim.x))) return;
 
+  const int tokens = 1 << route.group_bits;
+  const auto groups_of = [&](int count) { return count + tokens - 1 >> route.group_bits; };
   const int count = alone ? own_counters[threadIdx.x] : atomicExch(route.counters + threadIdx.x * kCounterStride, 0);
-  const int groups = ceil_div(count, route.group_tokens);
-  const int shared_groups = route.shared_grouped ? ceil_div(rows, route.group_tokens) : 0;
-  const int first = exclusive_scan(count, warp_totals[0]) + (route.shared ? route.rows : 0);
-  const int first_group = exclusive_scan(groups, warp_totals[1]) + shared_groups;
+  const int shared_groups = route.shared_grouped ? groups_of(rows) : 0;
+  const int2 before = exclusive_scan({count, groups_of(count)}, warp_totals);
+  const int first = before.x + (route.shared ? route.rows : 0), first_group = before.y + shared_groups;
   const auto group = [&](int expert, int start, int size, int index) {
-    const int rank = index * route.group_tokens;
-    return TokenGroup{expert, start + rank, min(route.group_tokens, size - rank), expert * route.rows + rank};
+    const int rank = index * tokens;
+    TokenGroup made{expert, start + rank, min(tokens, size - rank), expert * route.rows + rank};
+    if (!alone || made.count > kMostPackedInputs) return made;
+    if (expert == route.experts) {
+      made.inputs = 0x03020100 + rank * 0x01010101;
+    } else if (index == 0) {
+      made.inputs = load_unaligned<int>(first_rows[expert]);
+    } else {
+      const int* listed = route.gather + std::exchange(made.inputs, 0);
+      for (int i = 0; i < made.count; ++i) made.inputs |= __ldcg(listed + i) << 8 * i;
+    }
+    return made;
   };
   for (int i = threadIdx.x; i < shared_groups; i += kThreads) route.groups[i] = group(route.experts, 0, rows, i);
-  for (int i = 0; i < groups; ++i) route.groups[first_group + i] = group(threadIdx.x, first, count, i);
+  for (int i = 0; i < groups_of(count); ++i) route.groups[first_group + i] = group(threadIdx.x, first, count, i);
   if (count > 0) route.starts[threadIdx.x] = first;
-  if (threadIdx.x == kThreads - 1) *route.group_count = first_group + groups, route.starts[route.experts] = 0;
+  if (threadIdx.x == kThreads - 1) *route.group_count = first_group + groups_of(count), route.starts[route.experts] = 0;
 }
 
 }  // namespace
 
 void launch(const Route& route, const Queue& queue) {
   dispatch<8, 16>(route.experts <= 256 ? 8 : 16, [&](auto per_lane) {
-    enqueue<route_kernel<per_lane.value>>(queue, {dim3(ceil_div(route.rows, kWarps)), kThreads}, route);
+    enqueue<route_kernel<per_lane.value>>(
+        queue, {dim3(route.rows <= kMostPackedRows ? 1 : ceil_div(route.rows, kWarps)), kThreads}, route);
   });
 }
 

@@ -19,6 +19,9 @@ __device__ __forceinline__ int panel_offset(int row, int piece) {
   return row * kPanelRowBytes + ((piece ^ row) & 7) * 16;
 }
 
+// The same from the plain address, in memory that is aligned to 1 KiB. It also serves panels of fewer than eight rows.
+__device__ __forceinline__ uint32_t swizzled(uint32_t address) { return address ^ (address >> 3 & 0x70); }
+
 // Two neighbouring C tiles, as the A of the next product.
 __device__ __forceinline__ void to_fragment(Fragment& a, const float (&left)[4], const float (&right)[4]) {
   a[0] = pack_bf16(left[0], left[1]);
@@ -118,7 +121,7 @@ struct WarpCore {
 struct GroupCore {
   template <int kTiles>
   static __device__ __forceinline__ void multiply(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
-    const uint64_t b = descriptor(panel + 32 * step);
+    const uint64_t b = descriptor(panel, 32 * step);
     if constexpr (kTiles == 4) {
       asm volatile(SLUICE_WGMMA(32) "{" SLUICE_FIRST_16 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
                    : SLUICE_C16(0)
@@ -138,13 +141,13 @@ struct GroupCore {
   static __device__ __forceinline__ void multiply_rows(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
     asm volatile(SLUICE_WGMMA(64) "{" SLUICE_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
                  : SLUICE_C16(0), SLUICE_C16(4)
-                 : SLUICE_A, "l"(descriptor(panel + 2048 * step)));
+                 : SLUICE_A, "l"(descriptor(panel, 2048 * step)));
   }
 
   static __device__ __forceinline__ void multiply_panels(float (*c)[4], uint32_t left, uint32_t right, int step) {
     asm volatile(SLUICE_WGMMA(64) "{" SLUICE_FIRST_32 "}, %32, %33, 1, 1, 1, 0, 0;"
                  : SLUICE_C16(0), SLUICE_C16(4)
-                 : "l"(descriptor(left + 32 * step)), "l"(descriptor(right + 32 * step)));
+                 : "l"(descriptor(left, 32 * step)), "l"(descriptor(right, 32 * step)));
   }
 
   static __device__ __forceinline__ void see_shared_writes() {
@@ -174,8 +177,8 @@ struct GroupCore {
 
  private:
   // Groups of eight rows lie 1 KiB apart, under the 128-byte swizzle.
-  static __device__ __forceinline__ uint64_t descriptor(uint32_t address) {
-    return uint64_t{1} << 62 | uint64_t{64} << 32 | (64U << 16 | address >> 4);
+  static __device__ __forceinline__ uint64_t descriptor(uint32_t panel, int offset) {
+    return uint64_t{1} << 62 | uint64_t{64} << 32 | ((panel >> 4) + ((64U << 16) + offset / 16));
   }
 };
 

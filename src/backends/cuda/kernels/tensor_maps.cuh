@@ -37,10 +37,4 @@ __device__ __forceinline__ void copy_box(uint32_t target, const CUtensorMap& map
 #endif
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const std::byte* start, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-#endif
-}
-
 }  // namespace sluice::cuda

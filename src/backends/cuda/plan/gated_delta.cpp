@@ -2,6 +2,7 @@
 #include "base/error.h"
 
 namespace sluice::cuda {
+double knob(const char* name, double fallback);
 namespace {
 
 constexpr int64_t kStateFloats = int64_t{kGdnDim} * kGdnDim;
@@ -14,7 +15,11 @@ void plan_decode(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& 
   Tally tally = scheduler.decode_tally();
   tally.reads(delta.qkv).reads(delta.z).reads(delta.gates).convolves(delta).writes(delta.output);
   tally.reads(Role::ssm_state, heads * read).writes(Role::ssm_state, heads * written);
-  scheduler.add("gdn_decode_packed", GdnDecode{layer, scheduler.bucket().decode_rows}, tally);
+  scheduler.add("gdn_decode_packed",
+                GdnDecode{layer, scheduler.bucket().decode_rows,
+                          ceil_div(static_cast<int>(knob("K_GDN", 1.5) * scheduler.layout().gpu.multiprocessors),
+                                   layer.shape.value_heads)},
+                tally);
 }
 
 void plan_prefill(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& scheduler) {
@@ -60,6 +65,7 @@ OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
       .shape = shape,
       .qkv = reinterpret_cast<Bf16*>(layout.values[delta.qkv.id]),
       .gates = reinterpret_cast<Bf16*>(layout.values[delta.gates.id]),
+      .gates_stride = layout.stride(delta.gates),
       .z = layout.values[delta.z.id],
       .wide = layout.precision[Role::gdn_output] == DType::f32,
       .output = reinterpret_cast<Bf16*>(layout.values[delta.output.id]),
@@ -68,9 +74,9 @@ OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
       .dt_bias = memory.floats(delta.dt_bias),
       .norm = memory.floats(delta.norm.scale),
       .eps = delta.norm.eps,
-      .history = memory.per_slot<Bf16>(int64_t{kGdnConvWidth} * shape.channels()),
-      .states = memory.per_slot<float>(shape.value_heads * kStateFloats),
-      .logs = memory.per_slot<float>(int64_t{shape.value_heads} * (kGdnFoldPeriod - 1) * kGdnLogFloats)};
+      .history = memory.recurrent_state<Bf16>(int64_t{kGdnConvWidth} * shape.channels()),
+      .states = memory.recurrent_state<float>(shape.value_heads * kStateFloats),
+      .logs = memory.recurrent_state<float>(int64_t{shape.value_heads} * (kGdnFoldPeriod - 1) * kGdnLogFloats)};
 
   return [&delta, placed](Scheduler& scheduler) {
     GdnLayer layer = placed;

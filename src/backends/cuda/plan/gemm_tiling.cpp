@@ -47,10 +47,9 @@ std::optional<GemmTiling> completed(const Gpu& gpu, const GemmProblem& problem, 
   const int k_tiles = problem.segments.front().k_tiles;
   tiling.stage_tiles = std::min(tiling.stage_tiles, k_tiles);
   if (tiling.splits > 1) {
-    const int64_t outputs = output_items(problem, tiling), warps = outputs * tiling.strip_warps;
-    if (problem.group_tokens > 0 || tiling.splits * tiling.stage_tiles > k_tiles || warps > kSplitArrivals ||
-        outputs * tiling.splits > 3 * gpu.multiprocessors ||
-        warps * tiling.splits * tiling.warp_sum_bytes() > kSplitSumBytes) {
+    const int64_t outputs = tiling.split_outputs = static_cast<int>(output_items(problem, tiling) % tiling.blocks);
+    if (outputs == 0 || problem.group_tokens > 0 || tiling.splits * tiling.stage_tiles > k_tiles ||
+        outputs * tiling.splits > tiling.blocks) {
       return std::nullopt;
     }
   }
@@ -59,12 +58,18 @@ std::optional<GemmTiling> completed(const Gpu& gpu, const GemmProblem& problem, 
   for (const PackedMatrix& segment : problem.segments) {
     weight_bytes = std::max(weight_bytes, item_strips(problem, tiling, segment) * tile_bytes(segment.packing));
   }
-  tiling.stage_bytes =
-      round_up(tiling.stage_input_bytes() + tiling.stage_tiles * weight_bytes, tiling.tokens > 8 ? 1024 : 128);
+  tiling.stage_bytes = round_up(tiling.stage_input_bytes() + tiling.stage_tiles * weight_bytes, 1024);
+  tiling.buffers_sums = !tiling.wgmma || tiling.splits > 1 || problem.residual;
   tiling.stages = 0;
   const int room = gpu.shared_bytes_per_block(residents(gpu, tiling)) - kSharedGranule - tiling.shared_bytes();
   tiling.stages = std::min(room / tiling.stage_bytes, kMaxGemmStages);
-  if (tiling.stages < 2) return std::nullopt;
+  const bool one_stage_in_all = tiling.stage_tiles == k_tiles && output_items(problem, tiling) <= tiling.blocks;
+  if (tiling.stages < (one_stage_in_all ? 1 : 2)) return std::nullopt;
+  static const double window = knob("K_WIN", 48) * 1024;
+  tiling.window = tiling.tensor_maps
+                      ? std::clamp(static_cast<int>(std::lround(window / (tiling.stage_tiles * weight_bytes))),
+                                   std::min(2, tiling.stages), tiling.stages)
+                      : tiling.stages;
   return tiling;
 }
 
@@ -92,7 +97,8 @@ std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& pro
                                        .tensor_maps = gpu.hopper,
                                        .tokens = tokens,
                                        .warp_strips = strips,
-                                       .strip_warps = warps,
+                                       .strip_warp_bits = std::countr_zero(static_cast<unsigned>(warps)),
+
                                        .splits = splits,
                                        .stage_tiles = rounds * kGemmWarps / warps,
                                        .blocks = gpu.multiprocessors};
@@ -108,31 +114,42 @@ std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& pro
 
 double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
   const PackedMatrix& weights = largest_segment(problem);
-  const int k_warps = kGemmWarps / tiling.strip_warps, token_tiles = ceil_div(tiling.tokens, 8);
-  const int stages = ceil_div(ceil_div(weights.k_tiles, tiling.stage_tiles), tiling.splits);
-  const int tiles = std::min(stages * tiling.stage_tiles, weights.k_tiles);
-  const double waves = ceil_div(output_items(problem, tiling) * tiling.splits, tiling.blocks);
+  const int k_warps = kGemmWarps / tiling.strip_warps(), token_tiles = ceil_div(tiling.tokens, 8);
   const double tokens = std::min<double>(tiling.tokens, 1.0 * problem.rows / groups(problem, tiling));
-
-  const double decode = weights.packing == Packing::nvfp4 ? 75 : weights.packing == Packing::bf16 ? 20 : 100;
-  const double product = tiling.wgmma ? std::max(2.0 * tiling.tokens, 64.0) : 26.0 * token_tiles;
-  const double compute =
-      stages * 80 + ceil_div(tiles, k_warps) * 2.0 *
-                        (20 + tiling.warp_strips * (std::max(decode, product) + 0.2 * std::min(decode, product)));
-  const double intake = tiles * (tiling.item_strips() * tile_bytes(weights.packing) + tokens * 128) / 45;
-  const double ending = 300 + 40.0 * tiling.warp_strips * token_tiles;
-  const double join = tiling.splits > 1 ? 2000 + tiling.splits * (200 + 20.0 * tiling.warp_strips * token_tiles) : 0;
+  const double decode = weights.packing == Packing::nvfp4 ? 80 : weights.packing == Packing::bf16 ? 30 : 100;
+  const double product = tiling.wgmma ? std::max(2.0 * tiling.tokens, 90.0) : 26.0 * token_tiles;
+  const double ending = 1200 + 60.0 * tiling.warp_strips * token_tiles;
+  const auto item_cycles = [&](int splits) {
+    const int stages = ceil_div(ceil_div(weights.k_tiles, tiling.stage_tiles), splits);
+    const int tiles = std::min(stages * tiling.stage_tiles, weights.k_tiles);
+    const double compute = stages * 120 + ceil_div(tiles, k_warps) *
+                                              (80 + 2 * tiling.warp_strips *
+                                                        (std::max(decode, product) + 0.2 * std::min(decode, product)));
+    const double intake = tiles * (tiling.item_strips() * tile_bytes(weights.packing) + tokens * 128) / 36;
+    return std::max(compute, intake) + ending +
+           (splits > 1 ? 1500 + splits * (100 + 40.0 * tiling.warp_strips * token_tiles) : 0);
+  };
+  const int64_t parts = int64_t{tiling.split_outputs} * tiling.splits;
+  const double busy = ceil_div(output_items(problem, tiling) - tiling.split_outputs, tiling.blocks) * item_cycles(1) +
+                      ceil_div(parts, tiling.blocks) * item_cycles(tiling.splits);
   double bytes = 0;
   for (const PackedMatrix& segment : problem.segments) bytes += static_cast<double>(segment.bytes());
   const double memory =
-      bytes * std::max(problem.groups, 1) / gpu.bytes_per_second * gpu.clock_hz * (tiling.stages < 3 ? 1.1 : 1);
-  const double busy = waves * (std::max(compute, intake) + ending + join) - ending - join;
-  return (std::max(memory, busy) + 0.25 * std::min(memory, busy) + ending + join) / gpu.clock_hz;
+      bytes * std::max(problem.groups, 1) / gpu.bytes_per_second * gpu.clock_hz * (tiling.stages < 4 ? 1.04 : 1);
+  if (tiling.stages == 2) return 1.05 * (std::max(memory, busy) + 0.3 * std::min(memory, busy)) / gpu.clock_hz;
+  return (std::max(memory, busy) + 0.3 * std::min(memory, busy)) / gpu.clock_hz;
 }
 
 GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem) {
   const std::vector<GemmTiling> tilings = candidate_tilings(gpu, problem);
   if (tilings.empty()) fail("this GPU has too little shared memory for Sluice's GEMM; use --device cpu");
+  // K_T="strips/k_tiles/wgmma/R/warps/splits/stage_tiles;..."
+  for (const GemmTiling& t : tilings) {
+    const std::string key =
+        sluice::format(",{}/{}/{}/{}/{}/{}/{},", problem.segments[0].strips, problem.segments[0].k_tiles, int{t.wgmma},
+                       t.warp_strips, t.strip_warps(), t.splits, t.stage_tiles);
+    if (("," + env("K_T").value_or("") + ",").find(key) != std::string::npos) return t;
+  }
   return *std::ranges::min_element(tilings, {},
                                    [&](const GemmTiling& tiling) { return estimated_seconds(gpu, problem, tiling); });
 }
@@ -141,8 +158,6 @@ void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous) {
   if (residents(gpu, gemm.tiling) == 1) return;
   if (previous == nullptr || previous->reserved_bytes == 0) {
     gemm.reserved_bytes = gpu.shared_bytes_per_block(2) + kSharedGranule;
-  } else {
-    previous->idle_cycles = static_cast<int>(knob("K_IDLE", 3500));
   }
 }
 

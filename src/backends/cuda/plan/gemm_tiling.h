@@ -8,9 +8,10 @@
 // Chooses how a GEMM is cut up, from its shape and formats alone.
 namespace sluice::cuda {
 
-// What blocks that split K may use to join their sums.
-constexpr int64_t kSplitSumBytes = int64_t{32} << 20;
-constexpr int kSplitArrivals = 1 << 14;
+// What blocks that split K need to join their sums: the largest item's, for each.
+inline int64_t split_sum_bytes(const Gpu& gpu) {
+  return int64_t{gpu.multiprocessors} * 128 * 2 * kGemmWarps * kStripRows * 4;
+}
 
 struct GemmProblem {
   std::vector<PackedMatrix> segments;
@@ -18,6 +19,7 @@ struct GemmProblem {
   // For experts: the rows come in about `groups` groups of up to `group_tokens`.
   int group_tokens = 0;
   int groups = 0;
+  bool residual = false;
 };
 
 // The group size for experts that get `mean` of a step's `rows` tokens each.

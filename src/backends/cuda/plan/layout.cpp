@@ -46,9 +46,10 @@ Layout::Layout(const Gpu& gpu, const Program& program, const Precision& precisio
 
   step_bytes = StepLayout(gpu, largest, capacity.slots, attention_blocks).bytes();
   step = memory.workspace<std::byte>(step_bytes);
-  squares = memory.workspace<double>(std::ssize(norms) * std::max(largest.rows(), kSpreadRows * kSpreadStride));
-  split_sums = memory.workspace<std::byte>(kSplitSumBytes);
-  arrivals = memory.workspace<unsigned>(kSplitArrivals);
+  squares = memory.workspace<double>(std::ssize(norms) * std::max(largest.rows(), kSpreadRows * kSpreadStride) +
+                                     kTurnsPerOp * std::ssize(program.ops));
+  split_sums = memory.workspace<std::byte>(split_sum_bytes(gpu));
+  route_counters = memory.workspace<unsigned>(int64_t{kMaxExperts} * kCounterStride);
   scratch = memory.workspace<std::byte>(0);
   memory.workspace<std::byte>(schedule(largest).scratch_bytes);
 }

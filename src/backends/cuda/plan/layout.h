@@ -30,8 +30,8 @@ struct Layout {
 
   Schedule schedule(const StepShape& shape) const;
 
-  // Between rows of a value. Kernels store pairs.
-  int stride(Value value) const { return round_up(program.info(value).width, 2); }
+  // Between rows of a value. Kernels store four elements at once.
+  int stride(Value value) const { return round_up(program.info(value).width, 4); }
 
   // A norm of some operand.
   struct NormSite {
@@ -65,7 +65,7 @@ struct Layout {
   int step_bytes = 0;
   double* squares = nullptr;
   std::byte* split_sums = nullptr;
-  unsigned* arrivals = nullptr;
+  unsigned* route_counters = nullptr;
   std::byte* scratch = nullptr;  // of whichever op is running
 
  private:

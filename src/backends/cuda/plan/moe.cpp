@@ -1,3 +1,4 @@
+#include <bit>
 #include <cmath>
 
 #include "backends/cuda/plan/scheduler.h"
@@ -57,13 +58,13 @@ class MoePlanner {
     grouped.groups = route.groups;
     grouped.count = route.group_count;
     grouped.just_routed = true;
+    grouped.packs_inputs = rows <= kMostPackedRows;
+    const int tokens = 1 << route.group_bits;
     const double experts = expected_experts(moe_, rows), per_expert = rows * moe_.top_k / experts;
-    const double groups = experts * std::ceil(per_expert / route.group_tokens) +
-                          (shared_grouped_ ? ceil_div(rows, route.group_tokens) : 0);
-    plan_bank(
-        routed_, grouped,
-        {.rows = rows * choices_, .group_tokens = route.group_tokens, .groups = static_cast<int>(std::lround(groups))},
-        outputs, scheduler);
+    const double groups = experts * std::ceil(per_expert / tokens) + (shared_grouped_ ? ceil_div(rows, tokens) : 0);
+    plan_bank(routed_, grouped,
+              {.rows = rows * choices_, .group_tokens = tokens, .groups = static_cast<int>(std::lround(groups))},
+              outputs, scheduler);
     if (shared_) plan_bank(*shared_, input, {.rows = rows}, outputs, scheduler);
 
     Tally tally = scheduler.tally()
@@ -95,24 +96,24 @@ class MoePlanner {
     if (moe_.shared_gate) tally.multiplies(*moe_.shared_gate);
     scheduler.add(gemm, {{router_}, rows}, tally, "router");
 
-    const Route route{
-        .step = scheduler.step(),
-        .rows = rows,
-        .logits = logits,
-        .stride = stride,
-        .experts = experts,
-        .top_k = moe_.top_k,
-        .renormalise = moe_.renormalise,
-        .shared = moe_.shared.has_value(),
-        .shared_gated = moe_.shared_gate.has_value(),
-        .shared_grouped = shared_grouped_,
-        .group_tokens = expert_group_tokens(scheduler.layout().gpu, rows, 1.0 * rows * moe_.top_k / experts),
-        .choices = scheduler.scratch<Choice>(places),
-        .gather = scheduler.scratch<int>(int64_t{rows} * (experts + 1)),
-        .starts = scheduler.scratch<int>(experts + 1),
-        .groups = scheduler.scratch<TokenGroup>(places),
-        .group_count = scheduler.scratch<int>(1),
-        .counters = scheduler.layout().arrivals};
+    const Route route{.step = scheduler.step(),
+                      .rows = rows,
+                      .logits = logits,
+                      .stride = stride,
+                      .experts = experts,
+                      .top_k = moe_.top_k,
+                      .renormalise = moe_.renormalise,
+                      .shared = moe_.shared.has_value(),
+                      .shared_gated = moe_.shared_gate.has_value(),
+                      .shared_grouped = shared_grouped_,
+                      .group_bits = std::countr_zero<unsigned>(
+                          expert_group_tokens(scheduler.layout().gpu, rows, 1.0 * rows * moe_.top_k / experts)),
+                      .choices = scheduler.scratch<Choice>(places),
+                      .gather = scheduler.scratch<int>(int64_t{rows} * (experts + 1)),
+                      .starts = scheduler.scratch<int>(experts + 1),
+                      .groups = scheduler.scratch<TokenGroup>(places),
+                      .group_count = scheduler.scratch<int>(1),
+                      .counters = scheduler.layout().route_counters};
     scheduler.add("moe_route", route, scheduler.tally().reads(Role::router_logits, logit_count));
     return route;
   }

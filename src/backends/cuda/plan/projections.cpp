@@ -7,14 +7,14 @@
 namespace sluice::cuda {
 namespace {
 
-// An output's shards, in runs of one format. Each run is a segment, and must start at an even column.
+// An output's shards, in runs of one format. Each run is a segment, and must start at a multiple of four.
 std::vector<DeviceMemory::Sources> runs_of(const op::Linear::Output& output, bool keep_whole) {
   std::vector<DeviceMemory::Sources> runs;
   int column = 0;
   for (const Matrix& shard : output.shards) {
     const bool differs = !runs.empty() && (packing_of(shard.format) != packing_of(runs.back().back()->format) ||
                                            runs.back().size() == kMaxPackSources);
-    if (runs.empty() || (differs && column % 2 == 0 && !keep_whole)) runs.emplace_back();
+    if (runs.empty() || (differs && column % 4 == 0 && !keep_whole)) runs.emplace_back();
     runs.back().push_back(&shard);
     column += shard.rows;
   }

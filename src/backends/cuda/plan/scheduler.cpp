@@ -1,6 +1,8 @@
 #include "backends/cuda/plan/scheduler.h"
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 #include "base/format.h"
 
@@ -29,7 +31,11 @@ void Scheduler::begin(const Op& op) {
 }
 
 Schedule Scheduler::finish() {
-  link_prefetches();
+  for (size_t i = 0; i + 1 < schedule_.kernels.size(); ++i) {
+    auto* gemm = std::get_if<Gemm>(&schedule_.kernels[i]);
+    if (gemm && !(gemm->reserved_bytes > 0 && std::holds_alternative<Gemm>(schedule_.kernels[i + 1])))
+      gemm->idle_cycles = 0;
+  }
   schedule_.plan.arena_bytes = layout_.value_bytes + schedule_.scratch_bytes;
   return std::move(schedule_);
 }
@@ -64,11 +70,19 @@ Gemm Scheduler::gemm_reading(const op::Operand& operand) {
 
 void Scheduler::add(const std::string& name, const Kernel& kernel, const Tally& tally, const std::string& part) {
   schedule_.kernels.push_back(kernel);
+  std::visit(
+      [](auto& k) {
+        if constexpr (requires { k.early; }) k.early = true;
+      },
+      schedule_.kernels.back());
+  if (auto* g = std::get_if<Gemm>(&schedule_.kernels.back()))
+    g->early = g->groups && !g->just_routed && knob("K_DE", 1);
   schedule_.plan.launches.push_back(tally.launch(name, part.empty() ? op_->label : op_->label + "." + part));
 }
 
-void Scheduler::add(Gemm gemm, const GemmProblem& problem, const Tally& tally, const std::string& part) {
-  std::vector<int> key{problem.rows, problem.group_tokens, problem.groups};
+void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const std::string& part) {
+  problem.residual = gemm.residual != nullptr;
+  std::vector<int> key{problem.rows, problem.group_tokens, problem.groups, problem.residual};
   std::vector<std::string> formats;
   for (const PackedMatrix& segment : problem.segments) {
     key.insert(key.end(), {static_cast<int>(segment.packing), segment.strips, segment.k_tiles});
@@ -77,45 +91,17 @@ void Scheduler::add(Gemm gemm, const GemmProblem& problem, const Tally& tally, c
   const auto [known, is_new] = tilings_.try_emplace(key);
   if (is_new) known->second = choose_tiling(layout_.gpu, problem);
   apply_tiling(gemm, problem, known->second);
+  gemm.idle_cycles = static_cast<int>(1.6e-6 * layout_.gpu.clock_hz);
   keep_apart(layout_.gpu, gemm, std::get_if<Gemm>(&schedule_.kernels.back()));
-  gemm.split_sums = layout_.split_sums;
-  gemm.split_arrivals = layout_.arrivals;
-  add(sluice::format("gemm_{}[{}]", gemm.tiling.wgmma ? "wgmma" : "mma", join(formats, "+")), gemm, tally, part);
-}
-
-// Small kernels leave memory idle. So a GEMM, once it has asked for its own last weights, asks for the first of the
-// next one whose weights are known, in proportion to the launches in between.
-void Scheduler::link_prefetches() {
-  if (bucket_.rows() > 64 || !layout_.gpu.hopper) return;
-  const double adjacent = knob("K_PF0", 0) * 1e6, per_launch = knob("K_PF1", 0) * 1e6;
-  std::vector<Kernel>& kernels = schedule_.kernels;
-  std::map<size_t, int64_t> fetched;  // bytes of each strip, by launch
-  for (size_t i = 0; i < kernels.size(); ++i) {
-    auto* gemm = std::get_if<Gemm>(&kernels[i]);
-    if (gemm == nullptr) continue;
-    size_t next = i + 1;
-    while (next < kernels.size() && !std::holds_alternative<Gemm>(kernels[next])) ++next;
-    const double bytes = next == i + 1 ? adjacent : per_launch;
-    const auto is_dense = [&](size_t j) {
-      return std::holds_alternative<Gemm>(kernels[j]) && std::get<Gemm>(kernels[j]).groups == nullptr;
-    };
-    while (next < kernels.size() && !is_dense(next)) ++next;
-    if (next == kernels.size()) break;
-
-    const Gemm& target = std::get<Gemm>(kernels[next]);
-    PackedMatrix weights = target.segments[0].weights;
-    for (int s = 1; s < target.segment_count; ++s) {
-      const PackedMatrix& more = target.segments[s].weights;
-      if (more.packing == weights.packing && more.tiles == weights.tiles + weights.bytes())
-        weights.strips += more.strips;
-    }
-    int64_t& done = fetched[next];
-    const int64_t piece =
-        std::min(static_cast<int64_t>(bytes / weights.strips) / 128 * 128, weights.strip_bytes() - done);
-    if (piece > 0)
-      gemm->prefetch = {weights.tiles + done, weights.strip_bytes(), weights.strips, static_cast<int>(piece)};
-    done += piece;
+  if (layout_.gpu.hopper && knob("K_TURN", 1)) {
+    gemm.next_turn =
+        reinterpret_cast<unsigned*>(layout_.squares + std::get<BeginStep>(schedule_.kernels.front()).square_count++);
+    gemm.turn = std::exchange(last_turn_, gemm.next_turn);
+    if (gemm.just_routed) gemm.turn = nullptr;
   }
+  gemm.split_sums = layout_.split_sums;
+
+  add(sluice::format("gemm_{}[{}]", gemm.tiling.wgmma ? "wgmma" : "mma", join(formats, "+")), gemm, tally, part);
 }
 
 }  // namespace sluice::cuda

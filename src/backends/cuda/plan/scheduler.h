@@ -13,6 +13,9 @@ namespace sluice::cuda {
 constexpr int kSpreadRows = 128;
 constexpr int kSpreadStride = 16;
 
+// Each GEMM's Gemm::next_turn takes the place of one sum of squares, and is zeroed with them.
+constexpr int kTurnsPerOp = 5;
+
 // Builds one Schedule, op by op.
 class Scheduler {
  public:
@@ -56,12 +59,11 @@ class Scheduler {
   Gemm gemm_reading(const op::Operand& operand);
 
   void add(const std::string& name, const Kernel& kernel, const Tally& tally, const std::string& part = "");
-  void add(Gemm gemm, const GemmProblem& problem, const Tally& tally, const std::string& part = "");
+  void add(Gemm gemm, GemmProblem problem, const Tally& tally, const std::string& part = "");
 
  private:
   Staging staging_of(const Layout::NormSite& site) const;
   int squares_stride() const { return bucket_.rows() <= kSpreadRows ? kSpreadStride : 1; }
-  void link_prefetches();
 
   const Layout& layout_;
   StepShape bucket_;
@@ -69,6 +71,7 @@ class Scheduler {
   StepView step_;
   const Op* op_ = nullptr;
   Bump scratch_;
+  const unsigned* last_turn_ = nullptr;
   std::map<std::vector<int>, GemmTiling> tilings_;  // layers repeat
 };
 
