@@ -1,4 +1,4 @@
-// Times every candidate tiling of some GEMMs beside the chooser's estimate, as CSV. The cost model in gemm_tiling.cpp
+// Times every candidate tiling of some GEMMs beside the chooser's estimate, as CSV. The cost model in gemm_costs.cpp
 // is fitted to this. Each line of standard input is a problem:
 //
 //   FORMAT OUT_FEATURES IN_FEATURES ROWS store|swiglu|residual [EXPERTS_REACHED]
@@ -11,7 +11,7 @@
 
 #include "backends/cuda/device/device.h"
 #include "backends/cuda/device/handles.h"
-#include "backends/cuda/plan/gemm_tiling.h"
+#include "backends/cuda/plan/gemm_costs.h"
 #include "backends/cuda/plan/memory.h"
 #include "base/error.h"
 
@@ -101,13 +101,13 @@ void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
   for (const GemmTiling& tiling : candidate_tilings(gpu, problem)) {
     const double estimate = estimated_seconds(gpu, problem, tiling);
     if (estimate > best * (best < 1e-4 ? 1.5 : 1.25)) continue;
-    if (getenv("K_T") && estimate != best) continue;
+
     const int launches = best < 1e-4 ? kLaunches : 4;
     std::vector<Gemm> chain(launches, gemm);
     for (int i = 0; i < launches; ++i) {
       problem.segments = {weights[i % copies]};
       apply_tiling(chain[i], problem, tiling);
-      chain[i].idle_cycles = i % 2 ? 0 : 3000;
+
       chain[i].next_turn = turns + i;
       if (i > 0 && !gemm.just_routed) chain[i].turn = turns + i - 1;
       keep_apart(gpu, chain[i], i > 0 ? &chain[i - 1] : nullptr);

@@ -12,8 +12,6 @@
 
 namespace sluice::cuda {
 
-double knob(const char* name, double fallback);
-
 namespace {
 
 // A step in flight talks to the device through pinned memory of its own.
@@ -67,12 +65,7 @@ class CudaExecutor : public Executor {
     const auto launch_all = [&] {
       Queue queue{stream_.get(), layout_.gpu.hopper, stamps_.get(), counts, mailbox.inbox.get(), mailbox.outbox.get()};
       for (const Kernel& kernel : last_->schedule.kernels) {
-        if (const auto* g = std::get_if<Gemm>(&kernel); g && tracing_) {
-          Gemm copy = *g;
-          copy.trace = trace_.get() + (queue.stamp - stamps_.get()) * 132 * 8;
-          launch(copy, queue);
-        } else
-          std::visit([&](const auto& arguments) { launch(arguments, queue); }, kernel);
+        std::visit([&](const auto& arguments) { launch(arguments, queue); }, kernel);
         ++queue.stamp;
       }
     };
@@ -110,35 +103,6 @@ class CudaExecutor : public Executor {
           "reading times");
     if (!std::holds_alternative<Sample>(kernels.back()))
       stamps.back() = stamps[kernels.size() - 1];  // no end is recorded
-    if (static const Runnable* shown = nullptr; tracing_ && shown != last_) {
-      shown = last_;
-      std::vector<uint64_t> t(1024 * 132 * 8);
-      cudaMemcpy(t.data(), trace_.get(), t.size() * 8, cudaMemcpyDeviceToHost);
-      for (size_t i = 0; i + 1 < kernels.size(); ++i) {
-        const Launch& l = last_->schedule.plan.launches[i];
-        if (l.label.find("layers.13.") == std::string::npos && l.label.find("layers.15.self") == std::string::npos)
-          continue;
-        std::printf("T %-28s %5.1f", l.label.substr(l.label.find("layers.") + 10).c_str(),
-                    1e-3 * (stamps[i + 1] - stamps[i]));
-        if (const auto* g = std::get_if<Gemm>(&kernels[i])) {
-          std::printf(" R%dx%d s%d %dx%d", g->tiling.warp_strips, g->tiling.strip_warps(), g->tiling.splits,
-                      g->tiling.stage_tiles, g->tiling.stages);
-          const char* names[] = {"start", "tma0", "wait", "full", "tmaN", "loop", "end"};
-          std::map<uint64_t, int> sms;
-          for (int b = 0; b < 132; ++b) ++sms[t[(i * 132 + b) * 8 + 7]];
-          std::printf(" sms %zu", sms.size());
-          for (int p = 0; p < 7; ++p) {
-            std::vector<double> v;
-            for (int b = 0; b < 132; ++b)
-              if (t[(i * 132 + b) * 8 + 3] > stamps[0] && t[(i * 132 + b) * 8 + p] > stamps[0])
-                v.push_back(1e-3 * static_cast<int64_t>(t[(i * 132 + b) * 8 + p] - stamps[i]));
-            std::ranges::sort(v);
-            if (!v.empty()) std::printf(" %s %.1f/%.1f/%.1f", names[p], v.front(), v[v.size() / 2], v.back());
-          }
-        }
-        std::puts("");
-      }
-    }
     std::vector<double> seconds;
     for (size_t i = 0; i < kernels.size(); ++i)
       seconds.push_back(1e-9 * static_cast<int64_t>(stamps[i + 1] - stamps[i]));
@@ -193,8 +157,6 @@ class CudaExecutor : public Executor {
   Layout layout_;
   DeviceArray<CacheArray> cache_arrays_ = allocate_device<CacheArray>(layout_.memory.cache_arrays().size() + 1);
   DeviceArray<uint64_t> stamps_;
-  bool tracing_ = knob("K_TRACE", 0) != 0;
-  DeviceArray<uint64_t> trace_ = allocate_device<uint64_t>(1024 * 132 * 8);
   Stream stream_ = make_stream();
   std::array<Mailbox, kStepsInFlight> mailboxes_;
   std::map<std::array<int, 3>, Runnable> runnables_;

@@ -240,8 +240,8 @@ __global__ void __maxnreg__(224)
 template <int kDim>
 __global__ void __launch_bounds__(kDim / 4)
     attention_merge_kernel(const __grid_constant__ AttentionMerge layer, uint64_t* stamp) {
-  constexpr int kBatch = 10;
-  if (layer.early) admit_successor();
+  constexpr int kBatch = 18;
+  admit_successor();
   const AttentionAddresses<kDim> at{layer};
   const int head = blockIdx.x, row = blockIdx.y;
   const RangeList ranges = load_struct(layer.step.range_lists + row);

@@ -50,7 +50,7 @@ __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDe
   __shared__ float step_gates[2];  // beta and the decay
   const GdnHead at{layer, static_cast<int>(blockIdx.x)};
   const int index = blockIdx.y, thread = threadIdx.x;
-  if (layer.early) admit_successor();
+  admit_successor();
   const Row row = load_struct(layer.step.rows + index);
   const int rows = __ldcg(&layer.step.counts->decode_rows);
   if (index >= rows) return await_predecessor(stamp);

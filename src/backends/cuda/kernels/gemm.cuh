@@ -36,12 +36,6 @@ class GemmWarp {
         if (work.at_first() && !gemm_.just_routed) await_predecessor(stamp);
       };
       const auto sum_over_k = [&] {
-        if (gemm_.trace && work.at_first() && warp_ == 0) {
-          TRACE(gemm_, 2);
-          ring_.await_full(0);
-          ring_.await_full(1);
-          TRACE(gemm_, 3);
-        }
         with_codec(walk.packing, [&](auto codec) {
           if constexpr (kWgmma) {
             sum_by_wgmma<decltype(codec)>(sums, walk);
@@ -49,7 +43,6 @@ class GemmWarp {
             sum_by_mma<decltype(codec)>(sums, walk);
           }
         });
-        if (warp_ == 0) TRACE(gemm_, 5);
       };
       InputSquares<kTokens> squares;
       if constexpr (!kEager) {
@@ -71,7 +64,6 @@ class GemmWarp {
       }
       epilogue.store(sums, squares, !work.at_first());
     } while (work.next(item));
-    if (warp_ == 0) TRACE(gemm_, 6);
   }
 
  private:
@@ -163,25 +155,27 @@ class GemmWarp {
       uint32_t tile = ring_.data(), panel = tile;
       const uint32_t last = tile + min(left, walk.stage_step) - kBytes;
       ring_.await_full(kWeights);
-      Shares<Codec> shares = load<Codec>(tile, walk);
+      Shares<Codec> shares;
+      if constexpr (kDrains) shares = load<Codec>(tile, walk);
       ring_.await_full(kInputs);
       if (fenced) GroupCore::see_shared_writes();
 #pragma unroll 1
       for (bool more = true; more; panel += kTokens * kPanelRowBytes) {
+        if constexpr (!kDrains) shares = load<Codec>(tile, walk);
 #pragma unroll
         for (int step = 0; step < 4; step += kSteps) {
           start_batch<Codec>(sums, shares, panel, step);
-          if (step + kSteps == 4) {
-            more = tile < last;
-            tile = min(tile + kBytes, last);
-            shares = load<Codec>(tile, walk);
-          }
           if constexpr (!kDrains) {
             GroupCore::await<1>();
             if (step == 0) std::exchange(unreleased, Barrier{0}).arrive_as_warp();
           }
         }
-        if constexpr (kDrains) GroupCore::await<0>();
+        more = tile < last;
+        tile = min(tile + kBytes, last);
+        if constexpr (kDrains) {
+          shares = load<Codec>(tile, walk);
+          GroupCore::await<0>();
+        }
       }
       if constexpr (kDrains) {
         ring_.free().arrive_as_warp();
@@ -257,20 +251,13 @@ __global__ void __launch_bounds__(gemm_threads(kBlocks), kBlocks)
   if (tiling.tensor_maps && warp < gemm.segment_count && is_elected()) prefetch_map(maps.weights[warp]);
   if (gemm.maps_input() && warp == kGemmWarps && is_elected()) prefetch_map(maps.input);
   static_assert(kGemmBarrierBytes == kMaxGemmStages * Ring::kBarrierBytes);
-  if (gemm.early) admit_successor();
+  if (gemm.groups && !gemm.just_routed) admit_successor();
   ring.initialise(kGemmWarps, tiling.tensor_maps ? 1 : 32, gemm.maps_input() ? 1 : 32 * kInputWarps);
-  if (warp == 0) TRACE(gemm, 0);
-  if (gemm.trace && threadIdx.x == 0) {
-    unsigned sm;
-    asm("mov.u32 %0, %%smid;" : "=r"(sm));
-    gemm.trace[blockIdx.x * 8 + 7] = sm;
-  }
 
   if (warp >= kGemmWarps) {
     if constexpr (kBlocks == 1) give_registers();
     if (warp == kGemmWarps) {
       stream_weights(gemm, maps, ring, stamp);
-      TRACE(gemm, 4);
 
     } else if (warp <= kGemmWarps + kInputWarps) {
       stream_inputs<kTokens, kInputWarps>(gemm, maps, ring, warp - kGemmWarps - 1, stamp);

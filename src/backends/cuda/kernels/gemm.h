@@ -115,9 +115,6 @@ struct Gemm {
 
   std::byte* split_sums = nullptr;  // all kNoSum between launches
 
-  uint64_t* trace = nullptr;
-
-  bool early = false;
   // Memory is kept busy across launches by handing it on: a GEMM starts loading when the previous one has asked for its
   // last weights. Any earlier, and its stages would be full, and memory idle, just when that one is finishing.
   const unsigned* turn = nullptr;

@@ -26,7 +26,6 @@ __device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps&
     if (lane_index() < 2 * item.strips) asm volatile("prefetch.global.L1 [%0];" ::"l"(row_scales + 8 * lane_index()));
     const int bytes = tile_bytes(segment.weights.packing), strip_bytes = tiling.stage_tiles * bytes;
     const int box_bytes = uniform(segment.item_strips * strip_bytes);
-    if (work.at_first()) TRACE(gemm, 1);
     for (int tile = item.first_tile; tile < item.end_tile; tile += tiling.stage_tiles, ring.advance()) {
       const uint32_t target = ring.data() + tiling.stage_input_bytes();
       if (in_flight == tiling.window) {

@@ -7,8 +7,10 @@
 
 // The arguments of every kernel, as plain data that the planner fills without CUDA.
 //
-// Launches overlap. Each kernel waits for its predecessor and only then lets its successor start, so before its own
-// wait a kernel may read anything but what its predecessor writes, and may write nothing.
+// Launches overlap (programmatic dependent launch). Before a kernel waits for its predecessor it writes nothing, and
+// reads only weights, the step, and what earlier steps left. A kernel normally admits its successor after that wait,
+// which then may also read whatever was written before this one. Short kernels admit theirs at once, so that the GEMM
+// behind them is loading meanwhile.
 namespace sluice::cuda {
 
 // Copies the step to the device and zeroes the sums of squares.
@@ -70,7 +72,6 @@ struct Route {
   int* starts = nullptr;      // [experts + 1]; the shared expert's rows come first
   TokenGroup* groups = nullptr;
   int* group_count = nullptr;
-  bool early = false;
   unsigned* counters = nullptr;  // zero between launches
 };
 
@@ -82,7 +83,6 @@ struct Combine {
   int choices_per_row = 0;
   const Choice* choices = nullptr;
   const int* starts = nullptr;
-  bool early = false;
   const Bf16* expert_outputs = nullptr;
   const Bf16* residual = nullptr;
   Bf16* output = nullptr;
@@ -103,7 +103,6 @@ struct AttentionLayer {
   StepView step;
   op::Attention::Shape shape;
   const Bf16* qkv = nullptr;
-  bool early = false;
   Bf16* output = nullptr;
 
   const float* q_norm = nullptr;
@@ -165,7 +164,6 @@ struct GdnLayer {
   int gates_stride = 0;
   const std::byte* z = nullptr;
   bool wide = false;  // z and the recurrence's output are f32
-  bool early = false;
   Bf16* output = nullptr;
 
   const float* conv = nullptr;

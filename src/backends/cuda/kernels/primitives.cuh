@@ -61,7 +61,7 @@ __device__ __forceinline__ void record_time(uint64_t* stamp) {
   }
 }
 
-// The next launch starts once some thread of every block has called this.
+// The next launch starts once some thread of every block has called this. See launches.h for who may call it early.
 __device__ __forceinline__ void admit_successor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -76,15 +76,6 @@ __device__ __forceinline__ void await_predecessor(uint64_t* stamp) {
   admit_successor();
   record_time(stamp);
 }
-
-#define TRACE(g, i)                                          \
-  do {                                                       \
-    if ((g).trace && lane_index() == 0) {                    \
-      uint64_t ns;                                           \
-      asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(ns)); \
-      (g).trace[blockIdx.x * 8 + (i)] = ns;                  \
-    }                                                        \
-  } while (0)
 
 // ---- Numbers ----
 

@@ -108,7 +108,7 @@ __global__ void __maxnreg__(56) route_kernel(const __grid_constant__ Route route
   const int rows = __ldcg(&route.step.counts->rows), lane = lane_index();
   const int per_row = route.top_k + route.shared;
   const bool alone = gridDim.x == 1;
-  if (route.early) admit_successor();
+  admit_successor();
   own_counters[threadIdx.x] = 0;
   __syncthreads();
   await_predecessor(stamp);

@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kThreads) stage_kernel(const __grid_constant__
 }
 
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Combine combine, uint64_t* stamp) {
-  if (combine.early) admit_successor();
+  admit_successor();
   const RowWriter writer(combine.step, combine.width, combine.norm);
   const int count = combine.choices_per_row;
   int place = 0;  // lane i looks up choice i

@@ -84,14 +84,7 @@ class Logits {
   const SlotSampling slot;
 };
 
-__global__ void __launch_bounds__(32 * kSummariseWarps)
-    summarise_kernel(const __grid_constant__ Sample sample, uint64_t* stamp) {
-  if (blockIdx.y >= __ldcg(&sample.step.counts->readouts)) return await_predecessor(stamp);
-  const Logits logits(sample, blockIdx.y);
-  const int group = blockIdx.x * kSummariseWarps + warp_index();
-  await_predecessor(stamp);
-  if (group >= logits.groups()) return;
-
+__device__ void summarise(const Logits& logits, int group) {
   LogitSummary summary{.raw_max = -INFINITY, .max = -INFINITY};
   float values[kPerLane];
   if (logits.task.top_logprobs != kNoLogprobs) {
@@ -116,6 +109,17 @@ __global__ void __launch_bounds__(32 * kSummariseWarps)
     }
   }
   if (lane_index() == 0) logits.summaries()[group] = summary;
+}
+
+__global__ void __launch_bounds__(32 * kSummariseWarps)
+    summarise_kernel(const __grid_constant__ Sample sample, uint64_t* stamp) {
+  if (blockIdx.y >= __ldcg(&sample.step.counts->readouts)) return await_predecessor(stamp);
+  const Logits logits(sample, blockIdx.y);
+  await_predecessor(stamp);
+  for (int group = blockIdx.x * kSummariseWarps + warp_index(); group < logits.groups();
+       group += gridDim.x * kSummariseWarps) {
+    summarise(logits, group);
+  }
 }
 
 // All threads of the block call every method together.
@@ -310,7 +314,8 @@ __global__ void __launch_bounds__(kChooseThreads)
 
 void launch(const Sample& sample, const Queue& queue) {
   if (sample.pass == Sample::Pass::summarise) {
-    const dim3 blocks(ceil_div(sample.vocab_size, kSummariseWarps * kLogitGroup), sample.readouts);
+    const int groups_per_warp = ceil_div(sample.readouts, 6);  // about one wave of blocks
+    const dim3 blocks(ceil_div(sample.vocab_size, kSummariseWarps * kLogitGroup * groups_per_warp), sample.readouts);
     enqueue<summarise_kernel>(queue, {blocks, 32 * kSummariseWarps}, sample);
   } else {
     enqueue<choose_kernel>(queue, {dim3(sample.readouts), kChooseThreads}, sample, queue.outbox);

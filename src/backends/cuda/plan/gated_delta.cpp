@@ -2,7 +2,6 @@
 #include "base/error.h"
 
 namespace sluice::cuda {
-double knob(const char* name, double fallback);
 namespace {
 
 constexpr int64_t kStateFloats = int64_t{kGdnDim} * kGdnDim;
@@ -15,10 +14,9 @@ void plan_decode(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& 
   Tally tally = scheduler.decode_tally();
   tally.reads(delta.qkv).reads(delta.z).reads(delta.gates).convolves(delta).writes(delta.output);
   tally.reads(Role::ssm_state, heads * read).writes(Role::ssm_state, heads * written);
+  const int blocks_ahead = 3 * scheduler.layout().gpu.multiprocessors / 2;
   scheduler.add("gdn_decode_packed",
-                GdnDecode{layer, scheduler.bucket().decode_rows,
-                          ceil_div(static_cast<int>(knob("K_GDN", 1.5) * scheduler.layout().gpu.multiprocessors),
-                                   layer.shape.value_heads)},
+                GdnDecode{layer, scheduler.bucket().decode_rows, ceil_div(blocks_ahead, layer.shape.value_heads)},
                 tally);
 }
 

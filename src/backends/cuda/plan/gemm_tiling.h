@@ -20,13 +20,17 @@ struct GemmProblem {
   int group_tokens = 0;
   int groups = 0;
   bool residual = false;
+
+  const PackedMatrix& largest_segment() const;
 };
+
+// Runs of strips by groups of tokens: the work items, were K not split.
+int64_t output_items(const GemmProblem& problem, const GemmTiling& tiling);
 
 // The group size for experts that get `mean` of a step's `rows` tokens each.
 int expert_group_tokens(const Gpu& gpu, int rows, double mean);
 
 std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& problem);
-double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling);
 GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem);
 
 // Two blocks of one launch on one multiprocessor halve its speed, and the hardware puts them there whenever both fit.

@@ -1,14 +1,11 @@
 #include "backends/cuda/plan/scheduler.h"
 
 #include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "base/format.h"
 
 namespace sluice::cuda {
-
-double knob(const char* name, double fallback);
 
 Scheduler::Scheduler(const Layout& layout, const StepShape& shape)
     : layout_(layout),
@@ -31,11 +28,6 @@ void Scheduler::begin(const Op& op) {
 }
 
 Schedule Scheduler::finish() {
-  for (size_t i = 0; i + 1 < schedule_.kernels.size(); ++i) {
-    auto* gemm = std::get_if<Gemm>(&schedule_.kernels[i]);
-    if (gemm && !(gemm->reserved_bytes > 0 && std::holds_alternative<Gemm>(schedule_.kernels[i + 1])))
-      gemm->idle_cycles = 0;
-  }
   schedule_.plan.arena_bytes = layout_.value_bytes + schedule_.scratch_bytes;
   return std::move(schedule_);
 }
@@ -70,13 +62,6 @@ Gemm Scheduler::gemm_reading(const op::Operand& operand) {
 
 void Scheduler::add(const std::string& name, const Kernel& kernel, const Tally& tally, const std::string& part) {
   schedule_.kernels.push_back(kernel);
-  std::visit(
-      [](auto& k) {
-        if constexpr (requires { k.early; }) k.early = true;
-      },
-      schedule_.kernels.back());
-  if (auto* g = std::get_if<Gemm>(&schedule_.kernels.back()))
-    g->early = g->groups && !g->just_routed && knob("K_DE", 1);
   schedule_.plan.launches.push_back(tally.launch(name, part.empty() ? op_->label : op_->label + "." + part));
 }
 
@@ -91,9 +76,9 @@ void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const st
   const auto [known, is_new] = tilings_.try_emplace(key);
   if (is_new) known->second = choose_tiling(layout_.gpu, problem);
   apply_tiling(gemm, problem, known->second);
-  gemm.idle_cycles = static_cast<int>(1.6e-6 * layout_.gpu.clock_hz);
+
   keep_apart(layout_.gpu, gemm, std::get_if<Gemm>(&schedule_.kernels.back()));
-  if (layout_.gpu.hopper && knob("K_TURN", 1)) {
+  if (layout_.gpu.hopper) {
     gemm.next_turn =
         reinterpret_cast<unsigned*>(layout_.squares + std::get<BeginStep>(schedule_.kernels.front()).square_count++);
     gemm.turn = std::exchange(last_turn_, gemm.next_turn);

@@ -7,8 +7,6 @@
 
 namespace sluice::cuda {
 
-double knob(const char* name, double fallback);
-
 namespace {
 
 int bucket_of(int count) {
@@ -24,15 +22,13 @@ void cut(const RowSpan& whole, int rows, RowSpan* spans, int& count) {
 
 // Gives each decode row a share of the `parallel` ranges in proportion to its keys.
 void split_keys(const StepView& view, int parallel, StepCounts& counts) {
-  constexpr int kLeastPages = 2;  // below this, joining ranges costs more than it saves
   const std::span rows(view.rows, counts.decode_rows);
   int64_t all_pages = 1;
   for (const Row& row : rows) all_pages += ceil_div(row.position, kPageTokens);
   for (int index = 0; index < counts.decode_rows; ++index) {
     const Row& row = rows[index];
     const int64_t pages = ceil_div(row.position, kPageTokens);
-    const int count = static_cast<int>(
-        std::max<int64_t>(std::min((pages * parallel + 1) / all_pages, ceil_div(pages, kLeastPages)), 1));
+    const int count = static_cast<int>(std::max<int64_t>(std::min((pages * parallel + 1) / all_pages, pages), 1));
     view.range_lists[index] = {counts.key_ranges, count};
     const auto edge = [&](int i) { return std::min(static_cast<int>(pages * i / count) * kPageTokens, row.position); };
     for (int i = 0; i < count; ++i) view.key_ranges[counts.key_ranges++] = {index, row.slot, edge(i), edge(i + 1)};
@@ -50,7 +46,7 @@ StepShape bucket_of(const StepShape& shape) {
 
 StepLayout::StepLayout(const Gpu& gpu, const StepShape& bucket, int slots, int attention_blocks)
     : bucket_(bucket),
-      parallel_ranges_(std::max(static_cast<int>(knob("K_ATT", 2)) * gpu.multiprocessors / attention_blocks, 1)),
+      parallel_ranges_(std::max(2 * gpu.multiprocessors / attention_blocks, 1)),
       max_prefills_(std::min(bucket.prefill_rows / 2, slots)),
       query_tile_rows_(query_tile_rows(gpu.hopper)) {
   bytes_ = static_cast<int>(reinterpret_cast<uintptr_t>(view(nullptr).counts) + kArenaAlignment);
