@@ -169,7 +169,7 @@ __global__ void __maxnreg__(224)
   const int heads = min(kDecodeHeads, heads_per_kv - head_group * kDecodeHeads);
 
   const int ranges = __ldcg(&layer.step.counts->key_ranges);
-  if (blockIdx.y >= ranges) await_predecessor(stamp);
+  admit_successor();
   for (int index = blockIdx.y; index < ranges; index += gridDim.y) {
     const KeyRange range = load_struct(layer.step.key_ranges + index);
     CacheStream<kDim, kFp8, kRingBytes> stream(layer, shared.rings[warp], range, kv_head);
@@ -245,13 +245,10 @@ __global__ void __launch_bounds__(kDim / 4)
   const AttentionAddresses<kDim> at{layer};
   const int head = blockIdx.x, row = blockIdx.y;
   const RangeList ranges = load_struct(layer.step.range_lists + row);
-  if (row >= __ldcg(&layer.step.counts->decode_rows)) return await_predecessor(stamp);
-  float4 gate = {1, 1, 1, 1};
-  if (layer.shape.gated) {
-    gate = load_four(at.gate(row, head) + 4 * threadIdx.x);
-    gate = {sigmoid(gate.x), sigmoid(gate.y), sigmoid(gate.z), sigmoid(gate.w)};
-  }
+  if (row >= __ldcg(&layer.step.counts->decode_rows)) return;
   await_predecessor(stamp);
+  const uint2 gates =
+      layer.shape.gated ? __ldcg(reinterpret_cast<const uint2*>(at.gate(row, head)) + threadIdx.x) : uint2{};
 
   float largest = kLowestScore, total = 0;
   float4 sum = {};
@@ -281,8 +278,10 @@ __global__ void __launch_bounds__(kDim / 4)
     }
   }
   sum = sum * __fdividef(value_factor(layer), total);
-  store_four(layer.output + at.head_offset(row, head) + 4 * threadIdx.x,
-             {sum.x * gate.x, sum.y * gate.y, sum.z * gate.z, sum.w * gate.w});
+  if (const float4 gate = unpack_bf16(gates); layer.shape.gated) {
+    sum = {sum.x * sigmoid(gate.x), sum.y * sigmoid(gate.y), sum.z * sigmoid(gate.z), sum.w * sigmoid(gate.w)};
+  }
+  store_four(layer.output + at.head_offset(row, head) + 4 * threadIdx.x, sum);
 }
 
 }  // namespace

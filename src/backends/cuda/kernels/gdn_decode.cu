@@ -53,7 +53,7 @@ __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDe
   admit_successor();
   const Row row = load_struct(layer.step.rows + index);
   const int rows = __ldcg(&layer.step.counts->decode_rows);
-  if (index >= rows) return await_predecessor(stamp);
+  if (index >= rows) return;
 
   const int logged = row.position - row.folded;
   for (int i = thread; i < logged * kGdnLogFloats / 4; i += kThreads) {

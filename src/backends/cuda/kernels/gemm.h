@@ -119,6 +119,7 @@ struct Gemm {
   // last weights. Any earlier, and its stages would be full, and memory idle, just when that one is finishing.
   const unsigned* turn = nullptr;
   unsigned* next_turn = nullptr;  // zeroed when the step begins
+  int prefetch_cycles = 0;        // the pace of prefetch_while_stalled, which pays behind a short kernel; 0 is off
   // See keep_apart.
   int reserved_bytes = 0;
   int idle_cycles = 0;

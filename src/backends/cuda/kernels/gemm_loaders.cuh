@@ -10,6 +10,17 @@ namespace sluice::cuda {
 
 enum StagePart { kWeights, kInputs };
 
+// The stages are full and the inputs not there yet. Until they are, memory is kept busy filling L2, at its own pace.
+__device__ __forceinline__ void prefetch_while_stalled(const Gemm& gemm, const CUtensorMap& map, const GemmItem& item,
+                                                       int tile, const Ring& ring) {
+  for (long long due = clock64(); tile < item.end_tile && !ring.is_free(); __nanosleep(50)) {
+    if (uniform(clock64() < due)) continue;
+    if (is_elected()) prefetch_box(map, {tile, item.first_strip, item.group.expert});
+    tile += gemm.tiling.stage_tiles;
+    due += gemm.prefetch_cycles;
+  }
+}
+
 // Needs nothing from the previous launch, unless that chose the experts.
 __device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps& maps, Ring ring, uint64_t* stamp) {
   const GemmTiling& tiling = gemm.tiling;
@@ -33,6 +44,9 @@ __device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps&
         oldest.advance();
       } else {
         ++in_flight;
+      }
+      if (gemm.prefetch_cycles > 0 && work.at_first() && tile == item.first_tile + tiling.stages * tiling.stage_tiles) {
+        prefetch_while_stalled(gemm, maps.weights[item.segment], item, tile, ring);
       }
       ring.await_free();
 
@@ -62,7 +76,7 @@ template <int kTokens, int kWarps>
 class RowCopier {
  public:
   __device__ __forceinline__ RowCopier(const Gemm& gemm, const TokenGroup& group, int warp)
-      : gemm_(gemm), first_(kTokens == 8 ? lane_index() : 4 * warp + lane_index() / 8), count_(group.count) {
+      : gemm_(gemm), first_(4 * warp + lane_index() / 8), count_(group.count) {
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       rows_[i] = input_row(gemm, group, min(token(i), count_ - 1)) * gemm.segments[0].weights.k_tiles * 8;
@@ -72,28 +86,19 @@ class RowCopier {
   __device__ __forceinline__ void copy(uint32_t stage, int first_tile, int tiles) const {
     const int piece = lane_index() % 8, panel_bytes = gemm_.tiling.tokens * kPanelRowBytes;
     const uint4* columns = reinterpret_cast<const uint4*>(gemm_.input) + first_tile * 8 + piece;
-    if constexpr (kTokens == 8) {
-      // Few tokens and many tiles, so the lanes go along K.
 #pragma unroll 1
-      for (int token = 0; token < count_; ++token) {
-        const uint4* source = columns + __shfl_sync(kAllLanes, rows_[0], token);
-        const uint32_t target = stage + token * kPanelRowBytes + 16 * piece;
-#pragma unroll 1
-        for (int tile = lane_index() / 8; tile < tiles; tile += 4)
-          copy_async(swizzled(target + tile * panel_bytes), source + 8 * tile);
-      }
-    } else {
-#pragma unroll 1
-      for (int tile = 0; tile < tiles; ++tile, stage += panel_bytes, columns += 8) {
+    for (int tile = 0; tile < tiles; ++tile, stage += panel_bytes, columns += 8) {
 #pragma unroll
-        for (int i = 0; i < kRounds; ++i)
-          copy_async_if(token(i) < count_, stage + panel_offset(token(i), piece), columns + rows_[i]);
+      for (int i = 0; i < kRounds; ++i) {
+        const uint32_t target = kTokens == 8 ? swizzled(stage + token(i) * kPanelRowBytes + 16 * piece)
+                                             : stage + panel_offset(token(i), piece);
+        copy_async_if(token(i) < count_, target, columns + rows_[i]);
       }
     }
   }
 
  private:
-  static constexpr int kRounds = kTokens == 8 ? 1 : kTokens / (4 * kWarps);
+  static constexpr int kRounds = kTokens / (4 * kWarps);
 
   __device__ __forceinline__ int token(int round) const { return first_ + round * 4 * kWarps; }
 

@@ -71,6 +71,15 @@ struct Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address) : "memory");
   }
 
+  __device__ bool passed(int parity) const {
+    int done;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                 : "=r"(done)
+                 : "r"(address), "r"(parity)
+                 : "memory");
+    return done;
+  }
+
   __device__ void await(int parity) const {
 #if __CUDA_ARCH__ >= 900
 #define SLUICE_BARRIER_TEST "try_wait.parity.shared.b64 done, [%0], %1, 1000000"  // may sleep, for up to 1 ms
@@ -114,6 +123,7 @@ class Ring {
   __device__ Barrier free() const { return {barriers_}; }
   __device__ Barrier full(int part = 0) const { return {barriers_ + 8 + 8 * part}; }
   __device__ void await_full(int part = 0) const { full(part).await(parity_); }
+  __device__ bool is_free() const { return uniform(free().passed(parity_ ^ 1)); }
   __device__ void await_free() const { free().await(parity_ ^ 1); }
 
   __device__ void advance() {

@@ -68,7 +68,7 @@ __device__ __forceinline__ void admit_successor() {
 #endif
 }
 
-// Waits until the previous launch has ended, then lets the next one start. Every block must get here.
+// Waits until the previous launch has ended, then lets the next one start. Some block of every launch must.
 __device__ __forceinline__ void await_predecessor(uint64_t* stamp) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -51,20 +51,30 @@ class Logits {
 
   // This lane's logits of a group. Those past the vocabulary are minus infinity.
   __device__ void load_group(int group, bool adjusted, float (&logits)[kPerLane]) const {
+    const int64_t index = int64_t{readout_} * sample_.stride + token(group, 0);
+    float4 low = {}, high = {};
+    if (token(group, 0) < sample_.vocab_size) {
+      const auto load_both = [&](bool wide) {
+        low = load_four(sample_.logits, index, wide), high = load_four(sample_.logits, index + 4, wide);
+      };
+      sample_.wide ? load_both(true) : load_both(false);
+    }
+    const float loaded[kPerLane] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) logits[i] = token(group, i) < sample_.vocab_size ? loaded[i] : -INFINITY;
+    if (!adjusted || !slot.adjusts) return;
+
     uint32_t known[kPerLane];
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      const bool real = token(group, i) < sample_.vocab_size;
-      logits[i] = real ? raw(token(group, i)) : -INFINITY;
-      known[i] = real && adjusted && slot.adjusts ? __ldcg(records() + token(group, i)) : 0;
-    }
+    for (int i = 0; i < kPerLane; ++i)
+      known[i] = token(group, i) < sample_.vocab_size ? __ldcg(records() + token(group, i)) : 0;
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       if (known[i] != 0) logits[i] = adjust(logits[i], token(group, i), known[i]);
     }
   }
 
-  static __device__ Token token(int group, int i) { return group * kLogitGroup + 32 * i + lane_index(); }
+  static __device__ Token token(int group, int i) { return group * kLogitGroup + kPerLane * lane_index() + i; }
 
  private:
   __device__ float adjust(float logit, Token token, uint32_t record) const {

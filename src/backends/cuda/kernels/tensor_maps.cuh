@@ -37,4 +37,11 @@ __device__ __forceinline__ void copy_box(uint32_t target, const CUtensorMap& map
 #endif
 }
 
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int3 corner) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(0), "r"(corner.x),
+               "r"(corner.y), "r"(corner.z));
+#endif
+}
+
 }  // namespace sluice::cuda

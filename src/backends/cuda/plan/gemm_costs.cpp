@@ -65,7 +65,9 @@ double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmT
   const double memory = 1e9 * bytes * std::clamp(problem.groups, 1, weights.count) / gpu.bytes_per_second;
   const double drain =
       preloaded ? 0 : costs.drain * tiling.stage_tiles * tiling.item_strips() * tile_bytes(weights.packing) / 1024;
-  return 1e-9 * (soft_max(memory, busy, 3) + drain);
+  // How many experts are reached varies, so the last wave of several is on average half empty.
+  const double ragged = problem.group_tokens > 0 && outputs > 0.9 * tiling.blocks ? 0.3 * item(1) : 0;
+  return 1e-9 * (soft_max(memory, busy, 3) + drain + ragged);
 }
 
 }  // namespace sluice::cuda

@@ -124,6 +124,13 @@ void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous) {
   }
 }
 
+int cycles_per_stage(const Gpu& gpu, const Gemm& gemm) {
+  const GemmTiling& tiling = gemm.tiling;
+  const int bytes =
+      std::min(gemm.items * tiling.splits, tiling.blocks) * (tiling.stage_bytes - tiling.stage_input_bytes());
+  return static_cast<int>(bytes / gpu.bytes_per_second * gpu.clock_hz);
+}
+
 void apply_tiling(Gemm& gemm, const GemmProblem& problem, const GemmTiling& tiling) {
   gemm.tiling = tiling;
   gemm.rows = problem.rows;

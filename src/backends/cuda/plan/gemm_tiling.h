@@ -38,6 +38,9 @@ GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem);
 // instead, in order to overlap it, and finds one place on each multiprocessor because even idle blocks stay a while.
 void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous);
 
+// What memory takes to fill one stage of every block.
+int cycles_per_stage(const Gpu& gpu, const Gemm& gemm);
+
 // Sets the tiling and, of each segment, the weights and their cut into items.
 void apply_tiling(Gemm& gemm, const GemmProblem& problem, const GemmTiling& tiling);
 

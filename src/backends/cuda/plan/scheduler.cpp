@@ -77,12 +77,14 @@ void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const st
   if (is_new) known->second = choose_tiling(layout_.gpu, problem);
   apply_tiling(gemm, problem, known->second);
 
-  keep_apart(layout_.gpu, gemm, std::get_if<Gemm>(&schedule_.kernels.back()));
+  Gemm* previous = std::get_if<Gemm>(&schedule_.kernels.back());
+  keep_apart(layout_.gpu, gemm, previous);
   if (layout_.gpu.hopper) {
     gemm.next_turn =
         reinterpret_cast<unsigned*>(layout_.squares + std::get<BeginStep>(schedule_.kernels.front()).square_count++);
     gemm.turn = std::exchange(last_turn_, gemm.next_turn);
     if (gemm.just_routed) gemm.turn = nullptr;
+    if (gemm.turn != nullptr && previous == nullptr) gemm.prefetch_cycles = cycles_per_stage(layout_.gpu, gemm);
   }
   gemm.split_sums = layout_.split_sums;
 

@@ -25,6 +25,8 @@ void split_keys(const StepView& view, int parallel, StepCounts& counts) {
   const std::span rows(view.rows, counts.decode_rows);
   int64_t all_pages = 1;
   for (const Row& row : rows) all_pages += ceil_div(row.position, kPageTokens);
+  if (all_pages <= parallel)
+    parallel = std::max(parallel / 2, 1);  // one block a multiprocessor leaves room for the next GEMM
   for (int index = 0; index < counts.decode_rows; ++index) {
     const Row& row = rows[index];
     const int64_t pages = ceil_div(row.position, kPageTokens);
