@@ -100,7 +100,7 @@ void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
   const double best = estimated_seconds(gpu, problem, choose_tiling(gpu, problem));
   for (const GemmTiling& tiling : candidate_tilings(gpu, problem)) {
     const double estimate = estimated_seconds(gpu, problem, tiling);
-    if (estimate > best * (best < 1e-4 ? 1.5 : 1.25)) continue;
+    if (estimate > best * (best < 1e-4 ? 1.6 : 1.4)) continue;
 
     const int launches = best < 1e-4 ? kLaunches : 4;
     std::vector<Gemm> chain(launches, gemm);
