@@ -236,52 +236,76 @@ __global__ void __maxnreg__(224)
   }
 }
 
-// A block joins one head of one row, a thread four dimensions.
+// A softmax-weighted sum over some ranges, for four dimensions.
+struct Partial {
+  float4 sum = {};
+  float2 statistics = {kLowestScore, 0};
+
+  template <int kCount>
+  __device__ __forceinline__ void add(const Partial (&others)[kCount]) {
+    float largest = statistics.x;
+#pragma unroll
+    for (const Partial& other : others) largest = fmaxf(largest, other.statistics.x);
+    const float correction = fast_exp2(statistics.x - largest);
+    sum = sum * correction;
+    statistics = {largest, statistics.y * correction};
+#pragma unroll
+    for (const Partial& other : others) {
+      const float weight = fast_exp2(other.statistics.x - largest);
+      statistics.y += weight * other.statistics.y;
+      accumulate(sum, weight, other.sum);
+    }
+  }
+};
+
+constexpr int kMergeBatch = 5;  // ranges that a thread loads at once
+constexpr int kMergeWays = 4;   // threads that share the ranges, at most
+
+// A block joins one head of one row. Threads go along the dimensions in x and share the ranges in y.
 template <int kDim>
-__global__ void __launch_bounds__(kDim / 4)
+__global__ void __launch_bounds__(kDim / 4 * kMergeWays)
     attention_merge_kernel(const __grid_constant__ AttentionMerge layer, uint64_t* stamp) {
-  constexpr int kBatch = 18;
+  __shared__ float4 sums[kMergeWays][kDim / 4];
+  __shared__ float2 statistics[kMergeWays];
   admit_successor();
   const AttentionAddresses<kDim> at{layer};
-  const int head = blockIdx.x, row = blockIdx.y;
+  const int head = blockIdx.x, row = blockIdx.y, ways = blockDim.y;
   const RangeList ranges = load_struct(layer.step.range_lists + row);
   if (row >= __ldcg(&layer.step.counts->decode_rows)) return;
   await_predecessor(stamp);
   const uint2 gates =
       layer.shape.gated ? __ldcg(reinterpret_cast<const uint2*>(at.gate(row, head)) + threadIdx.x) : uint2{};
 
-  float largest = kLowestScore, total = 0;
-  float4 sum = {};
-  for (int first = 0; first < ranges.count; first += kBatch) {
-    float2 statistics[kBatch];
-    float4 sums[kBatch];
+  Partial all;
+#pragma unroll 1
+  for (int first = threadIdx.y; first < ranges.count; first += kMergeBatch * ways) {
+    Partial batch[kMergeBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int partial = (ranges.first + first + i) * layer.shape.heads + head;
-      const bool exists = first + i < ranges.count;
-      statistics[i] = exists ? __ldcg(reinterpret_cast<const float2*>(layer.partials.statistics) + partial)
-                             : float2{kLowestScore, 0};
-      sums[i] = exists
-                    ? __ldcg(reinterpret_cast<const float4*>(layer.partials.sums) + partial * (kDim / 4) + threadIdx.x)
-                    : float4{};
+    for (int i = 0; i < kMergeBatch; ++i) {
+      if (first + i * ways >= ranges.count) continue;
+      const int partial = (ranges.first + first + i * ways) * layer.shape.heads + head;
+      batch[i] = {__ldcg(reinterpret_cast<const float4*>(layer.partials.sums) + partial * (kDim / 4) + threadIdx.x),
+                  __ldcg(reinterpret_cast<const float2*>(layer.partials.statistics) + partial)};
     }
-    const float earlier = largest;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) largest = fmaxf(largest, statistics[i].x);
-    total *= fast_exp2(earlier - largest);
-    sum = sum * fast_exp2(earlier - largest);
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float weight = fast_exp2(statistics[i].x - largest);
-      total += weight * statistics[i].y;
-      accumulate(sum, weight, sums[i]);
-    }
+    all.add(batch);
   }
-  sum = sum * __fdividef(value_factor(layer), total);
+  if (ways > 1) {
+    sums[threadIdx.y][threadIdx.x] = all.sum;
+    if (threadIdx.x == 0) statistics[threadIdx.y] = all.statistics;
+    __syncthreads();
+    if (threadIdx.y > 0) return;
+    Partial others[kMergeWays - 1];
+#pragma unroll
+    for (int way = 1; way < kMergeWays; ++way) others[way - 1] = {sums[way][threadIdx.x], statistics[way]};
+    all.add(others);
+  }
+
+  float4 result = all.sum * __fdividef(value_factor(layer), all.statistics.y);
   if (const float4 gate = unpack_bf16(gates); layer.shape.gated) {
-    sum = {sum.x * sigmoid(gate.x), sum.y * sigmoid(gate.y), sum.z * sigmoid(gate.z), sum.w * sigmoid(gate.w)};
+    result = {result.x * sigmoid(gate.x), result.y * sigmoid(gate.y), result.z * sigmoid(gate.z),
+              result.w * sigmoid(gate.w)};
   }
-  store_four(layer.output + at.head_offset(row, head) + 4 * threadIdx.x, sum);
+  store_four(layer.output + at.head_offset(row, head) + 4 * threadIdx.x, result);
 }
 
 }  // namespace
@@ -302,7 +326,8 @@ void launch(const AttentionDecode& layer, const Queue& queue) {
 
 void launch(const AttentionMerge& layer, const Queue& queue) {
   dispatch_head_dim(layer, [&](auto dim) {
-    enqueue<attention_merge_kernel<dim.value>>(queue, {dim3(layer.shape.heads, layer.rows), dim.value / 4}, layer);
+    enqueue<attention_merge_kernel<dim.value>>(
+        queue, {dim3(layer.shape.heads, layer.rows), dim3(dim.value / 4, layer.rows <= 8 ? kMergeWays : 1)}, layer);
   });
 }
 

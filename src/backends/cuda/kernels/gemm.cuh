@@ -258,7 +258,6 @@ __global__ void __launch_bounds__(gemm_threads(kBlocks), kBlocks)
     if constexpr (kBlocks == 1) give_registers();
     if (warp == kGemmWarps) {
       stream_weights(gemm, maps, ring, stamp);
-
     } else if (warp <= kGemmWarps + kInputWarps) {
       stream_inputs<kTokens, kInputWarps>(gemm, maps, ring, warp - kGemmWarps - 1, stamp);
     }
@@ -272,7 +271,7 @@ __global__ void __launch_bounds__(gemm_threads(kBlocks), kBlocks)
 template <bool kWgmma>
 void launch_gemm(const Gemm& gemm, const Queue& queue) {
   const GemmTiling& tiling = gemm.tiling;
-  const int threads = gemm_threads(gemm_blocks_per_multiprocessor(kWgmma, tiling.tokens, tiling.warp_strips));
+  const unsigned threads = gemm_threads(gemm_blocks_per_multiprocessor(kWgmma, tiling.tokens, tiling.warp_strips));
   const Grid grid{dim3(tiling.blocks), threads, std::max(tiling.shared_bytes(), gemm.reserved_bytes)};
   dispatch<8, 16, 32, 64, 128>(std::max(tiling.tokens, 8), [&](auto tokens) {
     dispatch<1, 2, 3, 4>(tiling.warp_strips, [&](auto strips) {

@@ -9,7 +9,7 @@ namespace sluice::cuda {
 
 struct Grid {
   dim3 blocks;
-  int threads = 0;
+  dim3 threads;
   int shared_bytes = 0;
 };
 
@@ -34,7 +34,7 @@ void enqueue(const Queue& queue, const Grid& grid, const Arguments&... arguments
   cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
-                                  .blockDim = dim3(grid.threads),
+                                  .blockDim = grid.threads,
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = queue.stream,
                                   .attrs = &overlap,
