@@ -61,6 +61,8 @@ configure() {
   cmake --preset release -B "$SLUICE_BUILD" "${cuda[@]}" "$@"
 }
 
+builds_cuda() { grep -q '^SLUICE_CUDA:BOOL=ON' "$SLUICE_BUILD/CMakeCache.txt"; }
+
 # A compiler may take 2 GiB, which Ninja's own choice ignores.
 parallel_jobs() {
   awk -v cores="$(nproc)" '/MemAvailable/ { fit = int($2 / 2097152); print fit < 1 ? 1 : fit < cores ? fit : cores }' \
@@ -77,6 +79,7 @@ build() (
     libpcre2-dev=pcre2.h libspdlog-dev=spdlog/spdlog.h libssl-dev=openssl/evp.h libutf8proc-dev=utf8proc.h \
     libyaml-cpp-dev=yaml-cpp/yaml.h nlohmann-json3-dev=nlohmann/json.hpp
   [[ -f $SLUICE_BUILD/build.ninja ]] || configure -DSLUICE_TESTS=OFF
+  if ! builds_cuda && has_gpu; then configure; fi # the folder was made where there was no GPU
   if [[ $1 == all ]]; then
     need libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h
     cmake -B "$SLUICE_BUILD" -S . -DSLUICE_TESTS=ON

@@ -120,6 +120,7 @@ void upload_weights(const DeviceMemory& memory) {
   const int64_t threads = std::clamp<int64_t>(total_bytes / (8 * kPieceBytes), 1,
                                               std::clamp(std::thread::hardware_concurrency(), 1U, kMaxThreads));
   std::vector<std::future<void>> workers;
+  workers.reserve(threads);
   for (int i = 0; i < threads; ++i) {
     workers.push_back(std::async(std::launch::async, [&] {
       Uploader uploader(buffer_bytes);
