@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads) convolve_kernel(const __grid_constan
 
 // Copies 64 columns of `rows` rows to a panel, and zeroes its other rows.
 __device__ __forceinline__ void copy_panel(uint32_t panel, const Bf16* source, int stride, int rows) {
-  const int first_row = threadIdx.x / 8, piece = threadIdx.x % 8;
+  const int first_row = threadIdx.x % kThreads / 8, piece = threadIdx.x % 8;
 #pragma unroll
   for (int round = 0; round < 4; ++round) {
     const int row = first_row + 16 * round;
@@ -115,8 +115,8 @@ __global__ void __launch_bounds__(kThreads) solve_kernel(const __grid_constant__
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     const int n = i / 2, e = i % 2 * 2, row = 16 * warp + lane / 4 + 4 * e, col = 8 * n + lane % 4 * 2;
-    const auto decay = [&](int j) { return j <= row ? __expf(log_decays[row] - log_decays[j]) : 0; };
-    const float even = decay(col), odd = decay(col + 1);
+    const float to_even = log_decays[row] - log_decays[col], to_odd = log_decays[row] - log_decays[col + 1];
+    const float even = __expf(col <= row ? to_even : -INFINITY), odd = __expf(col < row ? to_odd : -INFINITY);
     *reinterpret_cast<float2*>(lower + row * kStride + col) = {kk[n][e] * even * betas[row],
                                                                kk[n][e + 1] * odd * betas[row]};
     store_pair(mixers + kMixerSize + row * kChunkRows + col, qk[n][e] * even, qk[n][e + 1] * odd);
@@ -136,8 +136,14 @@ __global__ void __launch_bounds__(kThreads) solve_kernel(const __grid_constant__
   }
 }
 
+struct ChunkDecays {
+  float from_start[kChunkRows];  // exp G
+  float to_end[kChunkRows];      // D[last]
+};
+
 // A block carries half of one head's state through a sequence, each warp 16 values by all keys. Everything is
-// transposed, so that each product's result is the next one's A and never leaves the registers.
+// transposed, so that each product's result is the next one's A and never leaves the registers. The chain of products
+// is bound by latency, so four more warps prepare the next chunk.
 template <typename Core>
 class Scan {
  public:
@@ -149,14 +155,20 @@ class Scan {
         first_chunk_(__ldcg(layer.step.first_chunks + blockIdx.z)),
         first_value_(blockIdx.x * 64 + warp_index() * 16) {}
 
+  __device__ __forceinline__ void feed(uint64_t* stamp) {
+    await_predecessor(stamp);
+    for (int chunk = 0; rows(chunk) > 0; ++chunk) {
+      fill_stage(chunk);
+      synchronise_first<2 * kThreads>();  // this stage is full, and the other is free
+    }
+  }
+
   __device__ __forceinline__ void run(uint64_t* stamp) {
     restore_state();
     await_predecessor(stamp);
-    request(0);
+    request_values(0);
     for (int chunk = 0; rows(chunk) > 0; ++chunk) {
-      await_all_copies();
-      __syncthreads();
-      Core::see_shared_writes();
+      synchronise_first<2 * kThreads>();
       advance(chunk);
     }
     for_each_state_pair([&](float& even, float& odd, int value, int key) {
@@ -167,22 +179,23 @@ class Scan {
  private:
   __device__ __forceinline__ int g() const { return lane_index() / 4; }
   __device__ __forceinline__ int t() const { return lane_index() % 4; }
+  // The value in row g() + 8 * half of the warp's fragments. The order gives a thread four neighbours once transposed.
+  __device__ __forceinline__ int value(int half) const { return first_value_ + g() / 2 * 4 + 2 * half + g() % 2; }
   __device__ __forceinline__ int rows(int chunk) const { return min(kChunkRows, sequence_.rows - chunk * kChunkRows); }
   __device__ __forceinline__ int first_row(int chunk) const { return sequence_.first_row + chunk * kChunkRows; }
   __device__ __forceinline__ uint32_t stage(int chunk) const {
     return shared_address(shared_) + chunk % 2 * kStageBytes;
   }
 
-  __device__ __forceinline__ float* log_decays(int chunk) const {
-    return reinterpret_cast<float*>(shared_ + 2 * kStageBytes) + chunk % 2 * kChunkRows;
+  __device__ __forceinline__ ChunkDecays& decays(int chunk) const {
+    return reinterpret_cast<ChunkDecays*>(shared_ + 2 * kStageBytes)[chunk % 2];
   }
 
   template <typename Visit>
   __device__ __forceinline__ void for_each_state_pair(Visit visit) {
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      visit(state_[i / 2][i % 2 * 2], state_[i / 2][i % 2 * 2 + 1], first_value_ + g() + i % 2 * 8,
-            i / 2 * 8 + 2 * t());
+      visit(state_[i / 2][i % 2 * 2], state_[i / 2][i % 2 * 2 + 1], value(i % 2), i / 2 * 8 + 2 * t());
     }
   }
 
@@ -202,8 +215,7 @@ class Scan {
     }
   }
 
-  __device__ __forceinline__ void request(int chunk) {
-    if (rows(chunk) <= 0) return;
+  __device__ __forceinline__ void fill_stage(int chunk) {
     const int64_t index = at_.of(first_chunk_ + chunk);
     copy_queries_and_keys(stage(chunk), layer_, at_, first_row(chunk), rows(chunk));
 #pragma unroll
@@ -211,16 +223,23 @@ class Scan {
       copy_panel(stage(chunk) + (4 + i) * kPanelBytes, layer_.mixers + (2 * index + i) * kMixerSize, kChunkRows,
                  kChunkRows);
     }
-    if (threadIdx.x < kChunkRows / 4) {
-      copy_async(shared_address(log_decays(chunk) + 4 * threadIdx.x),
-                 layer_.log_decays + index * kChunkRows + 4 * threadIdx.x);
+    if (const int row = threadIdx.x % kThreads; row < kChunkRows) {
+      const float* sums = layer_.log_decays + index * kChunkRows;
+      const float sum = __ldcg(sums + row), last = __ldcg(sums + kChunkRows - 1);
+      decays(chunk).from_start[row] = __expf(sum);
+      decays(chunk).to_end[row] = __expf(last - sum);
     }
-    const Bf16* values = layer_.activations + at_.channel(kValue) + first_value_ + 2 * t();
+    await_all_copies();
+    Core::see_shared_writes();
+  }
+
+  __device__ __forceinline__ void request_values(int chunk) {
+    const Bf16* values = layer_.activations + at_.channel(kValue) + first_value_ + 4 * t();
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int row = i / 2 * 8 + g();
-      const Bf16* pair = values + int64_t{first_row(chunk) + row} * layer_.shape.channels() + i % 2 * 8;
-      values_[i] = row < rows(chunk) ? load_pair(pair) : 0;
+    for (int i = 0; i < 8; ++i) {
+      const int row = 8 * i + g();
+      const Bf16* four = values + int64_t{first_row(chunk) + row} * layer_.shape.channels();
+      values_[i] = row < rows(chunk) ? __ldcg(reinterpret_cast<const uint2*>(four)) : uint2{};
     }
   }
 
@@ -246,15 +265,16 @@ class Scan {
     Core::commit();
     uint32_t values[16];
 #pragma unroll
-    for (int i = 0; i < 16; ++i) values[i] = transpose(values_[i]);
-    request(chunk + 1);
+    for (int i = 0; i < 16; ++i) values[i] = transpose(i % 2 ? values_[i / 2].y : values_[i / 2].x);
+    request_values(chunk + 1);
     Core::template await<0>();
     Core::settle(recalled), Core::settle(outputs);
 
-    const float2* sums = reinterpret_cast<const float2*>(log_decays(chunk)) + t();
+    const float2* from_start = reinterpret_cast<const float2*>(decays(chunk).from_start) + t();
+    const float2* to_end = reinterpret_cast<const float2*>(decays(chunk).to_end) + t();
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const float2 v = unpack_bf16(values[i]), decay = {__expf(sums[i / 2 * 4].x), __expf(sums[i / 2 * 4].y)};
+      const float2 v = unpack_bf16(values[i]), decay = from_start[i / 2 * 4];
       float *r = recalled[i / 2] + i % 2 * 2, *o = outputs[i / 2] + i % 2 * 2;
       r[0] = v.x - decay.x * r[0], r[1] = v.y - decay.y * r[1];
       o[0] *= decay.x, o[1] *= decay.y;
@@ -267,7 +287,7 @@ class Scan {
 #pragma unroll
     for (int step = 0; step < 4; ++step) Core::template multiply<8>(updates, a[step], solver, step);
     Core::commit();
-    const float last = log_decays(chunk)[kChunkRows - 1], chunk_decay = __expf(last);
+    const float chunk_decay = decays(chunk).from_start[kChunkRows - 1];
 #pragma unroll
     for (int i = 0; i < 64; ++i) state_[i / 4][i % 4] *= chunk_decay;
     Core::template await<0>();
@@ -276,8 +296,7 @@ class Scan {
     Fragment decayed[4];
     to_fragments(a, updates);
 #pragma unroll
-    for (int i = 0; i < 32; ++i)
-      updates[i / 4][i % 4] *= __expf(last - (i % 2 ? sums[i / 4 * 4].y : sums[i / 4 * 4].x));
+    for (int i = 0; i < 32; ++i) updates[i / 4][i % 4] *= i % 2 ? to_end[i / 4 * 4].y : to_end[i / 4 * 4].x;
     to_fragments(decayed, updates);
     Core::settle(outputs), Core::settle(state_);
     Core::begin();
@@ -296,22 +315,27 @@ class Scan {
   }
 
   __device__ __forceinline__ void store_outputs(const float (&outputs)[8][4], int chunk) const {
-    const auto start = [&](int row) { return at_.of(first_row(chunk) + row) * kGdnDim + first_value_; };
+    const auto start = [&](int row) { return at_.of(first_row(chunk) + row) * kGdnDim; };
     if (layer_.wide) {
 #pragma unroll
       for (int i = 0; i < 32; ++i) {
         const int row = i / 4 * 8 + 2 * t() + i % 2;
         if (row < rows(chunk))
-          reinterpret_cast<float*>(layer_.recurrence)[start(row) + g() + i / 2 % 2 * 8] = outputs[i / 4][i % 4];
+          reinterpret_cast<float*>(layer_.recurrence)[start(row) + value(i / 2 % 2)] = outputs[i / 4][i % 4];
       }
       return;
     }
+    uint2 fours[8];  // all first: a store's branch would wait for each transposition in turn
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      const int row = i / 2 * 8 + g();
-      const uint32_t pair = transpose(pack_bf16(outputs[i / 2][i % 2 * 2], outputs[i / 2][i % 2 * 2 + 1]));
+    for (int i = 0; i < 8; ++i) {
+      fours[i] = {transpose(pack_bf16(outputs[i][0], outputs[i][1])),
+                  transpose(pack_bf16(outputs[i][2], outputs[i][3]))};
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int row = 8 * i + g();
       if (row < rows(chunk))
-        *reinterpret_cast<uint32_t*>(layer_.recurrence + 2 * (start(row) + i % 2 * 8 + 2 * t())) = pair;
+        *reinterpret_cast<uint2*>(layer_.recurrence + 2 * (start(row) + first_value_ + 4 * t())) = fours[i];
     }
   }
 
@@ -322,13 +346,14 @@ class Scan {
   int first_chunk_;
   int first_value_;
   float state_[16][4];
-  uint32_t values_[16];  // of the next chunk, not yet transposed
+  uint2 values_[8];  // of the next chunk, not yet transposed
 };
 
 template <typename Core>
-__global__ void __launch_bounds__(kThreads) scan_kernel(const __grid_constant__ GdnPrefill layer, uint64_t* stamp) {
+__global__ void __launch_bounds__(2 * kThreads) scan_kernel(const __grid_constant__ GdnPrefill layer, uint64_t* stamp) {
   extern __shared__ __align__(1024) std::byte shared[];
-  Scan<Core>(layer, shared).run(stamp);
+  Scan<Core> scan(layer, shared);
+  warp_index() < kThreads / 32 ? scan.run(stamp) : scan.feed(stamp);
 }
 
 // The gated norm. It also keeps each sequence's last inputs, which `convolve` could not overwrite while reading them.
@@ -372,8 +397,8 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch(const GdnPrefill& layer, const Queue& queue) {
   const Grid per_head_and_chunk{dim3(layer.shape.value_heads, queue.counts.chunks), kThreads};
-  const Grid scan{dim3(2, layer.shape.value_heads, queue.counts.prefills), kThreads,
-                  2 * (kStageBytes + kChunkRows * 4)};
+  const Grid scan{dim3(2, layer.shape.value_heads, queue.counts.prefills), 2 * kThreads,
+                  2 * (kStageBytes + sizeof(ChunkDecays))};
   switch (layer.pass) {
     case GdnPrefill::Pass::convolve:
       return enqueue<convolve_kernel>(queue, {dim3(layer.shape.channels() / kGdnDim, queue.counts.chunks), kThreads},
