@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "engine/speculation.h"
 #include "tensor/precision.h"
 
 namespace sluice {
@@ -16,6 +17,7 @@ struct EngineOptions {
   double gpu_memory_utilization = 0.9;
   PrecisionOverrides precision;
   bool enable_prefix_caching = true;
+  SpeculationOptions speculation;
 };
 
 }  // namespace sluice

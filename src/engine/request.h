@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "engine/constraint.h"
 #include "runtime/step.h"
 
 namespace sluice {
@@ -25,6 +27,7 @@ struct Request {
   int priority = 0;        // lower goes first
   std::string cache_salt;  // only requests with the same salt share prefixes
   int fork_position = 0;   // where another prompt is known to part from this one, such as the next turn of a chat
+  std::shared_ptr<const Constraint> constraint;  // before any output; the engine works on a clone
 };
 
 // Checks a request against a model, and throws BadRequest naming the field at fault. In the result `max_tokens` fits
@@ -39,7 +42,11 @@ struct Update {
   std::vector<ScoredToken> tokens;         // a stop token is included
   std::optional<FinishReason> finish;      // set in the last update, which every request gets
   std::string error;
-  int cached_tokens = 0;  // of the prompt, which were not computed; the same in every update
+
+  // These are the same in every update.
+  int cached_tokens = 0;       // of the prompt, which were not computed
+  double queue_seconds = 0;    // from its arrival to its first step
+  double prefill_seconds = 0;  // from then to its first update
 };
 
 // Runs on the engine's thread, so it must only hand the update on, and must not throw.
