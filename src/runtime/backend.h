@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "runtime/plan.h"
 #include "runtime/program.h"
 #include "runtime/step.h"
@@ -18,6 +20,11 @@ struct Capacity {
   int rows = 0;         // of one step
   int readouts = 0;     // of one step
   int spare_slots = 0;  // how many of the slots are left for snapshots even when the most sequences run
+  int drafts = 0;       // of one sequence in one step; at most kMaxDrafts
+  // Spill room, which copies alone can name. Host memory is taken as each is first written, at most per_slot or
+  // per_page bytes of it, and is kept; so use the lowest indices first.
+  int host_slots = 0;
+  int host_pages = 0;
 
   int sequences() const { return slots - spare_slots; }
 };
@@ -50,8 +57,19 @@ class Executor {
   // and pages of a sequence that an earlier one still uses.
   virtual void submit(const Step& step) = 0;
 
-  // Waits for the oldest uncollected step, and returns a token for each of its readouts.
+  // Waits for the oldest uncollected step, and returns a token for each of its readouts: kRejected for the rows of
+  // drafts that were not accepted. So a sequence's run is its results up to the first kRejected, and is never empty.
   virtual std::vector<ScoredToken> collect() = 0;
+
+  // A step with masked readouts runs up to its sampling and waits. These two concern that step, once all before it are
+  // collected, and supply_masks must precede the next submit or collect.
+
+  // Waits for the drafter only, and returns the token of each row of the sequences that decode.
+  virtual std::vector<Token> await_drafts() { fail("this back end takes no masks"); }
+
+  // mask_words(vocabulary) words for each masked readout, in order. Each must allow a token, even after a draft that
+  // the mask before forbids. They apply with the biases, so log probabilities ignore them.
+  virtual void supply_masks(std::span<const uint32_t> /*masks*/) { fail("this back end takes no masks"); }
 
   // The rest concerns the last step, and needs every step collected.
   virtual const Plan& last_plan() const = 0;

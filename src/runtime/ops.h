@@ -77,6 +77,7 @@ struct Attention {
   // An FP8 cache holds k / key_cache_scale and v / value_cache_scale.
   float key_cache_scale = 1, value_cache_scale = 1;
   Value output;
+  int first_key = 0;  // 0 or 1; earlier positions are hidden
 };
 
 // The gated delta net (Yang, Kautz and Hatamizadeh, arXiv 2412.06464) from its convolution to its gated norm.
@@ -133,11 +134,39 @@ struct Head {
   Matrix weight;
 };
 
+// The rest occur only in a Drafter.
+
+// The input of multi-token prediction (MTP; DeepSeek-V3, arXiv 2412.19437):
+//
+//   output = token_norm(the row of `table` for the token), then hidden_norm(`hidden` of the position before)
+//
+// The paper files this pair under the earlier position. Under the token's, a page depends on no token beyond it and
+// can be shared; rotations are relative, so nothing else changes, except that position 0 has no pair. Its `hidden`
+// counts as zero, and Attention::first_key hides it.
+//
+// The slot's state carries `hidden`, normalised, from one step to the next. The upkeep reads that for a sequence's
+// first row, and replaces it with that of the last row kept. The first pass reads it too. A later pass reads what the
+// sequence's row left in `hidden`, a value that the pass before wrote after its own Join.
+struct Join {
+  Matrix table;  // the model's
+  RmsNorm token_norm;
+  Operand hidden;
+  RmsNorm hidden_norm;
+  Value output;
+};
+
+// Extends the cache of one of the drafter's Attention ops as that op would, and attends to nothing.
+struct Store {
+  Value kv;           // the key heads, then the value heads
+  int attention = 0;  // index into Drafter::pass
+};
+
 }  // namespace op
 
 struct Op {
   std::string label;  // such as "layers.3.self_attn", for plans and profiles
-  std::variant<op::Embed, op::Linear, op::SwiGlu, op::Attention, op::GatedDelta, op::Moe, op::Head> kind;
+  std::variant<op::Embed, op::Linear, op::SwiGlu, op::Attention, op::GatedDelta, op::Moe, op::Head, op::Join, op::Store>
+      kind;
 };
 
 }  // namespace sluice

@@ -10,11 +10,14 @@ namespace sluice {
 
 // What a plan is made for. A back end rounds a step up to one of a few such buckets.
 struct StepShape {
-  int decode_rows = 0;   // sequences of one row
-  int prefill_rows = 0;  // rows of all longer sequences
+  int decode_rows = 0;   // rows of the sequences that decode, with their drafts
+  int prefill_rows = 0;  // rows of all other sequences
   int readouts = 0;
-  int context = 0;  // positions before each sequence's first row; it changes byte counts, never kernels
+  int context = 0;     // positions before each sequence's first row; it changes byte counts, never kernels
+  int draft_rows = 0;  // how many of the decode rows are drafts
+  int drafted = 0;     // the most drafts that the drafter makes for one sequence
 
+  int decodes() const { return decode_rows - draft_rows; }  // sequences
   int rows() const { return decode_rows + prefill_rows; }
 };
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "base/portable.h"
 #include "runtime/ops.h"
 #include "tensor/precision.h"
 
@@ -13,11 +15,31 @@ struct ValueInfo {
   bool kept = false;  // never overwritten within a step, so that Executor::read can return it
 };
 
+// A small model that proposes tokens. Its keys and values lie in the model's pages and its state in the slot, so
+// snapshots and prefix hits keep it working. Matrices of one name are the same, wherever they occur.
+struct Drafter {
+  // Runs before the model, once for each draft, on one row of each sequence that still wants a draft: its first row,
+  // then the draft just chosen. It ends with a Head, which samples with the sequence's parameters and the noise that
+  // the model will use at that position, but without biases, penalties or masks.
+  std::vector<Op> pass;
+
+  // Runs at the end of every step, on all its rows, and reads values of the model. It only fills the drafter's cache,
+  // over what the passes wrote there. It is cheap, and lets any later step draft.
+  std::vector<Op> upkeep;
+
+  // The Head may lack a run of rare tokens: its rows from `frequent` on stand for the tokens `omitted` further.
+  int frequent = 0;
+  int omitted = 0;
+
+  Token token_of(int row) const { return row < frequent ? row : row + omitted; }
+};
+
 // A model, recorded once: a flat list of ops in which every value is written by exactly one. It starts with an Embed
 // and, if it produces tokens, ends with a Head.
 struct Program {
-  std::vector<ValueInfo> values;
+  std::vector<ValueInfo> values;  // the drafter's too
   std::vector<Op> ops;
+  std::optional<Drafter> drafter;
 
   Value add_value(int width, Role role) {
     values.push_back({width, role});

@@ -16,8 +16,29 @@ constexpr Token kSample = -1;
 
 constexpr int kNoLogprobs = -1;
 
-// One ragged batch, in which a sequence brings one row or a chunk of its prompt.
+constexpr int kMaxDrafts = 15;
+constexpr int kMaxGuess = 2 * (kMaxDrafts + 1);  // spans the step in flight and the next
+constexpr int kMaxStops = 8;
+
+// Stands for a draft in Step::tokens. The executor chooses it, as Step::Sequence describes.
+constexpr Token kDraft = -2;
+
+// The result of a readout whose row is a draft that was not accepted.
+constexpr Token kRejected = -3;
+
+// A mask allows token t if bit t % 32 of its word t / 32 is set.
+constexpr int mask_words(int vocab_size) { return ceil_div(vocab_size, 32); }
+
+// One ragged batch, in which a sequence brings a chunk of its prompt, or one token and perhaps drafts of the next.
+//
+// A step runs in this order: copies; admissions and pages; the drafter's passes; the model; the wait for masks;
+// sampling and acceptance; the drafter's upkeep.
+//
+// Each row of a sequence with drafts is sampled as if the drafts up to it had been: with the noise of its position,
+// and with those drafts counted by the penalties. A draft is accepted if it equals the sample of the row before, and
+// that row was kept. So the tokens do not depend on the drafts. The slot then stands as if only the kept rows had run.
 struct Step {
+  // An index from Capacity::slots or Capacity::pages on lies in host memory. One end at most may.
   struct Copy {
     int from = 0;
     int to = 0;
@@ -32,6 +53,20 @@ struct Step {
     std::vector<Token> prompt, output;
     // Of its first row. Unless it is 0, the slot's state and the pages assigned to it hold the positions before.
     int position = 0;
+    // At most kMaxStops. A draft that is one of these, or follows one, is rejected. So a stop token ends its run, the
+    // step queued behind keeps that row alone, and the slot is left as a snapshot of exactly the whole reply.
+    std::vector<Token> stops;
+  };
+
+  // What the host expects at positions [position, position + tokens.size()), having seen none of the step in flight.
+  struct Guess {
+    int position = 0;
+    std::vector<Token> tokens;  // at most kMaxGuess
+
+    // kDraft where it says nothing.
+    Token at(int where) const {
+      return where >= position && where - position < std::ssize(tokens) ? tokens[where - position] : kDraft;
+    }
   };
 
   // Positions [index * kPageTokens, (index + 1) * kPageTokens) of a slot live in `page` from this step on. Sequences
@@ -42,18 +77,30 @@ struct Step {
     int page = 0;
   };
 
+  // Its first row continues where the slot's last step ended. Only the executor knows that position while a step with
+  // drafts is in flight, so for a sequence that decodes, `position` is an upper bound, at most kMaxDrafts too high.
+  // Pages must be assigned up to position + rows.
+  //
+  // A draft is the first of these that exists: the guess at its position, if the guess has the first row's token at
+  // that row's true position; the drafter's, for the first `drafted`; the token of the row before.
   struct Sequence {
     int slot = 0;
-    int position = 0;  // of its first row; it continues where the slot's last step ended
-    int rows = 0;
+    int position = 0;
+    int rows = 0;     // with the drafts
+    int drafts = 0;   // 0 or rows - 1. Every row then has a sampled readout, and these are adjacent and in order.
+    int drafted = 0;  // at most `drafts`, and 0 at position 0
+    Guess guess;
+
+    bool decodes() const { return rows == 1 + drafts; }
   };
 
   // A row whose logits are wanted.
   struct Readout {
     int sequence = 0;  // index into `sequences`
-    int row = 0;       // within that sequence; only its last row can be sampled
+    int row = 0;       // within that sequence; without drafts, only its last row can be sampled
     Token token = kSample;
     int top_logprobs = kNoLogprobs;  // 0 gives the log probability of the token alone
+    bool masked = false;             // its sample waits for Executor::supply_masks
   };
 
   // Copies come before all else, one after the other, so one may read or overwrite what an earlier one has touched.
@@ -61,7 +108,7 @@ struct Step {
   std::vector<Copy> page_copies;
   std::vector<Admission> admissions;
   std::vector<PageAssignment> pages;
-  std::vector<Sequence> sequences;  // those of one row come first
+  std::vector<Sequence> sequences;  // those that decode come first
   std::vector<Token> tokens;        // the rows of all sequences, in order
   std::vector<Readout> readouts;
 };

@@ -39,6 +39,8 @@ Values inputs_of(const Op& op) {
                                [](const op::GatedDelta& delta) {
                                  return Values{delta.qkv, delta.z, delta.gates};
                                },
+                               [](const op::Join& join) { return Values{join.hidden.value}; },
+                               [](const op::Store& store) { return Values{store.kv}; },
                                [](const auto& other) { return Values{other.input.value}; }},
                     op.kind);
 }
@@ -48,7 +50,8 @@ Values outputs_of(const Op& op) {
   std::visit(Overloaded{[&](const op::Linear& linear) {
                           for (const op::Linear::Output& output : linear.outputs) values.push_back(output.value);
                         },
-                        [](const op::Head&) {}, [&](const auto& other) { values.push_back(other.output); }},
+                        [](const op::Head&) {}, [](const op::Store&) {},
+                        [&](const auto& other) { values.push_back(other.output); }},
              op.kind);
   return values;
 }
@@ -82,7 +85,9 @@ StepShape shape_of(const Step& step) {
   StepShape shape{.readouts = static_cast<int>(step.readouts.size())};
   int64_t positions = 0;
   for (const Step::Sequence& sequence : step.sequences) {
-    (sequence.rows == 1 ? shape.decode_rows : shape.prefill_rows) += sequence.rows;
+    (sequence.decodes() ? shape.decode_rows : shape.prefill_rows) += sequence.rows;
+    shape.draft_rows += sequence.drafts;
+    shape.drafted = std::max(shape.drafted, sequence.drafted);
     positions += sequence.position;
   }
   if (!step.sequences.empty()) shape.context = static_cast<int>(positions / std::ssize(step.sequences));

@@ -51,7 +51,7 @@ class Tally {
  private:
   Tally& moves(Role role, int64_t elements, bool written);
   int64_t elements(Value value) const { return int64_t{shape_.rows()} * program_.info(value).width; }
-  int64_t sequences() const { return shape_.decode_rows + (shape_.prefill_rows > 0 ? 1 : 0); }
+  int64_t sequences() const { return shape_.decodes() + (shape_.prefill_rows > 0 ? 1 : 0); }
 
   const Program& program_;
   Precision precision_;

@@ -7,6 +7,11 @@
 
 namespace sluice::cpu {
 
+template <typename DrafterOp>
+void plan_op(Planner& /*planner*/, const Op& op, const DrafterOp& /*kind*/) {
+  fail("{} belongs in a drafter", op.label);
+}
+
 Planner::Planner(const Program& program, const Precision& precision, const Capacity& capacity, const Kernels& kernels,
                  int threads)
     : program(program), precision(precision), capacity(capacity), kernels(kernels), threads(threads) {

@@ -144,6 +144,8 @@ class ReferenceExecutor final : public Executor {
     }
   }
 
+  void run(const auto& /*op*/) { fail("this op belongs in a drafter"); }
+
   void run(const op::Head& op) {
     for (const Step::Readout& readout : step_.readouts) {
       int index = readout.row;

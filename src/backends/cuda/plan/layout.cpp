@@ -23,6 +23,11 @@ bool can_stage(const Op& op) {
                 : std::holds_alternative<op::Embed>(op.kind) || std::holds_alternative<op::Moe>(op.kind);
 }
 
+template <typename DrafterOp>
+OpPlanner place(const DrafterOp& /*op*/, Layout& /*layout*/) {
+  fail("this op belongs in a drafter");
+}
+
 }  // namespace
 
 Layout::Layout(const Gpu& gpu, const Program& program, const Precision& precision, const Capacity& capacity,
