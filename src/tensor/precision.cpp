@@ -19,6 +19,8 @@ std::vector<DType> choices(Device device, Role role) {
   switch (role) {
     case Role::gdn_output:
     case Role::logits: return {bf16, f32};
+    case Role::fp8_prefill: return {fp8, bf16};
+    case Role::nvfp4_prefill:
     case Role::kv_cache: return {bf16, fp8};
     case Role::router_logits:  // bf16 scores tie often enough to change which experts run
     case Role::ssm_state: return {f32};
