@@ -7,6 +7,7 @@ namespace sluice {
 namespace {
 
 using enum ModuleSet::Syntax;
+using Scheme = Quantization::Scheme;
 
 constexpr std::string_view kSupported = "Sluice runs NVFP4, FP8 and unquantised weights; use such a release";
 
@@ -35,6 +36,16 @@ WeightFormat compressed_tensors_format(const Config& weights) {
   return WeightFormat::nvfp4;
 }
 
+// Any other rounding is left out, which only brings the results nearer to the unquantised model's.
+InputRounding compressed_tensors_rounding(const Config& group) {
+  if (!group.has("input_activations")) return InputRounding::none;
+  const Config input = group.child("input_activations");
+  if (input.text("type", "int") != "float" || input.count("num_bits", 8) != 8) return InputRounding::none;
+  if (!input.flag("dynamic", false)) return InputRounding::fp8_static;
+  if (input.text("strategy", "token") != "group") return InputRounding::fp8_token;
+  return input.size("group_size") == kFp8Block ? InputRounding::fp8_token_block : InputRounding::none;
+}
+
 Quantization read_compressed_tensors(const Config& config) {
   config.forbid("transform_config");
   if (config.has("sparsity_config")) config.child("sparsity_config").choice("format", {"dense"});
@@ -42,32 +53,34 @@ Quantization read_compressed_tensors(const Config& config) {
   if (!config.has("config_groups")) return result;
   for (const auto& [name, group] : config.child("config_groups").children()) {
     if (!group.has("weights")) continue;
-    result.groups.push_back(
-        {compressed_tensors_format(group.child("weights")), {group.texts("targets"), compressed_tensors}});
+    Scheme scheme{compressed_tensors_format(group.child("weights"))};
+    if (scheme.format != WeightFormat::nvfp4) scheme.input_rounding = compressed_tensors_rounding(group);
+    result.groups.push_back({scheme, {group.texts("targets"), compressed_tensors}});
   }
   return result;
 }
 
-WeightFormat modelopt_format(const Config& config) {
-  if (config.choice("quant_algo", {"NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN"}).starts_with("FP8")) {
-    return WeightFormat::fp8;
-  }
+Scheme modelopt_scheme(const Config& config) {
+  const std::string algorithm =
+      config.choice("quant_algo", {"NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN"});
+  if (algorithm == "FP8") return {WeightFormat::fp8, InputRounding::fp8_static};
+  if (algorithm.starts_with("FP8")) return {WeightFormat::fp8, InputRounding::fp8_token};
   check_nvfp4_group(config);
-  return WeightFormat::nvfp4;
+  return {WeightFormat::nvfp4};
 }
 
 Quantization read_modelopt(const Config& config) {
   Quantization result{.ignored = {config.texts(config.has("ignore") ? "ignore" : "exclude_modules"), glob}};
   if (!config.has("quant_algo")) return result;
-  std::map<WeightFormat, std::vector<std::string>> modules;
+  std::map<Scheme, std::vector<std::string>> modules;
   if (config.text("quant_algo") == "MIXED_PRECISION") {
     for (const auto& [name, layer] : config.child("quantized_layers").children()) {
-      modules[modelopt_format(layer)].push_back(name);
+      modules[modelopt_scheme(layer)].push_back(name);
     }
   } else {
-    modules[modelopt_format(config)] = {"*"};
+    modules[modelopt_scheme(config)] = {"*"};
   }
-  for (const auto& [format, names] : modules) result.groups.push_back({format, {names, glob}});
+  for (const auto& [scheme, names] : modules) result.groups.push_back({scheme, {names, glob}});
   return result;
 }
 
@@ -76,21 +89,36 @@ Quantization read_fp8(const Config& config) {
   std::vector<std::string> ignored =
       config.texts(config.has("ignored_layers") ? "ignored_layers" : "modules_to_not_convert");
   ignored.emplace_back("lm_head");  // this method never converts it, listed or not
-  return {.groups = {{fp8_format(config, "weight_block_size"), {{"*"}, glob}}}, .ignored = {ignored, glob}};
+  Scheme scheme{fp8_format(config, "weight_block_size"), InputRounding::fp8_static};
+  if (config.choice("activation_scheme", {"dynamic", "static"}) == "dynamic") {
+    scheme.input_rounding =
+        scheme.format == WeightFormat::fp8 ? InputRounding::fp8_token : InputRounding::fp8_token_block;
+  }
+  return {.groups = {{scheme, {{"*"}, glob}}}, .ignored = {ignored, glob}};
 }
 
 }  // namespace
 
-std::optional<WeightFormat> Quantization::format_of(const std::string& module) const {
+std::optional<Scheme> Quantization::scheme_of(const std::string& module) const {
   if (ignored.contains(module)) return std::nullopt;
   for (const Group& group : groups) {
-    if (group.modules.contains(module)) return group.format;
+    if (group.modules.contains(module)) return group.scheme;
   }
   return std::nullopt;
 }
 
+std::optional<Scheme> Quantization::scheme_of(const std::string& module, WeightFormat format) const {
+  std::optional<Scheme> any;
+  for (const Group& group : groups) {
+    if (group.scheme.format != format) continue;
+    if (group.modules.contains(module)) return group.scheme;
+    any = any.value_or(group.scheme);
+  }
+  return any;
+}
+
 bool Quantization::uses(WeightFormat format) const {
-  return std::ranges::any_of(groups, [&](const Group& group) { return group.format == format; });
+  return std::ranges::any_of(groups, [&](const Group& group) { return group.scheme.format == format; });
 }
 
 Quantization read_quantization(const std::filesystem::path& folder, const Config& config) {

@@ -13,8 +13,15 @@ namespace sluice {
 
 // What a checkpoint's configs say about the formats of its linear modules.
 struct Quantization {
-  struct Group {
+  struct Scheme {
     WeightFormat format = WeightFormat::nvfp4;
+    InputRounding input_rounding = InputRounding::none;
+
+    auto operator<=>(const Scheme&) const = default;
+  };
+
+  struct Group {
+    Scheme scheme;
     ModuleSet modules;
   };
 
@@ -22,7 +29,11 @@ struct Quantization {
   ModuleSet ignored;
 
   // Nothing for a module that is not quantised.
-  std::optional<WeightFormat> format_of(const std::string& module) const;
+  std::optional<Scheme> scheme_of(const std::string& module) const;
+
+  // The scheme of a module that is stored in `format`, or nothing if no group has that format. Configs name modules
+  // loosely, so any group of the format serves where none holds the module.
+  std::optional<Scheme> scheme_of(const std::string& module, WeightFormat format) const;
   bool uses(WeightFormat format) const;
 };
 

@@ -31,12 +31,19 @@ class StoredCheckpoint final : public Checkpoint {
       return unquantised(module, codes, spec);
     }
     Matrix matrix = codes.dtype == kBytes ? nvfp4(module, codes, spec) : fp8(module, codes, spec);
-    if (!quantization_.uses(matrix.format)) {
+    const auto scheme = quantization_.scheme_of(module, matrix.format);
+    if (!scheme) {
       mismatch(sluice::format("{} is stored as {}, which the config does not declare", module, name_of(matrix.format)));
     }
     any_quantised_ = true;
+    matrix.input_rounding = scheme->input_rounding;
+    if (matrix.input_rounding == InputRounding::fp8_static) {
+      const std::optional<float> input_scale = scale(module + ".input_scale");
+      matrix.input_scale = input_scale.value_or(1);
+      if (!input_scale) matrix.input_rounding = InputRounding::none;
+    }
     for (const char* name : {".input_scale", ".input_global_scale"}) {
-      any_activation_scale_ |= unread_.erase(module + name) > 0;
+      any_activation_scale_ |= unread_.erase(module + name) > 0 && matrix.format == WeightFormat::nvfp4;
     }
     return matrix;
   }
@@ -79,7 +86,7 @@ class StoredCheckpoint final : public Checkpoint {
     if (!quantization_.groups.empty() && !any_quantised_) {
       mismatch("the config declares a quantisation, but no weight is quantised");
     }
-    if (any_activation_scale_) log::info("Activations are not quantised, so the checkpoint's input scales go unused");
+    if (any_activation_scale_) log::info("NVFP4 layers run weight-only, so their input scales go unused");
   }
 
  private:

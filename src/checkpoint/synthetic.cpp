@@ -11,6 +11,9 @@ namespace {
 // So large that the token dominates the residual stream, which keeps the routing of experts uniform in every layer.
 constexpr float kEmbeddingRms = 16;
 
+// Inputs up to 64 fit in E4M3.
+constexpr float kInputScale = 64.0F / 448;
+
 // Matrices are only described, and vectors are small: 2.4 trillion parameters take under a tenth of this.
 constexpr int64_t kMaxDescriptionBytes = int64_t{1} << 29;
 
@@ -32,13 +35,17 @@ class SyntheticCheckpoint final : public Checkpoint {
 
   Matrix matrix(const std::string& module, const MatrixSpec& spec) override {
     account_for(static_cast<int64_t>(sizeof(Matrix) + module.size()));
-    const WeightFormat format =
-        spec.use == MatrixUse::projection ? quantization_.format_of(module).value_or(unquantised_) : unquantised_;
+    Quantization::Scheme scheme{unquantised_};
+    if (spec.use == MatrixUse::projection) scheme = quantization_.scheme_of(module).value_or(scheme);
+    const WeightFormat format = scheme.format;
     if (format == WeightFormat::nvfp4 && spec.cols % kNvfp4Group != 0) {
       fail("config.json makes {} NVFP4, but its {} columns are not a multiple of {}", module, spec.cols, kNvfp4Group);
     }
     const float rms = spec.use == MatrixUse::embedding ? kEmbeddingRms : 1 / std::sqrt(static_cast<float>(spec.cols));
-    return synthetic_matrix(module, format, spec.rows, spec.cols, rms);
+    Matrix matrix = synthetic_matrix(module, format, spec.rows, spec.cols, rms);
+    matrix.input_rounding = scheme.input_rounding;
+    if (scheme.input_rounding == InputRounding::fp8_static) matrix.input_scale = kInputScale;
+    return matrix;
   }
 
   std::vector<float> vector(const std::string& tensor, const VectorSpec& spec) override {

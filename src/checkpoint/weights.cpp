@@ -1,6 +1,7 @@
 #include "checkpoint/weights.h"
 
 #include "base/error.h"
+#include "tensor/rows.h"
 
 namespace sluice {
 
@@ -17,12 +18,9 @@ Matrix Weights::slice(const Matrix& whole, int first_row, int rows) const {
     fail("{} cannot be split, since {} starts inside a block of scales; use a release that stores them apart",
          whole.name, path_);
   }
-  MatrixView before = whole;
-  before.rows = first_row;
-  Matrix part{whole, path_, whole.owner, whole.file_backed};
-  part.rows = rows;
-  part.codes += before.code_bytes();
-  part.scales += before.scale_bytes();
+  Matrix part = whole;
+  static_cast<MatrixView&>(part) = slice_rows(whole, first_row, rows);
+  part.name = path_;
   return part;
 }
 

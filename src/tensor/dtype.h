@@ -10,14 +10,15 @@
 
 namespace sluice {
 
-// fp8 is E4M3 without infinities (OCP 8-bit Floating Point Specification).
-enum class DType : uint8_t { f32, f16, bf16, fp8 };
+// fp8 is E4M3 without infinities (OCP 8-bit Floating Point Specification). int8 only names how the CPU rounds a
+// product's input: nothing is stored in it.
+enum class DType : uint8_t { f32, f16, bf16, fp8, int8 };
 
-constexpr std::array<std::string_view, 4> kDTypeNames{"f32", "f16", "bf16", "fp8"};
+constexpr std::array<std::string_view, 5> kDTypeNames{"f32", "f16", "bf16", "fp8", "int8"};
 
 constexpr std::string_view name_of(DType dtype) { return kDTypeNames[static_cast<size_t>(dtype)]; }
 
-SLUICE_PORTABLE constexpr int size_of(DType dtype) { return dtype == DType::f32 ? 4 : dtype == DType::fp8 ? 1 : 2; }
+SLUICE_PORTABLE constexpr int size_of(DType dtype) { return dtype == DType::f32 ? 4 : dtype >= DType::fp8 ? 1 : 2; }
 
 // Reads a T at any alignment: offsets in a checkpoint have none.
 template <typename T>

@@ -49,7 +49,7 @@ void with_format(WeightFormat format, const Body& body) {
     case bf16: return body.template operator()<bf16>();
     case fp8: return body.template operator()<fp8>();
     case fp8_block: return body.template operator()<fp8_block>();
-    case nvfp4: return body.template operator()<nvfp4>();
+    default: return body.template operator()<nvfp4>();
   }
 }
 
