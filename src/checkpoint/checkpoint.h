@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/config.h"
+#include "checkpoint/model_files.h"
 #include "checkpoint/safetensors.h"
 #include "tensor/matrix.h"
 
@@ -53,10 +53,20 @@ class Checkpoint {
   virtual void finish() const {}
 };
 
-// The safetensors files of `folder`.
-std::unique_ptr<Checkpoint> stored_checkpoint(const std::filesystem::path& folder, const Config& config);
+struct WeightOptions {
+  bool dummy = false;             // a GGUF file's own weights are used all the same
+  std::string_view quantization;  // the value of --quantization, or empty
+};
 
-// Random weights in the format that the configs prescribe for each module.
-std::unique_ptr<Checkpoint> synthetic_checkpoint(const std::filesystem::path& folder, const Config& config);
+std::unique_ptr<Checkpoint> open_checkpoint(const ModelFiles& files, const Config& config,
+                                            const WeightOptions& options);
+
+// The safetensors files of `folder`.
+std::unique_ptr<Checkpoint> stored_checkpoint(const std::filesystem::path& folder, const Config& config,
+                                              bool round_to_fp8 = false);
+
+// Random weights in the format that the configs, or else the Recipe of that name, prescribe for each module.
+std::unique_ptr<Checkpoint> synthetic_checkpoint(const std::filesystem::path& folder, const Config& config,
+                                                 std::string_view recipe = {});
 
 }  // namespace sluice

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "base/json.h"
 
 namespace sluice {
@@ -29,14 +30,20 @@ void apply_overrides(Json& config, const Json& overrides) {
 
 }  // namespace
 
-Config::Config(const std::filesystem::path& file, std::string_view overrides) : file_(file.string()) {
-  Json object = read_json(file);
-  if (!object.is_object()) fail("{} must hold a JSON object", file_);
+Config::Config(const std::filesystem::path& file, std::string_view overrides)
+    : Config(parse(read_text(file), file.string(), overrides)) {}
+
+Config Config::parse(std::string_view json, std::string file, std::string_view overrides) {
+  Json object = parse_json(json, file);
+  if (!object.is_object()) fail("{} must hold a JSON object", file);
   if (!overrides.empty()) {
     apply_overrides(object, parse_json(overrides, "--hf-overrides"));
-    file_ += " with --hf-overrides";
+    file += " with --hf-overrides";
   }
-  object_ = std::make_shared<const Json>(std::move(object));
+  Config config;
+  config.object_ = std::make_shared<const Json>(std::move(object));
+  config.file_ = std::move(file);
+  return config;
 }
 
 const Json* Config::find(std::string_view key) const {
@@ -117,6 +124,15 @@ std::vector<int> Config::integers(std::string_view key) const {
     integers.push_back(item->get<int>());
   }
   return integers;
+}
+
+std::vector<double> Config::positives(std::string_view key) const {
+  std::vector<double> numbers;
+  for (const Json* item : list(key)) {
+    if (!item->is_number() || item->get<double>() <= 0) refuse(key, "it must be a list of positive numbers");
+    numbers.push_back(item->get<double>());
+  }
+  return numbers;
 }
 
 Config Config::enter(std::string_view key, const Json& value) const {

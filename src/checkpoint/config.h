@@ -24,6 +24,9 @@ class Config {
   // is merged at every depth.
   explicit Config(const std::filesystem::path& file, std::string_view overrides = {});
 
+  // The same for a text. Errors call it `file`.
+  static Config parse(std::string_view json, std::string file, std::string_view overrides = {});
+
   bool has(std::string_view key) const;
   bool is_empty(std::string_view key) const;  // absent, {} or []
 
@@ -36,6 +39,7 @@ class Config {
   // An absent list is empty, and a lone value is a list of one.
   std::vector<std::string> texts(std::string_view key) const;
   std::vector<int> integers(std::string_view key) const;
+  std::vector<double> positives(std::string_view key) const;
 
   Config child(std::string_view key) const;
   std::vector<std::pair<std::string, Config>> children() const;
@@ -50,6 +54,8 @@ class Config {
   [[noreturn]] void refuse(std::string_view key, std::string_view reason) const;
 
  private:
+  Config() = default;
+
   const Json* find(std::string_view key) const;
   const Json& get(std::string_view key) const;
   std::vector<const Json*> list(std::string_view key) const;

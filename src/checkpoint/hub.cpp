@@ -9,9 +9,11 @@
 #include <optional>
 #include <set>
 
+#include "base/ascii.h"
 #include "base/file.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "checkpoint/gguf/releases.h"
 #include "checkpoint/hub/download.h"
 #include "checkpoint/hub/http.h"
 
@@ -61,6 +63,28 @@ Names weight_files(const fs::path& snapshot, const Names& available) {
   return names;
 }
 
+// The GGUF files in a folder, and in the subfolders where split ones usually lie.
+Names gguf_files(const fs::path& folder) {
+  Names names;
+  std::error_code unreadable;
+  for (fs::recursive_directory_iterator file(folder, fs::directory_options::skip_permission_denied, unreadable);
+       file != end(file); file.increment(unreadable)) {
+    if (file.depth() > 0) file.disable_recursion_pending();
+    if (gguf::is_model_name(file->path())) names.insert(file->path().lexically_relative(folder));
+  }
+  return names;
+}
+
+fs::path locate_in_folder(const fs::path& folder, const std::string& tag) {
+  if (tag.empty() && fs::exists(folder / "config.json")) return folder;
+  const Names names = gguf_files(folder);
+  try {
+    return tag.empty() && names.empty() ? folder : folder / gguf::choose_release(names, tag);
+  } catch (const Error& error) {
+    fail("{}: {}", folder.string(), error.what());
+  }
+}
+
 // Replaces `path` in one step with what `create` makes at a temporary path.
 template <typename Create>
 void publish(const fs::path& path, Create create) {
@@ -80,7 +104,8 @@ class Unwanted : public Error {
 // A model on the hub, and its folder in the cache.
 class Repository {
  public:
-  Repository(const std::string& id, const HubOptions& options) : id_(id), options_(options) {
+  Repository(const std::string& id, const std::string& tag, const HubOptions& options)
+      : id_(id), tag_(tag), options_(options) {
     const fs::path cache = options.download_dir.empty() ? settings_.cache : options.download_dir;
     std::string folder = "models--" + id;
     if (const size_t slash = folder.find('/'); slash != std::string::npos) folder.replace(slash, 1, "--");
@@ -111,9 +136,17 @@ class Repository {
     return fs::is_regular_file(ref()) ? read_text(ref()).substr(0, kCommitDigits) : "";
   }
 
+  std::optional<fs::path> cached_gguf(const fs::path& folder) const try {
+    const std::string first = gguf::choose_release(cached_commit().empty() ? Names() : gguf_files(folder), tag_);
+    const auto is_there = [&](const std::string& name) { return fs::exists(folder / name); };
+    return std::ranges::all_of(gguf::part_names(first), is_there) ? std::optional(folder / first) : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+
   std::optional<fs::path> cached_snapshot() const {
     const fs::path folder = snapshot(cached_commit());
-    if (!fs::exists(folder / "config.json")) return std::nullopt;
+    if (!tag_.empty() || !fs::exists(folder / "config.json")) return cached_gguf(folder);
     if (!options_.weights) return folder;
     Names present;
     for (const fs::path& file : fs::directory_iterator(folder)) present.insert(file.filename());
@@ -152,7 +185,7 @@ class Repository {
     constexpr int64_t kLargestFile = int64_t{1} << 42;
     if (!is_plain_path(name)) fail("the file name \"{}\" is not safe", hub::escape_url(name, "/"));
     const auto file = files_.find(name);
-    if (file == files_.end()) fail("{} names {}, which the repository lacks", kIndex, name);
+    if (file == files_.end()) fail("the model needs {}, which the repository lacks", name);
     const std::string hash = file->second.at("oid");
     const int64_t size = file->second.at("size");
     if (!(is_hex(hash, 40) || is_hex(hash, 64)) || size < 0 || size > kLargestFile) {
@@ -197,10 +230,15 @@ class Repository {
     }
   }
 
-  fs::path synchronize() const {
-    Names available;
-    for (const auto& [name, file] : files_) available.insert(name);
-    if (!available.contains("config.json")) fail("it has no config.json; name a model in the Hugging Face format");
+  fs::path fetch_gguf(const Names& available) const {
+    const std::vector<std::string> parts = gguf::part_names(gguf::choose_release(available, tag_));
+    fetch(missing_blobs({parts.begin(), parts.end()}));
+    return snapshot(commit_) / parts.front();
+  }
+
+  fs::path fetch_folder(const Names& available) const {
+    if (!available.contains("config.json"))
+      fail("it has no config.json; name a model in the Hugging Face format or GGUF");
     Names descriptions(kDescriptions.begin(), kDescriptions.end());
     if (options_.weights) descriptions.insert(kIndex);
     std::erase_if(descriptions, [&](const std::string& name) { return !available.contains(name); });
@@ -212,17 +250,28 @@ class Repository {
       if (!blobs.empty()) check();
       fetch(blobs);
     }
+    return snapshot(commit_);
+  }
+
+  fs::path synchronize() const {
+    Names available;
+    for (const auto& [name, file] : files_) available.insert(name);
+    const bool has_safetensors =
+        std::ranges::any_of(available, [](const std::string& name) { return name.ends_with(".safetensors"); });
+    const bool is_gguf = !tag_.empty() || (!has_safetensors && std::ranges::any_of(available, gguf::is_model_name));
+    fs::path model = is_gguf ? fetch_gguf(available) : fetch_folder(available);
     // Last, so that an interrupted update leaves the previous snapshot in use offline.
     if (cached_commit() != commit_) {
       publish(ref(), [&](const fs::path& file) {
         if (!(std::ofstream(file) << commit_ << std::flush)) fail("cannot write {}", file.string());
       });
     }
-    return snapshot(commit_);
+    return model;
   }
 
   const hub::Settings settings_ = hub::Settings::from_environment();
   const std::string& id_;
+  const std::string& tag_;
   const HubOptions& options_;
   fs::path root_, locks_;
   std::string commit_;
@@ -233,12 +282,18 @@ class Repository {
 
 fs::path locate_model(const std::string& model, const HubOptions& options) {
   std::error_code ignored;
-  if (fs::is_directory(model, ignored)) return model;
-  if (fs::exists(model, ignored)) fail("{} is a file; name the folder that holds the model's config.json", model);
-  if (!is_hub_id(model)) fail("\"{}\" is neither a folder nor a hub id such as Qwen/Qwen3-0.6B", model);
+  if (fs::is_directory(model, ignored)) return locate_in_folder(model, "");
+  if (fs::exists(model, ignored)) return model;
+  const size_t colon = model.rfind(':');
+  const std::string id = model.substr(0, colon);
+  const std::string tag = colon == std::string::npos ? "" : model.substr(colon + 1);
+  if (fs::is_directory(id, ignored)) return locate_in_folder(id, tag);
+  if (lower_case(id).ends_with(".gguf")) fail("there is no file {}", id);
+  if (!is_hub_id(id) || !is_plain_path(tag.empty() ? id : tag))
+    fail("\"{}\" is neither a folder nor a hub id such as Qwen/Qwen3-0.6B", model);
   if (!is_plain_path(options.revision)) fail("\"{}\" is not a branch, tag or commit", options.revision);
   try {
-    return Repository(model, options).locate();
+    return Repository(id, tag, options).locate();
   } catch (const Unwanted& error) {
     fail("the weights of {} were not downloaded: {}", model, error.what());
   } catch (const Error& error) {

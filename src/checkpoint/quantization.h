@@ -16,6 +16,8 @@ struct Quantization {
   struct Scheme {
     WeightFormat format = WeightFormat::nvfp4;
     InputRounding input_rounding = InputRounding::none;
+    int group_cols = 128;    // of an integer format, or 0 for whole rows
+    bool act_order = false;  // its groups are not runs of neighbouring columns
 
     auto operator<=>(const Scheme&) const = default;
   };
@@ -25,6 +27,8 @@ struct Quantization {
     ModuleSet modules;
   };
 
+  std::string method;         // awq, gptq, compressed-tensors, modelopt or fp8; empty with `groups`
+  bool gptq_v2 = false;       // zero points are stored as they are
   std::vector<Group> groups;  // empty if nothing is quantised; the first that holds a module decides
   ModuleSet ignored;
 

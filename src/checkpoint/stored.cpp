@@ -2,17 +2,28 @@
 // modules loosely; the config must only declare that format.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <set>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "checkpoint/checkpoint.h"
+#include "checkpoint/at_load.h"
+#include "checkpoint/integer_rows.h"
 #include "checkpoint/quantization.h"
+#include "tensor/coding.h"
 
 namespace sluice {
 namespace {
 
 constexpr std::string_view kE4m3 = "F8_E4M3";
 constexpr std::string_view kBytes = "U8";
+constexpr std::string_view kWords = "I32";
+
+using Order = std::shared_ptr<const std::vector<int32_t>>;
+
+struct ByContent {
+  bool operator()(const Order& a, const Order& b) const { return *a < *b; }
+};
 
 bool is_within(std::string_view name, std::string_view module) {
   return name.starts_with(module) && (name.size() == module.size() || name[module.size()] == '.');
@@ -20,15 +31,18 @@ bool is_within(std::string_view name, std::string_view module) {
 
 class StoredCheckpoint final : public Checkpoint {
  public:
-  StoredCheckpoint(const std::filesystem::path& folder, const Config& config)
-      : folder_(folder.string()), quantization_(read_quantization(folder, config)), unread_(map_safetensors(folder)) {}
+  StoredCheckpoint(const std::filesystem::path& folder, const Config& config, bool round_to_fp8)
+      : folder_(folder.string()),
+        quantization_(read_quantization(folder, config)),
+        unread_(map_safetensors(folder)),
+        round_to_fp8_(round_to_fp8) {}
 
   Matrix matrix(const std::string& module, const MatrixSpec& spec) override {
-    const bool packed = unread_.contains(module + ".weight_packed");
-    const Tensor codes = take(module + (packed ? ".weight_packed" : ".weight"));
+    const Tensor codes = take(codes_name(module));
+    if (codes.dtype == kWords || codes.dtype == "I8") return integers(module, codes, spec);
     if (codes.dtype != kBytes && codes.dtype != kE4m3) {
       check_shape(codes, {spec.rows, spec.cols});
-      return unquantised(module, codes, spec);
+      return as_asked(unquantised(module, codes, spec), spec);
     }
     Matrix matrix = codes.dtype == kBytes ? nvfp4(module, codes, spec) : fp8(module, codes, spec);
     const auto scheme = quantization_.scheme_of(module, matrix.format);
@@ -54,9 +68,7 @@ class StoredCheckpoint final : public Checkpoint {
     return finite_values(tensor);
   }
 
-  bool has_matrix(const std::string& module) const override {
-    return unread_.contains(module + ".weight") || unread_.contains(module + ".weight_packed");
-  }
+  bool has_matrix(const std::string& module) const override { return unread_.contains(codes_name(module)); }
 
   std::optional<float> scale(const std::string& name) override {
     if (!unread_.contains(name)) return std::nullopt;
@@ -68,7 +80,7 @@ class StoredCheckpoint final : public Checkpoint {
     if (!unread_.contains(name)) return std::nullopt;
     const Tensor tensor = take(name);
     check_shape(tensor, {count, each.rows, each.cols});
-    return unquantised(name, tensor, {.rows = count * each.rows, .cols = each.cols});
+    return as_asked(unquantised(name, tensor, {.rows = count * each.rows, .cols = each.cols}), each);
   }
 
   void skip(const std::string& name) override { skipped_.push_back(name); }
@@ -86,7 +98,7 @@ class StoredCheckpoint final : public Checkpoint {
     if (!quantization_.groups.empty() && !any_quantised_) {
       mismatch("the config declares a quantisation, but no weight is quantised");
     }
-    if (any_activation_scale_) log::info("NVFP4 layers run weight-only, so their input scales go unused");
+    if (any_activation_scale_) log::info("NVFP4 and integer layers run weight-only, so their input scales go unused");
   }
 
  private:
@@ -96,6 +108,18 @@ class StoredCheckpoint final : public Checkpoint {
 
   [[noreturn]] void mismatch(std::string_view cause) const {
     fail("{}: {}; check that config.json and the weights come from the same release", folder_, cause);
+  }
+
+  std::string codes_name(const std::string& module) const {
+    for (const char* suffix : {".weight_packed", ".qweight"}) {
+      if (unread_.contains(module + suffix)) return module + suffix;
+    }
+    return module + ".weight";
+  }
+
+  Matrix as_asked(Matrix matrix, const MatrixSpec& spec) const {
+    if (!round_to_fp8_ || !takes_quantization(matrix.name, spec)) return matrix;
+    return rounded_to_fp8(std::move(matrix));
   }
 
   Tensor take(std::string name) {
@@ -195,9 +219,92 @@ class StoredCheckpoint final : public Checkpoint {
     return matrix;
   }
 
+  Tensor take_integers(const std::string& name, std::string_view dtype, const TensorShape& shape) {
+    Tensor tensor = take(name);
+    if (tensor.dtype != dtype) mismatch(sluice::format("{} has dtype {}, but must be {}", name, tensor.dtype, dtype));
+    check_shape(tensor, shape);
+    return tensor;
+  }
+
+  // Sorts the columns into whole groups. Nothing if they already are.
+  Order column_order(const std::string& name, const MatrixView& matrix) {
+    if (!unread_.contains(name)) return nullptr;
+    const Tensor groups = take_integers(name, kWords, {matrix.cols});
+    const auto group_of = [&](int64_t col) { return load_unaligned<int32_t>(groups.data.get() + 4 * col); };
+    std::vector<int32_t> order(matrix.cols);
+    std::iota(order.begin(), order.end(), 0);
+    const bool sorted = std::ranges::is_sorted(order, {}, group_of);
+    if (!sorted) std::ranges::stable_sort(order, {}, group_of);
+    for (int col = 0; col < matrix.cols; ++col) {
+      if (group_of(order[col]) != col / matrix.group_cols)
+        mismatch(sluice::format("{} does not make groups of {} columns", name, matrix.group_cols));
+    }
+    return sorted ? nullptr : *orders_.insert(std::make_shared<const std::vector<int32_t>>(std::move(order))).first;
+  }
+
+  // The width of the codes follows from their shape, and with it the format among those that the config declares.
+  Quantization::Scheme integer_scheme(const std::string& module, const Tensor& codes, const MatrixSpec& spec) const {
+    const bool wide = codes.elements * (codes.dtype == kWords ? 4 : 1) >= int64_t{spec.rows} * spec.cols;
+    const auto own = quantization_.scheme_of(module);
+    if (own && is_integer(own->format) && (code_bits(own->format) == 8) == wide) return *own;
+    for (const WeightFormat format :
+         {wide ? WeightFormat::int8 : WeightFormat::int4, wide ? WeightFormat::uint8 : WeightFormat::uint4}) {
+      if (const auto scheme = quantization_.scheme_of(module, format)) return *scheme;
+    }
+    mismatch(sluice::format("{} is stored as int{}, which the config does not declare", module, wide ? 8 : 4));
+  }
+
+  Matrix integers(const std::string& module, const Tensor& codes, const MatrixSpec& spec) {
+    using Layout = IntegerTensors::Layout;
+    const Quantization::Scheme scheme = integer_scheme(module, codes, spec);
+    if (spec.cols % kChunkCols != 0)
+      mismatch(sluice::format("{} has {} columns, not a multiple of 32", module, spec.cols));
+    Matrix matrix{{.format = scheme.format, .rows = spec.rows, .cols = spec.cols}, module};
+    matrix.group_cols = scheme.group_cols == 0 ? spec.cols : std::min(scheme.group_cols, spec.cols);
+    const int groups = ceil_div(spec.cols, matrix.group_cols);
+    const int per_word = 32 / code_bits(matrix.format);
+
+    const bool transposed = quantization_.method != "compressed-tensors";
+    const Tensor scales = take(module + (transposed ? ".scales" : ".weight_scale"));
+    matrix.scale_dtype = float_dtype(scales);
+    IntegerTensors tensors{.codes = codes, .scales = scales};
+    if (transposed) {
+      const bool awq = quantization_.method == "awq";
+      tensors.layout = awq ? Layout::awq : quantization_.gptq_v2 ? Layout::gptq_v2 : Layout::gptq;
+      if (codes.dtype != kWords || spec.rows % per_word != 0) mismatch(module + " does not fill whole words of I32");
+      check_shape(codes,
+                  awq ? TensorShape{spec.cols, spec.rows / per_word} : TensorShape{spec.cols / per_word, spec.rows});
+      check_shape(scales, {groups, spec.rows});
+      tensors.zeros = take_integers(module + ".qzeros", kWords, {groups, spec.rows / per_word});
+    } else {
+      const bool packed = codes.dtype == kWords;
+      tensors.layout = packed ? Layout::packed : Layout::signed_bytes;
+      check_shape(codes, {spec.rows, packed ? spec.cols / per_word : spec.cols});
+      if (scales.elements != 1 || (packed && has_zero_points(matrix.format))) check_shape(scales, {spec.rows, groups});
+      if (has_zero_points(matrix.format)) {
+        tensors.zeros = take_integers(module + ".weight_zero_point", codes.dtype,
+                                      packed ? TensorShape{ceil_div(spec.rows, per_word), groups} : scales.shape);
+      }
+    }
+    matrix.input_order = column_order(module + (transposed ? ".g_idx" : ".weight_g_idx"), matrix);
+    attach_integers(matrix, std::move(tensors));
+
+    // AutoGPTQ writes a bias of zeros for a layer that has none.
+    if (const auto bias = unread_.find(module + ".bias"); bias != unread_.end()) {
+      const std::vector<float> values = finite_values({bias->second, bias->first});
+      if (std::ranges::count(values, 0) == std::ssize(values)) unread_.erase(bias);
+    }
+    for (const char* name : {".weight_shape", ".input_zero_point"}) unread_.erase(module + name);
+    any_activation_scale_ |= unread_.erase(module + ".input_scale") > 0;
+    any_quantised_ = true;
+    return matrix;
+  }
+
   std::string folder_;
   Quantization quantization_;
   StoredTensors unread_;
+  bool round_to_fp8_;
+  std::set<Order, ByContent> orders_;
   std::vector<std::string> skipped_;
   bool any_quantised_ = false;
   bool any_activation_scale_ = false;
@@ -205,8 +312,9 @@ class StoredCheckpoint final : public Checkpoint {
 
 }  // namespace
 
-std::unique_ptr<Checkpoint> stored_checkpoint(const std::filesystem::path& folder, const Config& config) {
-  return std::make_unique<StoredCheckpoint>(folder, config);
+std::unique_ptr<Checkpoint> stored_checkpoint(const std::filesystem::path& folder, const Config& config,
+                                              bool round_to_fp8) {
+  return std::make_unique<StoredCheckpoint>(folder, config, round_to_fp8);
 }
 
 }  // namespace sluice

@@ -1,9 +1,11 @@
 #include <cmath>
+#include <map>
 #include <numeric>
 
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/quantization.h"
+#include "checkpoint/recipes.h"
+#include "tensor/coding.h"
 
 namespace sluice {
 namespace {
@@ -30,19 +32,27 @@ WeightFormat unquantised_format(const Config& config) {
 
 class SyntheticCheckpoint final : public Checkpoint {
  public:
-  SyntheticCheckpoint(const std::filesystem::path& folder, const Config& config)
-      : quantization_(read_quantization(folder, config)), unquantised_(unquantised_format(config)) {}
+  SyntheticCheckpoint(const std::filesystem::path& folder, const Config& config, std::string_view recipe)
+      : quantization_(read_quantization(folder, config)), unquantised_(unquantised_format(config)) {
+    if (!recipe.empty()) recipe_.emplace(recipe, config);
+  }
 
   Matrix matrix(const std::string& module, const MatrixSpec& spec) override {
     account_for(static_cast<int64_t>(sizeof(Matrix) + module.size()));
     Quantization::Scheme scheme{unquantised_};
     if (spec.use == MatrixUse::projection) scheme = quantization_.scheme_of(module).value_or(scheme);
+    if (recipe_) scheme = recipe_->scheme_of(module, spec).value_or(scheme);
     const WeightFormat format = scheme.format;
-    if (format == WeightFormat::nvfp4 && spec.cols % kNvfp4Group != 0) {
-      fail("config.json makes {} NVFP4, but its {} columns are not a multiple of {}", module, spec.cols, kNvfp4Group);
+    if (const int unit = is_coded(format)                ? kChunkCols
+                         : format == WeightFormat::nvfp4 ? kNvfp4Group
+                                                         : 1;
+        spec.cols % unit != 0) {
+      fail("{} is to be {}, but its {} columns are not a multiple of {}", module, name_of(format), spec.cols, unit);
     }
     const float rms = spec.use == MatrixUse::embedding ? kEmbeddingRms : 1 / std::sqrt(static_cast<float>(spec.cols));
-    Matrix matrix = synthetic_matrix(module, format, spec.rows, spec.cols, rms);
+    Matrix matrix = synthetic_matrix(module, format, spec.rows, spec.cols, rms,
+                                     scheme.group_cols == 0 ? spec.cols : scheme.group_cols);
+    if (scheme.act_order) matrix.input_order = scattered_order(spec.cols);
     matrix.input_rounding = scheme.input_rounding;
     if (scheme.input_rounding == InputRounding::fp8_static) matrix.input_scale = kInputScale;
     return matrix;
@@ -60,6 +70,16 @@ class SyntheticCheckpoint final : public Checkpoint {
   }
 
  private:
+  std::shared_ptr<const std::vector<int32_t>> scattered_order(int cols) {
+    auto& order = orders_[cols];
+    if (order) return order;
+    account_for(int64_t{cols} * 4);
+    std::vector<int32_t> columns(cols);
+    std::iota(columns.begin(), columns.end(), 0);
+    for (int i = 1; i < cols; ++i) std::swap(columns[i], columns[random_bits(cols, i) % (i + 1)]);
+    return order = std::make_shared<const std::vector<int32_t>>(std::move(columns));
+  }
+
   void account_for(int64_t bytes) {
     description_bytes_ += bytes;
     if (description_bytes_ > kMaxDescriptionBytes) {
@@ -70,13 +90,16 @@ class SyntheticCheckpoint final : public Checkpoint {
 
   Quantization quantization_;
   WeightFormat unquantised_;
+  std::optional<Recipe> recipe_;
+  std::map<int, std::shared_ptr<const std::vector<int32_t>>> orders_;
   int64_t description_bytes_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Checkpoint> synthetic_checkpoint(const std::filesystem::path& folder, const Config& config) {
-  return std::make_unique<SyntheticCheckpoint>(folder, config);
+std::unique_ptr<Checkpoint> synthetic_checkpoint(const std::filesystem::path& folder, const Config& config,
+                                                 std::string_view recipe) {
+  return std::make_unique<SyntheticCheckpoint>(folder, config, recipe);
 }
 
 }  // namespace sluice

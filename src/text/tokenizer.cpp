@@ -42,12 +42,14 @@ struct Tokenizer::Impl : bpe::Pipeline {
   using Pipeline::Pipeline;
 };
 
-Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json) {
-  const std::string json = read_text(tokenizer_json);
+Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json)
+    : Tokenizer(read_text(tokenizer_json), tokenizer_json.native()) {}
+
+Tokenizer::Tokenizer(std::string_view json, std::string_view file) {
   try {
     impl_ = std::make_unique<Impl>(json);
   } catch (const Error& error) {
-    fail("{}: {}", tokenizer_json.string(), error.what());
+    fail("{}: {}", file, error.what());
   }
 }
 

@@ -16,6 +16,7 @@ namespace sluice {
 class Tokenizer {
  public:
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
+  Tokenizer(std::string_view json, std::string_view file);  // `file` is what errors call it
   Tokenizer(Tokenizer&&) noexcept;
   ~Tokenizer();
 

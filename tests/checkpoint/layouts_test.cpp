@@ -185,13 +185,16 @@ TEST_F(Layout, SkippingAModuleSparesItsNamesakes) {
 
 TEST_F(Layout, RefusesOtherSchemesByName) {
   const std::vector<std::pair<std::string, std::string>> cases{
-      {R"({"quant_method": "awq"})", R"(quant_method is "awq")"},
+      {R"({"quant_method": "bitsandbytes"})", R"(quant_method is "bitsandbytes")"},
       {R"({"quant_method": "fp8", "fmt": "e5m2"})", "fmt"},
       {R"({"quant_method": "fp8", "weight_block_size": [64, 64]})", "weight_block_size is [64,64]"},
       {R"({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"})", "NVFP4_AWQ"},
       {R"({"quant_method": "compressed-tensors", "transform_config": {"u": {}}})", "transform_config"},
       {R"({"quant_method": "compressed-tensors", "ignore": ["re:("]})", "'re:(' is not a regular expression"},
-      {compressed_tensors(R"("type": "int", "num_bits": 4)"), R"(group_0.weights.type is "int")"},
+      {compressed_tensors(R"("type": "int", "num_bits": 3)"), "group_0.weights.num_bits is 3"},
+      {R"({"quant_method": "awq", "version": "GEMV"})", R"(version is "GEMV")"},
+      {R"({"quant_method": "gptq", "group_size": 16})", "group_size is 16"},
+      {R"({"quant_method": "gptq", "checkpoint_format": "marlin"})", "checkpoint_format"},
       {compressed_tensors(R"("type": "float", "num_bits": 4, "group_size": 32)"), "group_size is 32"},
       {compressed_tensors(R"("type": "float", "num_bits": 8, "strategy": "group")"), "strategy"}};
   for (const auto& refusal : cases) EXPECT_THAT([&] { open(refusal.first); }, fails_with(refusal.second));

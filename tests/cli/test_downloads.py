@@ -29,7 +29,7 @@ def online(hub, home):
     [
         (COMPLETE, config(architectures=["OtherForCausalLM"]), "supports only"),
         (["pull", MODEL], config(architectures=["OtherForCausalLM"]), "supports only"),
-        (COMPLETE, config(quantization_config={"quant_method": "awq"}), "quant_method"),
+        (COMPLETE, config(quantization_config={"quant_method": "bitsandbytes"}), "quant_method"),
         (COMPLETE, {"config.json": (CONFIGS / "Qwen3.8-2.4T-A95B/config.json").read_bytes()}, "the model needs"),
         (COMPLETE, {"tokenizer.json": b"{"}, "tokenizer.json"),
         ([*COMPLETE, "--max-model-len=1M"], {}, "--max-model-len"),

@@ -139,10 +139,39 @@ def test_folders_need_no_hub(hub, user):
     (user.home / MODEL).mkdir(parents=True)
     (user.home / "model.gguf").touch()
     assert user.locate() == Path(MODEL)
-    assert "is a file" in user.error(model="model.gguf")
+    assert user.locate(model="model.gguf") == Path("model.gguf")
+    assert "there is no file other.gguf" in user.error(model="other.gguf")
     for model in ["./missing", "/missing", "a/b/c", "../x", "a/..", "a b", "a?b", ""]:
         assert "neither a folder nor a hub id" in user.error(model=model)
     assert not hub.seen
+
+
+RELEASES = ["m-Q8_0.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "mmproj-BF16.gguf"]
+RELEASES += [f"BF16/m-BF16-0000{part}-of-00002.gguf" for part in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("tag", "files"),
+    [("q4_k_m", RELEASES[1:2]), ("UD-Q4_K_M", RELEASES[2:3]), ("m-Q8_0.gguf", RELEASES[:1]), ("BF16", RELEASES[4:])],
+)
+def test_a_tag_chooses_among_gguf_files(hub, user, tag, files):
+    hub.files = {name: name.encode() for name in RELEASES}
+    first = user.locate(model=f"{MODEL}:{tag}")
+    assert first.read_text() == files[0]
+    assert hub.downloads() == files
+    assert user.locate(model=f"{MODEL}:{tag}", HF_HUB_OFFLINE="1") == first
+    assert user.locate(model=f"{first.parents[files[0].count('/')]}:{tag}") == first
+    assert "HF_HUB_OFFLINE" in user.error(model=f"{MODEL}:Q5_K_M", HF_HUB_OFFLINE="1")
+
+
+def test_gguf_without_a_fitting_tag(hub, user):
+    hub.files = dict.fromkeys([*RELEASES, "config.json"], b"{}")
+    for model, cause in [(MODEL, "several GGUF models"), (f"{MODEL}:4_K_M", "no GGUF model for 4_K_M")]:
+        assert cause in user.error(model=model)
+        assert user.log.endswith("BF16/m-BF16, m-Q4_K_M, m-Q8_0, m-UD-Q4_K_M\n")
+    assert not hub.downloads()
+    hub.files = dict.fromkeys([RELEASES[0], RELEASES[3]], b"{}")
+    assert user.locate().name == RELEASES[0]
 
 
 def test_offline(hub, user):

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+
+// What --quantization does to a checkpoint that is not quantised.
+namespace sluice {
+
+// Embeddings, the head, routers and small gates stay as they are, as in releases.
+bool takes_quantization(const std::string& module, const MatrixSpec& spec);
+
+// With a scale for each row, and an input that is rounded for each token. `wide` is a view of f32, f16 or bf16 codes.
+Matrix rounded_to_fp8(Matrix wide);
+
+}  // namespace sluice

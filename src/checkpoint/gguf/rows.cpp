@@ -1,0 +1,101 @@
+#include "checkpoint/gguf/rows.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "tensor/coding.h"
+#include "tensor/rows.h"
+
+namespace sluice::gguf {
+namespace {
+
+MatrixView empty_view(const Part& part, int rows) {
+  MatrixView view{.format = part.tensor.format, .rows = rows, .cols = part.tensor.cols};
+  if (view.format == WeightFormat::nvfp4) view.scale_dtype = DType::fp8;
+  if (is_coded(view.format)) view.columns = part.column_order;  // a run may be half a block, which cannot be moved
+  return view;
+}
+
+// GGUF's byte j of a group holds columns j and j + 8. It reads the scale 0x7F as 0, and has no sign.
+void convert_nvfp4_block(const std::byte* block, std::byte* codes, std::byte* scales) {
+  for (int group = 0; group < 4; ++group) {
+    const std::byte scale = block[group] & std::byte{0x7F};
+    scales[group] = scale == std::byte{0x7F} ? std::byte{0} : scale;
+    const std::byte* split = block + 4 + 8 * group;
+    for (int j = 0; j < 4; ++j) {
+      codes[8 * group + j] = (split[2 * j] & std::byte{0x0F}) | split[2 * j + 1] << 4;
+      codes[8 * group + 4 + j] = split[2 * j] >> 4 | (split[2 * j + 1] & std::byte{0xF0});
+    }
+  }
+}
+
+class Reordered final : public RowSource {
+ public:
+  Reordered(const Part& part, std::shared_ptr<const File> file) : part_(part), file_(std::move(file)) {}
+
+  MatrixView read(int first, int count, RowBuffer& buffer) const override {
+    MatrixView view = empty_view(part_, count);
+    buffer.resize(view.bytes());
+    std::byte* codes = buffer.data();
+    std::byte* scales = codes + view.code_bytes();
+    view.codes = codes;
+    const bool nvfp4 = view.format == WeightFormat::nvfp4;
+    if (nvfp4) view.scales = scales;
+
+    const StoredBlock block = part_.tensor.block();
+    const Shuffle columns = is_coded(view.format) ? Shuffle{} : part_.column_order;
+    const int run = nvfp4 ? block.cols : columns.is_identity() ? view.cols : columns.run;
+    const int64_t run_bytes = view.row_bytes() / (view.cols / run);
+    for (int row = first; row < first + count; ++row) {
+      for (int col = 0; col < view.cols; col += run, codes += run_bytes) {
+        const std::byte* from = stored_row(row) + int64_t{columns.stored(col)} / block.cols * block.bytes;
+        if (nvfp4) {
+          convert_nvfp4_block(from, codes, std::exchange(scales, scales + run / kNvfp4Group));
+        } else {
+          memcpy(codes, from, run_bytes);
+        }
+      }
+    }
+    return view;
+  }
+
+  void release(int first, int count) const override {
+    // Single rows move only within a head, so all of them count as one run.
+    const int run = part_.row_order.is_identity() || part_.row_order.run == 1 ? part_.rows : part_.row_order.run;
+    for (int row = first, end = 0; row < first + count; row = end) {
+      end = std::min(first + count, (row / run + 1) * run);
+      drop_pages(row_at(run == part_.rows ? row : part_.row_order.stored(row)), (end - row) * part_.tensor.row_bytes());
+    }
+  }
+
+ private:
+  const std::byte* row_at(int row) const {
+    return part_.tensor.data + (part_.first_row + row) * part_.tensor.row_bytes();
+  }
+  const std::byte* stored_row(int row) const { return row_at(part_.row_order.stored(row)); }
+
+  Part part_;
+  std::shared_ptr<const File> file_;
+};
+
+}  // namespace
+
+Matrix matrix_of(const Part& part, std::shared_ptr<const File> file, std::string name) {
+  const WeightFormat format = part.tensor.format;
+  const int least_run = is_coded(format) ? coding_of(format).span_cols : part.tensor.block().cols;
+  if (!part.column_order.is_identity() && part.column_order.run % least_run != 0) {
+    file->refuse(name, "has value heads that end inside a block of " + std::string(name_of(format)));
+  }
+  Matrix matrix{empty_view(part, part.rows), std::move(name), file, true};
+  const bool columns_stay = is_coded(format) || part.column_order.is_identity();
+  if (format != WeightFormat::nvfp4 && part.row_order.is_identity() && columns_stay) {
+    matrix.codes = part.tensor.data + part.first_row * part.tensor.row_bytes();
+  } else {
+    const auto source = std::make_shared<const Reordered>(part, std::move(file));
+    matrix.source = source.get();
+    matrix.owner = source;
+  }
+  return matrix;
+}
+
+}  // namespace sluice::gguf

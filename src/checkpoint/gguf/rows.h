@@ -1,0 +1,18 @@
+#pragma once
+
+#include "checkpoint/gguf/file.h"
+
+namespace sluice::gguf {
+
+// Some rows of a tensor, and how the converter ordered them.
+struct Part {
+  Tensor tensor;
+  int first_row = 0;
+  int rows = 0;
+  Shuffle row_order, column_order;
+};
+
+// The part in the model's order: a view of the file where that is enough, and otherwise with a RowSource.
+Matrix matrix_of(const Part& part, std::shared_ptr<const File> file, std::string name);
+
+}  // namespace sluice::gguf
