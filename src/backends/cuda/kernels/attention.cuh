@@ -3,6 +3,7 @@
 #include <cuda_fp8.h>
 
 #include "backends/cuda/kernels/launch.cuh"
+#include "backends/cuda/kernels/launch.h"
 #include "backends/cuda/kernels/tensor_core.cuh"
 
 // What the decode and prefill kernels of attention share.

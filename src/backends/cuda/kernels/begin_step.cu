@@ -1,4 +1,5 @@
 #include "backends/cuda/kernels/launch.cuh"
+#include "backends/cuda/kernels/launch.h"
 #include "backends/cuda/kernels/primitives.cuh"
 
 // What the host sends for a step. Kernels read it straight from pinned memory, since a copy between two launches

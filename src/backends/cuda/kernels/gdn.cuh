@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/launch.cuh"
+#include "backends/cuda/kernels/launch.h"
 #include "backends/cuda/kernels/tensor_core.cuh"
 
 // What the decode and prefill kernels of the gated delta net share.

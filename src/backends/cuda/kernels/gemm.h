@@ -3,9 +3,10 @@
 #include <algorithm>
 
 #include "backends/cuda/kernels/packing.h"
-#include "backends/cuda/kernels/step_view.h"
 
 namespace sluice::cuda {
+
+using Bf16 = uint16_t;
 
 // RMSNorm has no kernel. Whoever writes a value also stages it: it stores value * scale and adds up each row's squares.
 // The GEMM that reads the staged value multiplies its results by 1 / rms.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/kernels/launch.h"
+#include "backends/cuda/kernels/queue.h"
 
 // How the functions of launch.h start their kernels.
 namespace sluice::cuda {

@@ -1,24 +1,10 @@
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include "backends/cuda/kernels/copy.h"
 #include "backends/cuda/kernels/launches.h"
+#include "backends/cuda/kernels/queue.h"
 
 namespace sluice::cuda {
-
-// Throws Error unless `status` is success.
-void check(cudaError_t status, const char* doing);
-
-// What a launch needs beside its arguments.
-struct Queue {
-  cudaStream_t stream = nullptr;
-  bool overlap = false;       // programmatic dependent launch
-  uint64_t* stamp = nullptr;  // receives the time at which the predecessor ended
-  StepCounts counts;          // sizes the grids of prefill kernels, which no graph holds
-  const std::byte* inbox = nullptr;
-  ReadoutResult* outbox = nullptr;
-};
 
 void launch(const BeginStep& arguments, const Queue& queue);
 void launch(const Embed& arguments, const Queue& queue);

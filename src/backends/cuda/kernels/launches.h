@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "backends/cuda/kernels/gemm.h"
+#include "backends/cuda/kernels/step_view.h"
 #include "runtime/ops.h"
 
 // The arguments of every kernel, as plain data that the planner fills without CUDA.

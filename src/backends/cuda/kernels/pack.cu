@@ -1,5 +1,6 @@
 #include "backends/cuda/kernels/codecs.cuh"
 #include "backends/cuda/kernels/launch.cuh"
+#include "backends/cuda/kernels/launch.h"
 
 namespace sluice::cuda {
 namespace {

@@ -1,5 +1,6 @@
 #include "backends/cuda/kernels/codecs.cuh"
 #include "backends/cuda/kernels/launch.cuh"
+#include "backends/cuda/kernels/launch.h"
 
 // Kernels that make rows of the residual stream without a GEMM. A thread makes four columns.
 namespace sluice::cuda {

@@ -1,4 +1,5 @@
 #include "backends/cuda/kernels/launch.cuh"
+#include "backends/cuda/kernels/launch.h"
 #include "backends/cuda/kernels/primitives.cuh"
 
 // Sampling without sorting. `summarise` reduces each group of logits to its maxima and sums. `choose` turns the groups'

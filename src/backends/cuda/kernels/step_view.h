@@ -2,22 +2,11 @@
 
 #include <cstdint>
 
+#include "backends/cuda/kernels/step_counts.h"
 #include "runtime/step.h"
 
 // A step as kernels see it. The host writes it to pinned memory, and the step's first kernel copies it to the device.
 namespace sluice::cuda {
-
-using Bf16 = uint16_t;
-
-struct StepCounts {
-  int rows = 0;
-  int decode_rows = 0;  // they come first
-  int readouts = 0;
-  int key_ranges = 0;
-  int prefills = 0;
-  int chunks = 0;
-  int query_tiles = 0;
-};
 
 struct Row {
   Token token;

@@ -3,13 +3,6 @@
 #include "backends/cuda/kernels/tensor_maps.cuh"
 
 namespace sluice::cuda {
-namespace {
-
-struct Dimension {
-  int64_t size;
-  int64_t stride;  // in bytes
-  int box;
-};
 
 CUtensorMap encode(const void* base, CUtensorMapDataType type, CUtensorMapSwizzle swizzle,
                    const Dimension (&dimensions)[4]) {
@@ -30,8 +23,6 @@ CUtensorMap encode(const void* base, CUtensorMapDataType type, CUtensorMapSwizzl
   check(result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing a matrix");
   return map;
 }
-
-}  // namespace
 
 GemmMaps make_maps(const Gemm& gemm) {
   const GemmTiling& tiling = gemm.tiling;

@@ -2,12 +2,22 @@
 
 #include <cuda.h>
 
-#include "backends/cuda/kernels/launch.h"
 #include "backends/cuda/kernels/pipeline.cuh"
+#include "backends/cuda/kernels/queue.h"
 
 // Hopper's tensor memory accelerator, which fills a GEMM's stage in one instruction for the weights and one for the
 // inputs.
 namespace sluice::cuda {
+
+struct Dimension {
+  int64_t size;
+  int64_t stride;  // in bytes
+  int box;
+};
+
+// The innermost dimension comes first.
+CUtensorMap encode(const void* base, CUtensorMapDataType type, CUtensorMapSwizzle swizzle,
+                   const Dimension (&dimensions)[4]);
 
 struct GemmMaps {
   CUtensorMap weights[kMaxGemmSegments];  // [expert][strip][tile][word]
