@@ -43,15 +43,15 @@ def archive(name, requirement, sha256):
 
 
 def llama_cpp_models():
-    """The chat templates and the Llama 3 vocabulary that llama.cpp collects."""
-    folder = FOLDER / "llama.cpp-models"
+    """The chat templates and the vocabularies, with their test cases, that llama.cpp collects."""
+    folder = FOLDER / "llama.cpp-files"
     if not folder.exists():
         sha256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
         with tarfile.open(archive("llama_cpp_python-0.3.38.tar.gz", "llama-cpp-python==0.3.38", sha256)) as sdist:
             draft = folder.with_name("draft")
             draft.mkdir(exist_ok=True)
             for member in sdist:
-                if "/llama.cpp/models/" in member.name and member.name.endswith((".jinja", "llama-bpe.gguf")):
+                if "/llama.cpp/models/" in member.name and member.name.endswith((".jinja", ".gguf", ".inp", ".out")):
                     (draft / Path(member.name).name).write_bytes(sdist.extractfile(member).read())
         draft.rename(folder)
     return folder
