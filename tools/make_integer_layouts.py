@@ -60,7 +60,9 @@ def main() -> None:
         "bytes_zero_points": compressed("int-quantized", 8, "channel", symmetric=False),
         "bytes_one_scale": compressed("int-quantized", 8, "tensor", symmetric=True),
     }
-    tensors = {f"{case}.{name}": t.contiguous().clone() for case, (held, _) in cases.items() for name, t in held.items()}
+    tensors = {
+        f"{case}.{name}": t.contiguous().clone() for case, (held, _) in cases.items() for name, t in held.items()
+    }
     save_file(tensors, OUTPUT, {case: json.dumps(config) for case, (_, config) in cases.items()})
 
 

@@ -28,7 +28,9 @@ MatrixView slice_rows(MatrixView matrix, int first, int count) {
 
 MatrixView read_rows(const MatrixView& matrix, int first, int count, RowBuffer& buffer) {
   if (matrix.source == nullptr) return slice_rows(matrix, first, count);
-  return matrix.source->read(matrix.first_row + first, count, buffer);
+  MatrixView rows = matrix.source->read(matrix.first_row + first, count, buffer);
+  rows.scale *= matrix.scale;
+  return rows;
 }
 
 void drop_pages(const std::byte* start, int64_t bytes) {

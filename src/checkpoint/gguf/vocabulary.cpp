@@ -13,7 +13,6 @@ struct PreTokenizer {
   std::vector<std::string_view> names;
   std::string pattern;  // without one, ByteLevel splits as GPT-2 does
   bool lone_digits = false;
-  bool nfc = false;            // unless the file says
   bool ignore_merges = false;  // these also start a text with BOS, unless the file says
 };
 
@@ -28,8 +27,8 @@ std::vector<PreTokenizer> pre_tokenizers() {
            spaces;
   };
   return {
-      {.names = {"qwen35"}, .pattern = gpt4(R"(\p{L}\p{M})", R"(\p{N})"), .nfc = true},
-      {.names = {"qwen2", "deepseek-r1-qwen"}, .pattern = gpt4(R"(\p{L})", R"(\p{N})"), .nfc = true},
+      {.names = {"qwen35"}, .pattern = gpt4(R"(\p{L}\p{M})", R"(\p{N})")},
+      {.names = {"qwen2", "deepseek-r1-qwen"}, .pattern = gpt4(R"(\p{L})", R"(\p{N})")},
       {.names = {"llama-bpe", "llama3", "llama-v3"},
        .pattern = gpt4(R"(\p{L})", R"(\p{N}{1,3})"),
        .ignore_merges = true},
@@ -81,7 +80,7 @@ void close(std::string& json, std::string_view closing) {
 
 void append_pipeline(std::string& json, const Vocabulary& vocabulary, const PreTokenizer& pre) {
   const File& file = vocabulary.file;
-  if (file.integer("tokenizer.ggml.normalizer.nfc", pre.nfc) != 0) json += R"("normalizer":{"type":"NFC"},)";
+  if (file.integer("tokenizer.ggml.normalizer.nfc", 0) != 0) json += R"("normalizer":{"type":"NFC"},)";
   json += R"("decoder":{"type":"ByteLevel"},"pre_tokenizer":{"type":"Sequence","pretokenizers":[)";
   if (pre.lone_digits) json += R"({"type":"Digits","individual_digits":true},)";
   if (!pre.pattern.empty()) {

@@ -109,7 +109,10 @@ def test_converted_models_read_as_their_originals(name):
     for key in {*ours, "layer_types", "linear_value_head_dim"} & {*theirs} - {"rope_parameters", "tie_word_embeddings"}:
         assert ours[key] == pytest.approx(theirs[key]), key
     assert int(ours["rope_parameters"]["partial_rotary_factor"] * ours["head_dim"]) == 64
-    ours, theirs = small_file(file, "generation_config.json"), json.loads((folder / "generation_config.json").read_text())
+    ours, theirs = (
+        small_file(file, "generation_config.json"),
+        json.loads((folder / "generation_config.json").read_text()),
+    )
     assert set(ours.pop("eos_token_id")) == set(theirs["eos_token_id"])
     assert ours == pytest.approx({key: theirs[key] for key in ("temperature", "top_k", "top_p")})
     settings = small_file(file, "tokenizer_config.json")
