@@ -12,6 +12,8 @@ namespace sluice::models {
 struct Family {
   std::vector<std::string> architectures;  // as config.json names them
   Program (*record)(const Weights& root, const Config& config) = nullptr;
+  void (*add_mtp)(Program& program, const Weights& mtp,
+                  const Config& text) = nullptr;  // if its checkpoints may have one
 };
 
 std::vector<Family> families();

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "models/family.h"
+#include "nn/drafters.h"
 
 namespace sluice {
 namespace {
@@ -30,19 +31,47 @@ std::vector<Token> eos_tokens(const std::filesystem::path& folder, const Config&
   return tokens;
 }
 
+std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& folder, LoadFormat format,
+                                            const Config& config) {
+  return format == LoadFormat::dummy ? synthetic_checkpoint(folder, config) : stored_checkpoint(folder, config);
+}
+
+void add_dflash(Program& program, const std::filesystem::path& folder, LoadFormat format) {
+  if (!exists(folder / "config.json"))
+    fail("{} has no config.json; name the folder of a DFlash drafter", folder.string());
+  const Config config(folder / "config.json");
+  const auto checkpoint = open_checkpoint(folder, format, config);
+  nn::add_dflash(program, Weights(*checkpoint), config);
+  checkpoint->finish();
+}
+
+// Quantisers often drop the layer and leave the config as it was, so real weights have the last word.
+bool has_mtp(const Weights& mtp, const Config& text, LoadFormat format) {
+  if (format != LoadFormat::dummy) return (mtp / "fc").has_matrix();
+  const std::vector<int> layers = text.integers("mtp_num_hidden_layers");
+  return !layers.empty() && layers.front() > 0;
+}
+
 }  // namespace
 
-Model load_model(const std::filesystem::path& folder, LoadFormat format, std::string_view overrides) {
+Model load_model(const std::filesystem::path& folder, LoadFormat format, std::string_view overrides,
+                 const DrafterOptions& drafter) {
   if (!exists(folder / "config.json")) {
     fail("{} has no config.json; name the folder of a model in the Hugging Face format", folder.string());
   }
   const Config config(folder / "config.json", overrides);
   const models::Family family = find_family(config);
-  const auto checkpoint =
-      format == LoadFormat::dummy ? synthetic_checkpoint(folder, config) : stored_checkpoint(folder, config);
+  const auto checkpoint = open_checkpoint(folder, format, config);
   Model model{.architecture = config.texts("architectures").front(),
               .program = family.record(Weights(*checkpoint), config),
               .max_positions = text_config(config).size("max_position_embeddings")};
+  const Weights mtp = Weights(*checkpoint) / "mtp";
+  if (!drafter.dflash.empty()) {
+    add_dflash(model.program, drafter.dflash, format);
+  } else if (drafter.mtp && family.add_mtp != nullptr && has_mtp(mtp, text_config(config), format)) {
+    family.add_mtp(model.program, mtp, text_config(config));
+  }
+  if (model.program.drafter && !drafter.exact) nn::coarsen_drafter(model.program);
   checkpoint->finish();
   model.eos_tokens = eos_tokens(folder, config, model.program.vocab_size());
   return model;

@@ -14,6 +14,13 @@ enum class LoadFormat {
   dummy,  // synthetic weights in the shapes and formats that config.json describes
 };
 
+// Which drafter, if any, a program gets.
+struct DrafterOptions {
+  bool mtp = false;              // the checkpoint's own, if it has one
+  std::filesystem::path dflash;  // or the one in this folder
+  bool exact = false;            // with its weights as they are stored and a whole head, which is slower
+};
+
 struct Model {
   std::string architecture;
   Program program;
@@ -23,6 +30,7 @@ struct Model {
 
 // Records the model in `folder`. Weights are mapped and checked against the config, but not read. `overrides` changes
 // config.json, as Config describes.
-Model load_model(const std::filesystem::path& folder, LoadFormat format, std::string_view overrides = {});
+Model load_model(const std::filesystem::path& folder, LoadFormat format, std::string_view overrides = {},
+                 const DrafterOptions& drafter = {});
 
 }  // namespace sluice

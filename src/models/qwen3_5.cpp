@@ -1,7 +1,7 @@
 // Qwen3.5, 3.6 and 3.8: gated delta net layers with periodic full attention; dense or MoE feed-forward.
 #include "models/family.h"
 #include "nn/attention.h"
-#include "nn/decoder.h"
+#include "nn/drafters.h"
 #include "nn/feed_forward.h"
 #include "nn/gated_delta_net.h"
 
@@ -34,6 +34,13 @@ nn::Sublayer feed_forward(const Weights& w, const Config& c) {
   return nn::GatedMlp{w, nn::GatedMlp::Options::from(c)};
 }
 
+nn::Layer layer(const Weights& w, const Config& c, std::string_view kind) {
+  return {.pre_mix = {w / "input_layernorm", norm(c)},
+          .mix = mixer(w, c, kind),
+          .pre_feed_forward = {w / "post_attention_layernorm", norm(c)},
+          .feed_forward = feed_forward(w / "mlp", c)};
+}
+
 Program record(const Weights& root, const Config& top) {
   (root / "model.visual").skip();
   (root / "mtp").skip();
@@ -44,14 +51,18 @@ Program record(const Weights& root, const Config& top) {
   const Config c = text_config(top);
   std::vector<nn::Layer> layers;
   for (const std::string& kind : layer_types(c)) {
-    const Weights l = w / "layers" / static_cast<int>(layers.size());
-    layers.push_back({.pre_mix = {l / "input_layernorm", norm(c)},
-                      .mix = mixer(l, c, kind),
-                      .pre_feed_forward = {l / "post_attention_layernorm", norm(c)},
-                      .feed_forward = feed_forward(l / "mlp", c)});
+    layers.push_back(layer(w / "layers" / static_cast<int>(layers.size()), c, kind));
   }
   return nn::decoder({w / "embed_tokens", c.size("vocab_size"), c.size("hidden_size")}, layers, {w / "norm", norm(c)},
                      {root / "lm_head", top.flag("tie_word_embeddings", c.flag("tie_word_embeddings", false))});
+}
+
+void add_mtp(Program& program, const Weights& w, const Config& c) {
+  nn::add_mtp(program, {.token_norm = {w / "pre_fc_norm_embedding", norm(c)},
+                        .hidden_norm = {w / "pre_fc_norm_hidden", norm(c)},
+                        .join = w / "fc",
+                        .layer = layer(w / "layers" / 0, c, "full_attention"),
+                        .norm = {w / "norm", norm(c)}});
 }
 
 }  // namespace
@@ -59,7 +70,8 @@ Program record(const Weights& root, const Config& top) {
 Family qwen3_5() {
   return {{"Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM", "Qwen3_5MoeForConditionalGeneration",
            "Qwen3_5MoeForCausalLM"},
-          record};
+          record,
+          add_mtp};
 }
 
 }  // namespace sluice::models

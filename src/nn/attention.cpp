@@ -7,8 +7,9 @@
 namespace sluice::nn {
 
 Attention::Options Attention::Options::from(const Config& config, const Variant& variant) {
-  for (const char* key : {"attention_bias", "use_sliding_window", "dual_chunk_attention_config"}) config.forbid(key);
-  if (config.flag("use_sliding_window", true)) config.forbid("sliding_window");
+  for (const char* key : {"attention_bias", "dual_chunk_attention_config"}) config.forbid(key);
+  if (!variant.may_slide) config.forbid("use_sliding_window");
+  if (!variant.may_slide && config.flag("use_sliding_window", true)) config.forbid("sliding_window");
   const int heads = config.count("num_attention_heads");
   const int kv_heads = config.count("num_key_value_heads", heads);
   if (heads % kv_heads != 0) config.refuse("num_key_value_heads", "it must divide num_attention_heads");

@@ -14,6 +14,7 @@ struct Attention {
     std::optional<RmsNorm::Options> qk_norm;
     bool gated = false;
     double rotary_share = 1;
+    bool may_slide = false;  // the caller applies the config's sliding windows
   };
 
   struct Options {

@@ -6,7 +6,8 @@ namespace sluice::nn {
 namespace {
 
 bool is_copy(const Matrix& matrix, const Matrix& table) {
-  return matrix.format == table.format && matrix.scales == nullptr && matrix.scale == table.scale &&
+  return matrix.codes != nullptr && table.codes != nullptr && matrix.format == table.format &&
+         matrix.scales == nullptr && matrix.scale == table.scale &&
          std::memcmp(matrix.codes, table.codes, table.code_bytes()) == 0;
 }
 

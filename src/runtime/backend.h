@@ -44,6 +44,8 @@ struct Hardware {
   int64_t free_bytes = 0;
   double bytes_per_second = 0;  // sustained; 0 if unknown
   double flops_per_second = 0;
+  int64_t host_bytes = 0;  // all that the process may use, if the device has memory of its own; otherwise 0
+  double host_bytes_per_second = 0;
 };
 
 constexpr int kStepsInFlight = 2;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <variant>
@@ -77,7 +78,13 @@ struct Attention {
   // An FP8 cache holds k / key_cache_scale and v / value_cache_scale.
   float key_cache_scale = 1, value_cache_scale = 1;
   Value output;
-  int first_key = 0;  // 0 or 1; earlier positions are hidden
+
+  // Only a drafter changes these.
+  int first_key = 0;   // 0 or 1; earlier positions are hidden
+  int window = 0;      // unless it is 0, a row sees no key this many positions before its own, or more
+  bool causal = true;  // otherwise a row also sees the later rows of its sequence
+
+  int first_visible(int position) const { return window > 0 ? std::max(first_key, position + 1 - window) : first_key; }
 };
 
 // The gated delta net (Yang, Kautz and Hatamizadeh, arXiv 2412.06464) from its convolution to its gated norm.

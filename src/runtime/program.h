@@ -3,8 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "base/portable.h"
 #include "runtime/ops.h"
+#include "runtime/step.h"
 #include "tensor/precision.h"
 
 namespace sluice {
@@ -30,6 +30,12 @@ struct Drafter {
   // The Head may lack a run of rare tokens: its rows from `frequent` on stand for the tokens `omitted` further.
   int frequent = 0;
   int omitted = 0;
+
+  // Makes it a block drafter (DFlash, arXiv 2602.06036), which needs one pass for all drafts. That starts with an
+  // Embed, and has 1 + drafted rows of a sequence: its first token, then this one. The Head reads each row but the
+  // first, and samples the token of that row's own position.
+  std::optional<Token> mask_token;
+  int most_drafts = kMaxDrafts;
 
   Token token_of(int row) const { return row < frequent ? row : row + omitted; }
 };

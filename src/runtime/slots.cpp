@@ -7,6 +7,8 @@ namespace sluice {
 void Slot::admit(const Step::Admission& admission) {
   sampling_ = admission.sampling;
   biases_ = admission.biases;
+  stops_ = admission.stops;
+  length_ = admission.position;
   pages_.clear();
   last_sampled_ = kLastSampled;
 
@@ -24,12 +26,19 @@ void Slot::assign(const Step::PageAssignment& assignment) {
   pages_[assignment.index] = assignment.page;
 }
 
-void Slot::adjust(std::span<float> logits, int position) const {
+void Slot::adjust(std::span<float> logits, int position, std::span<const Token> drafts) const {
   for (const LogitBias& bias : biases_) {
     if (position < bias.until) logits[bias.token] += bias.bias;
   }
-  for (const Seen& entry : seen_) {
-    logits[entry.token] = sampling_.penalise(logits[entry.token], entry.in_prompt, entry.times_output);
+  if (!sampling_.penalises()) return;
+  const auto penalise = [&](const Seen& entry) {
+    const int times = entry.times_output + static_cast<int>(std::ranges::count(drafts, entry.token));
+    logits[entry.token] = sampling_.penalise(logits[entry.token], entry.in_prompt, times);
+  };
+  for (const Seen& entry : seen_) penalise(entry);
+  for (auto draft = drafts.begin(); draft != drafts.end(); ++draft) {
+    const bool repeated = std::find(drafts.begin(), draft, *draft) != draft;
+    if (!repeated && !std::ranges::binary_search(seen_, *draft, {}, &Seen::token)) penalise({*draft});
   }
 }
 
@@ -41,11 +50,6 @@ void Slot::record_sample(Token token) {
 Slot::Seen& Slot::seen(Token token) {
   const auto place = std::ranges::lower_bound(seen_, token, {}, &Seen::token);
   return place != seen_.end() && place->token == token ? *place : *seen_.insert(place, {token});
-}
-
-void update_slots(std::span<Slot> slots, const Step& step) {
-  for (const Step::Admission& admission : step.admissions) slots[admission.slot].admit(admission);
-  for (const Step::PageAssignment& assignment : step.pages) slots[assignment.slot].assign(assignment);
 }
 
 }  // namespace sluice

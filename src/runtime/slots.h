@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -15,11 +16,14 @@ class Slot {
 
   const SamplingParams& sampling() const { return sampling_; }
   std::span<const int> pages() const { return pages_; }  // -1 where none was assigned
+  int length() const { return length_; }
+  bool stops_at(Token token) const { return std::ranges::count(stops_, token) > 0; }
   Token resolve(Token token) const { return token == kLastSampled ? last_sampled_ : token; }
 
-  // Applies the biases and the penalties for a sample that will take `position`.
-  void adjust(std::span<float> logits, int position) const;
+  // Applies the biases and the penalties for a sample that will take `position`, and follows `drafts`.
+  void adjust(std::span<float> logits, int position, std::span<const Token> drafts) const;
 
+  void advance(int rows) { length_ += rows; }
   void record_sample(Token token);
 
  private:
@@ -35,10 +39,9 @@ class Slot {
   std::vector<LogitBias> biases_;
   std::vector<Seen> seen_;  // sorted by token
   std::vector<int> pages_;
+  std::vector<Token> stops_;
+  int length_ = 0;
   Token last_sampled_ = kLastSampled;
 };
-
-// Carries out a step's admissions and page assignments.
-void update_slots(std::span<Slot> slots, const Step& step);
 
 }  // namespace sluice

@@ -1,6 +1,7 @@
 #include "runtime/traffic.h"
 
 #include <cmath>
+#include <set>
 #include <utility>
 
 #include "base/overloaded.h"
@@ -76,7 +77,8 @@ std::vector<const Matrix*> matrices_of(const Op& op) {
                           if (moe.shared) add_expert(*moe.shared);
                           if (moe.shared_gate) all.push_back(&*moe.shared_gate);
                         },
-                        [&](const op::Head& head) { all.push_back(&head.weight); }, [](const auto&) {}},
+                        [&](const op::Head& head) { all.push_back(&head.weight); },
+                        [&](const op::Join& join) { all.push_back(&join.table); }, [](const auto&) {}},
              op.kind);
   return all;
 }
@@ -94,18 +96,39 @@ StepShape shape_of(const Step& step) {
   return shape;
 }
 
+std::vector<StepShape> pass_shapes(const Program& program, const StepShape& shape) {
+  if (!program.drafter || shape.drafted == 0) return {};
+  StepShape pass{.decode_rows = shape.decodes(), .readouts = shape.decodes(), .context = shape.context};
+  if (!program.drafter->mask_token) return {static_cast<size_t>(shape.drafted), pass};
+  pass.draft_rows = pass.readouts = shape.decodes() * shape.drafted;
+  pass.decode_rows += pass.draft_rows;
+  return {pass};
+}
+
+std::vector<const Op*> all_ops(const Program& program) {
+  std::vector<const Op*> all;
+  for (const Op& op : program.ops) all.push_back(&op);
+  if (!program.drafter) return all;
+  for (const Op& op : program.drafter->pass) all.push_back(&op);
+  for (const Op& op : program.drafter->upkeep) all.push_back(&op);
+  return all;
+}
+
 double expected_experts(const op::Moe& moe, int rows) {
   const auto experts = static_cast<double>(moe.experts.size());
   return experts * (1 - std::pow(1 - moe.top_k / experts, rows));
 }
 
 MemoryNeeds stored_bytes(const Program& program, const Precision& precision) {
-  const Matrix& table = std::get<op::Embed>(program.ops.front().kind).table;
   MemoryNeeds needs;
-  for (const Op& op : program.ops) {
-    const auto* head = std::get_if<op::Head>(&op.kind);
-    if (head != nullptr && head->weight.name == table.name) continue;
-    for (const Matrix* matrix : matrices_of(op)) needs.weights += matrix->bytes();
+  std::set<std::string_view> counted;
+  int64_t carried = 0;
+  for (const Op* each : all_ops(program)) {
+    const Op& op = *each;
+    for (const Matrix* matrix : matrices_of(op)) {
+      if (counted.insert(matrix->name).second) needs.weights += matrix->bytes();
+    }
+    if (const auto* join = std::get_if<op::Join>(&op.kind)) carried = program.info(join->hidden.value).width;
     if (const auto* attention = std::get_if<op::Attention>(&op.kind)) {
       needs.per_page += kPageTokens * kv_elements(*attention) * size_of(precision[Role::kv_cache]);
     } else if (const auto* delta = std::get_if<op::GatedDelta>(&op.kind)) {
@@ -113,6 +136,7 @@ MemoryNeeds stored_bytes(const Program& program, const Precision& precision) {
                         ssm_elements(*delta) * size_of(precision[Role::ssm_state]);
     }
   }
+  needs.per_slot += carried * size_of(precision[Role::linear_input]);
   return needs;
 }
 
@@ -174,6 +198,8 @@ Tally& Tally::runs(const Op& op) {
   }
   for (const Value value : inputs_of(op)) reads(value);
   std::visit(Overloaded{[&](const op::Embed& embed) { looks_up(embed.table); },
+                        [&](const op::Join& join) { looks_up(join.table); },
+                        [&](const op::Store& store) { writes(Role::kv_cache, elements(store.kv)); },
                         [&](const op::Attention& attention) { extends_cache(attention).attends(attention); },
                         [&](const op::GatedDelta& delta) { convolves(delta).recurs(delta); },
                         [&](const op::Moe& moe) {

@@ -15,10 +15,16 @@ std::vector<const Matrix*> matrices_of(const Op& op);
 // The exact shape of a step. Its context is the mean of the sequences' positions.
 StepShape shape_of(const Step& step);
 
+// The drafter's passes in a step of this shape, as if every sequence that decodes wanted the most drafts.
+std::vector<StepShape> pass_shapes(const Program& program, const StepShape& shape);
+
+// The model's ops, then the drafter's.
+std::vector<const Op*> all_ops(const Program& program);
+
 // How many distinct experts `rows` tokens reach under uniform routing.
 double expected_experts(const op::Moe& moe, int rows);
 
-// Weights as the checkpoint stores them, a tied head counted once, and the caches. A back end adds its own needs.
+// Weights as the checkpoint stores them, those of one name counted once, and the caches. A back end adds its own needs.
 MemoryNeeds stored_bytes(const Program& program, const Precision& precision);
 
 // Adds up one launch: Tally(...).reads(x).multiplies(w).writes(y).launch("gemm", label). All prefill rows count as one

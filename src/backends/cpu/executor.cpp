@@ -14,18 +14,16 @@ class CpuExecutor final : public Executor {
   explicit CpuExecutor(std::unique_ptr<Planner> planner)
       : planner_(std::move(planner)),
         arena_(planner_->arena().bytes),
-        pages_(planner_->capacity.pages * planner_->needs().per_page),
-        states_(planner_->capacity.slots * planner_->needs().per_slot),
+        pages_((planner_->capacity.pages + planner_->capacity.host_pages) * planner_->needs().per_page),
+        states_((planner_->capacity.slots + planner_->capacity.host_slots) * planner_->needs().per_slot),
         team_(planner_->threads, planner_->scratch_bytes()),
         frame_{.kernels = planner_->kernels,
                .team = team_,
                .gemm = {planner_->kernels, team_, planner_->most_jobs()},
                .pages = {pages_.data(), planner_->needs().per_page},
                .states = {states_.data(), planner_->needs().per_slot},
-               .slots = std::vector<Slot>(planner_->capacity.slots)} {
+               .batcher = {planner_->program, planner_->capacity}} {
     for (const int64_t offset : planner_->arena().offsets) frame_.buffers.push_back(arena_.data() + offset);
-    frame_.rows.reserve(planner_->capacity.rows);
-    frame_.first_rows.reserve(planner_->capacity.slots);
     seconds_.reserve(planner_->stages().size());
     planner_->weights().load(team_.pool());
     leader_ = std::thread([this] { lead(); });
@@ -34,18 +32,25 @@ class CpuExecutor final : public Executor {
   ~CpuExecutor() override {
     stopping_ = true;
     submitted_.raise();
+    masks_supplied_.raise();
     leader_.join();
   }
 
   void submit(const Step& step) override {
     if (submitted_.value() - collected_ >= kStepsInFlight) fail("more than {} steps are in flight", kStepsInFlight);
-    Queued& queued = queue_[submitted_.value() % kStepsInFlight];
-    queued.step = step;
-    queued.tokens.assign(step.readouts.size(), {});
-    for (size_t i = 0; i < step.readouts.size(); ++i)
-      queued.tokens[i].top.resize(std::max(step.readouts[i].top_logprobs, 0));
-    last_shape_ = shape_of(step);
+    queue_[submitted_.value() % kStepsInFlight].step = step;
     submitted_.raise();
+  }
+
+  std::vector<Token> await_drafts() override {
+    masks_wanted_.sleep_past(masks_supplied_.value());
+    return frame_.batcher.decode_tokens();
+  }
+
+  void supply_masks(std::span<const uint32_t> masks) override {
+    masks_wanted_.sleep_past(masks_supplied_.value());
+    frame_.batcher.set_masks(masks);
+    masks_supplied_.raise();
   }
 
   std::vector<ScoredToken> collect() override {
@@ -54,7 +59,7 @@ class CpuExecutor final : public Executor {
     return std::move(queue_[collected_++ % kStepsInFlight].tokens);
   }
 
-  const Plan& last_plan() const override { return last_plan_ = planner_->describe(last_shape_); }
+  const Plan& last_plan() const override { return last_plan_ = planner_->describe(frame_.batcher.batch().shape); }
   std::vector<double> last_launch_seconds() override { return seconds_; }
 
   std::vector<float> read(Value kept) override {
@@ -95,25 +100,35 @@ class CpuExecutor final : public Executor {
     const Step& step = queued.step;
     copy(step.state_copies, frame_.states);
     copy(step.page_copies, frame_.pages);
-    update_slots(frame_.slots, step);
-    frame_.step = &step;
-    frame_.shape = shape_of(step);
-    frame_.tokens = queued.tokens.data();
-    frame_.rows.clear();
-    frame_.first_rows.clear();
-    for (const Step::Sequence& sequence : step.sequences) {
-      frame_.first_rows.push_back(frame_.row_count());
-      for (int i = 0; i < sequence.rows; ++i) {
-        const Token token = frame_.slots[sequence.slot].resolve(step.tokens[frame_.row_count()]);
-        frame_.rows.push_back({token, sequence.slot, sequence.position + i});
+    seconds_.clear();
+    frame_.batcher.begin(step, [this](Batch& pass) { run(Phase::draft, pass); });
+    Batch& batch = frame_.batcher.batch();
+    const uint32_t masked_steps = masks_wanted_.value();
+    if (batch.masks > 0) masks_wanted_.raise();
+    run(Phase::model, batch);
+    if (batch.masks > 0) masks_supplied_.wait_past(masked_steps);
+    run(Phase::sampling, batch);
+    if (stopping_) return;
+
+    frame_.batcher.accept();
+    if (const std::optional<CachePart> part = planner_->accepted_drafts_if_used()) {
+      for (const Batch::Sequence& sequence : batch.sequences) {
+        *reinterpret_cast<int*>(frame_.states.at(sequence.slot, *part)) =
+            sequence.kept + sequence.drafts - sequence.rows;
       }
     }
+    run(Phase::upkeep, batch);
+    queued.tokens = std::move(batch.results);
+  }
 
-    seconds_.clear();
+  void run(Phase phase, Batch& batch) {
+    frame_.batch = &batch;
+    frame_.rows = batch.rows;
+    frame_.sequences = batch.sequences;
     auto last = std::chrono::steady_clock::now();
     for (const Stage& stage : planner_->stages()) {
       if (stopping_) return;
-      if (!stage.runs_in(frame_.shape)) continue;
+      if (!stage.runs_in(phase, frame_.readout_count())) continue;
       stage.run(frame_);
       const auto now = std::chrono::steady_clock::now();
       seconds_.push_back(std::chrono::duration<double>(now - std::exchange(last, now)).count());
@@ -121,6 +136,7 @@ class CpuExecutor final : public Executor {
   }
 
   Signal submitted_, completed_;
+  Signal masks_wanted_, masks_supplied_;  // count the steps with masks
   std::unique_ptr<Planner> planner_;
   Reservation arena_, pages_, states_;
   Team team_;
@@ -129,7 +145,6 @@ class CpuExecutor final : public Executor {
   std::array<Queued, kStepsInFlight> queue_;
   uint32_t collected_ = 0;
   std::atomic<bool> stopping_ = false;
-  StepShape last_shape_;
   mutable Plan last_plan_;  // described on request, so that steps allocate nothing for it
   std::thread leader_;
 };

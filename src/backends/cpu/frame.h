@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "backends/cpu/gemm.h"
-#include "runtime/slots.h"
+#include "runtime/batcher.h"
 
 namespace sluice::cpu {
 
@@ -36,28 +36,20 @@ struct Cache {
 
 // Everything that a running step works on.
 struct Frame {
-  struct Row {
-    Token token = 0;
-    int slot = 0;
-    int position = 0;
-  };
-
   const Kernels& kernels;
   Team& team;
   Gemm gemm;
   std::vector<std::byte*> buffers;  // a value's id is that of its buffer
   Cache pages, states;
-  std::vector<Slot> slots;
+  Batcher batcher;
 
-  const Step* step = nullptr;
-  StepShape shape;
-  std::vector<Row> rows;
-  std::vector<int> first_rows;    // of each sequence
-  ScoredToken* tokens = nullptr;  // one for each readout
+  Batch* batch = nullptr;  // the step's, or that of one of the drafter's passes
+  std::span<const Batch::Row> rows;
+  std::span<const Batch::Sequence> sequences;
 
   int row_count() const { return static_cast<int>(rows.size()); }
-  int sequence_count() const { return static_cast<int>(first_rows.size()); }
-  int readout_count() const { return static_cast<int>(step->readouts.size()); }
+  int sequence_count() const { return static_cast<int>(sequences.size()); }
+  int readout_count() const { return static_cast<int>(batch->readouts.size()); }
 
   template <typename T>
   T* operator[](Buffer<T> buffer) const {

@@ -37,8 +37,10 @@ struct RunningSoftmax {
 struct Convolution {
   const float* x = nullptr;
   const float* taps = nullptr;  // [width, channels], oldest first
-  float* history = nullptr;     // [width - 1, channels]: the inputs before x
+  float* history = nullptr;     // width - 1 inputs, then those of the drafts that followed them
   int64_t stride = 0;           // of those three
+  int accepted = 0;             // how many of those drafts precede x
+  int drafts = 0;               // the last rows of x
   int width = 0;
   int rows = 0;
   int channels = 0;
@@ -48,9 +50,14 @@ struct Convolution {
 
 constexpr int kValueDimMultiple = 32;
 
-// The gated delta rule for one value head of one sequence.
+// The gated delta rule for one value head of one sequence. Drafts leave the state as it is and log their updates, of
+// which the next call applies the accepted ones as it first reads the state.
 struct Recurrence {
   float* state = nullptr;  // in a layout of the kernel's own
+  float* log = nullptr;    // for each draft: u, k and the decay
+  float* spare = nullptr;  // kValueDimMultiple * key_dim floats
+  int accepted = 0;        // of the log's entries
+  int drafts = 0;          // the last rows
   const float *q = nullptr, *k = nullptr, *v = nullptr;
   const float *decays = nullptr, *betas = nullptr;
   int rows = 0;
@@ -59,6 +66,8 @@ struct Recurrence {
   float* y = nullptr;
   int64_t stride = 0;  // of y
 };
+
+constexpr int64_t log_entry_floats(int key_dim, int value_dim) { return value_dim + key_dim + kBlockCols; }
 
 struct Kernels {
   std::string_view name;

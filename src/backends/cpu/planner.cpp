@@ -2,56 +2,75 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "base/format.h"
 
 namespace sluice::cpu {
 
-template <typename DrafterOp>
-void plan_op(Planner& /*planner*/, const Op& op, const DrafterOp& /*kind*/) {
-  fail("{} belongs in a drafter", op.label);
-}
-
 Planner::Planner(const Program& program, const Precision& precision, const Capacity& capacity, const Kernels& kernels,
                  int threads)
     : program(program), precision(precision), capacity(capacity), kernels(kernels), threads(threads) {
-  for (const ValueInfo& value : program.values) buffer<float>(int64_t{capacity.rows} * value.width);
-  const int ops = static_cast<int>(program.ops.size());
-  for (; op_index_ < ops; ++op_index_) {
-    const Op& op = program.ops[op_index_];
-    for (const Value value : outputs_of(op)) {
-      lifetimes_[value.id].first = op_index_;
-      lifetimes_[value.id].last = program.info(value).kept ? ops : op_index_;
-    }
-    for (const Value value : inputs_of(op)) lifetimes_[value.id].last = std::max(lifetimes_[value.id].last, op_index_);
-    local_bytes_ = 0;
-    most_jobs_ =
-        std::max(most_jobs_, Gemm::most_jobs(std::ssize(matrices_of(op)), std::max(capacity.rows, capacity.readouts)));
-    std::visit([&](const auto& kind) { plan_op(*this, op, kind); }, op.kind);
+  constexpr int kNever = std::numeric_limits<int>::max();
+  for (const ValueInfo& value : program.values) {
+    lifetimes_.push_back(
+        {int64_t{capacity.rows} * value.width * int64_t{sizeof(float)}, kNever, value.kept ? kNever : 0});
   }
+  if (program.drafter) plan(program.drafter->pass, Phase::draft);
+  plan(program.ops, Phase::model);
+  if (program.drafter) plan(program.drafter->upkeep, Phase::upkeep);
   arena_ = lay_out(lifetimes_);
   needs_.weights = weights_.bytes();
   needs_.workspace = arena_.bytes + threads * scratch_bytes_;
 }
 
+void Planner::plan(const std::vector<Op>& ops, Phase phase) {
+  phase_ = phase;
+  rotations_.clear();
+  for (const Op& op : ops) {
+    op_ = &op;
+    // A pass may read a value before it writes it, so any use can be the first.
+    for (const std::vector<Value>& values : {inputs_of(op), outputs_of(op)}) {
+      for (const Value value : values) {
+        Lifetime& lifetime = lifetimes_[value.id];
+        lifetime = {lifetime.bytes, std::min(lifetime.first, op_index_), std::max(lifetime.last, op_index_)};
+      }
+    }
+    local_bytes_ = 0;
+    most_jobs_ =
+        std::max(most_jobs_, Gemm::most_jobs(std::ssize(matrices_of(op)), std::max(capacity.rows, capacity.readouts)));
+    std::visit([&](const auto& kind) { plan_op(*this, op, kind); }, op.kind);
+    ++op_index_;
+  }
+}
+
 void Planner::add(Stage stage) {
-  stage.label = program.ops[op_index_].label;
+  stage.label = op_->label;
+  stage.phase = stage.samples && phase_ == Phase::model ? Phase::sampling : phase_;
   stages_.push_back(std::move(stage));
 }
 
 void Planner::add_whole(std::string_view kernel, std::function<void(Frame&)> run) {
-  const Op& op = program.ops[op_index_];
+  const Op& op = *op_;
   add({with_formats(kernel, matrices_of(op)), [&op](Tally& tally, const StepShape&) { tally.runs(op); },
        std::move(run)});
 }
 
 const PackedMatrix* Planner::pack(const Matrix& matrix) {
   scratch_bytes_ = std::max(scratch_bytes_, Gemm::scratch_bytes(matrix.cols));
-  return weights_.add(matrix);
+  const PackedMatrix*& packed = packed_[matrix.name];
+  if (packed == nullptr) packed = weights_.add(matrix);
+  return packed;
 }
 
-const PackedMatrix* Planner::pack_head(const Matrix& matrix) {
-  return matrix.name == weights_.first().source->name ? &weights_.first() : pack(matrix);
+CachePart Planner::part(const void* owner, int64_t& used, int64_t bytes) {
+  if (!parts_.contains(owner)) parts_[owner] = {take(used, bytes)};
+  return parts_[owner];
+}
+
+std::optional<CachePart> Planner::accepted_drafts_if_used() const {
+  const auto found = parts_.find(&capacity);
+  return found == parts_.end() ? std::nullopt : std::optional(found->second);
 }
 
 Buffer<float> Planner::rotations(const std::vector<float>& frequencies) {
@@ -79,12 +98,16 @@ Buffer<float> Planner::rotations(const std::vector<float>& frequencies) {
 
 Plan Planner::describe(const StepShape& shape) const {
   Plan plan{.shape = shape, .precision = precision, .arena_bytes = arena_.bytes};
-  for (const Stage& stage : stages_) {
-    if (!stage.runs_in(shape)) continue;
-    Tally tally(program, precision, shape);
-    stage.tally(tally, shape);
-    plan.launches.push_back(tally.launch(stage.kernel, stage.label));
-  }
+  const auto add_phase = [&](Phase phase, const StepShape& rows) {
+    for (const Stage& stage : stages_) {
+      if (!stage.runs_in(phase, rows.readouts)) continue;
+      Tally tally(program, precision, rows);
+      stage.tally(tally, rows);
+      plan.launches.push_back(tally.launch(stage.kernel, stage.label));
+    }
+  };
+  for (const StepShape& pass : pass_shapes(program, shape)) add_phase(Phase::draft, pass);
+  for (const Phase phase : {Phase::model, Phase::sampling, Phase::upkeep}) add_phase(phase, shape);
   return plan;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,15 +12,20 @@
 
 namespace sluice::cpu {
 
+// The parts of a step, in order. Masks arrive before the sampling, and drafts are accepted after it.
+enum class Phase { draft, model, sampling, upkeep };
+
 // One launch: what it does, and what the visible plan says of it.
 struct Stage {
   std::string kernel;
   std::function<void(Tally&, const StepShape&)> tally;
   std::function<void(Frame&)> run;
   bool needs_readouts = false;
+  bool samples = false;
   std::string label;
+  Phase phase = Phase::model;
 
-  bool runs_in(const StepShape& shape) const { return !needs_readouts || shape.readouts > 0; }
+  bool runs_in(Phase now, int readouts) const { return phase == now && (!needs_readouts || readouts > 0); }
 };
 
 // Turns a program into the stages that run any step within a capacity, and works out where everything lies in memory.
@@ -39,10 +45,14 @@ class Planner {
 
   void add(Stage stage);
   void add_whole(std::string_view kernel, std::function<void(Frame&)> run);  // all of the op as one stage
-  const PackedMatrix* pack(const Matrix& matrix);
-  const PackedMatrix* pack_head(const Matrix& matrix);  // shares the table of a tied model
-  CachePart page_part(int64_t bytes) { return {take(needs_.per_page, bytes)}; }
-  CachePart slot_part(int64_t bytes) { return {take(needs_.per_slot, bytes)}; }
+  const PackedMatrix* pack(const Matrix& matrix);                            // once for each name
+
+  // Ops that name the same owner share a part.
+  CachePart page_part(const void* owner, int64_t bytes) { return part(owner, needs_.per_page, bytes); }
+  CachePart slot_part(const void* owner, int64_t bytes) { return part(owner, needs_.per_slot, bytes); }
+
+  // An int in each slot: how many drafts its last step kept. The delta rule has logged those, not yet applied them.
+  CachePart accepted_drafts() { return slot_part(&capacity, sizeof(int)); }
 
   // These two last for the op that asks for them.
   template <typename T>
@@ -64,6 +74,7 @@ class Planner {
   // For the back end and the executor.
 
   Plan describe(const StepShape& shape) const;
+  std::optional<CachePart> accepted_drafts_if_used() const;
   const MemoryNeeds& needs() const { return needs_; }
   const std::vector<Stage>& stages() const { return stages_; }
   const ArenaLayout& arena() const { return arena_; }
@@ -76,7 +87,12 @@ class Planner {
     return std::exchange(used, used + round_up(bytes, kCacheLineBytes));
   }
 
+  CachePart part(const void* owner, int64_t& used, int64_t bytes);
+  void plan(const std::vector<Op>& ops, Phase phase);
+
   std::vector<Stage> stages_;
+  std::map<std::string_view, const PackedMatrix*> packed_;
+  std::map<const void*, CachePart> parts_;
   Weights weights_;
   std::vector<Lifetime> lifetimes_;
   std::vector<std::pair<const std::vector<float>*, Buffer<float>>> rotations_;
@@ -84,6 +100,8 @@ class Planner {
   MemoryNeeds needs_;
   int64_t scratch_bytes_ = 0;
   int64_t most_jobs_ = 0;
+  const Op* op_ = nullptr;
+  Phase phase_ = Phase::model;
   int op_index_ = 0;
   int64_t local_bytes_ = 0;
 };
@@ -99,5 +117,7 @@ void plan_op(Planner& planner, const Op& op, const op::Attention& attention);
 void plan_op(Planner& planner, const Op& op, const op::GatedDelta& delta);
 void plan_op(Planner& planner, const Op& op, const op::Moe& moe);
 void plan_op(Planner& planner, const Op& op, const op::Head& head);
+void plan_op(Planner& planner, const Op& op, const op::Join& join);
+void plan_op(Planner& planner, const Op& op, const op::Store& store);
 
 }  // namespace sluice::cpu

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <deque>
 #include <utility>
@@ -9,8 +10,9 @@
 #include "backends/reference/ops.h"
 #include "backends/reference/step_check.h"
 #include "base/error.h"
-#include "runtime/slots.h"
+#include "runtime/batcher.h"
 #include "runtime/traffic.h"
+#include "tensor/rows.h"
 
 namespace sluice::reference {
 namespace {
@@ -26,48 +28,57 @@ int64_t activation_bytes(const Program& program, int rows) {
 
 Plan make_plan(const Program& program, const StepShape& shape) {
   Plan plan{.shape = shape, .precision = kWide, .arena_bytes = activation_bytes(program, shape.rows())};
-  for (const Op& op : program.ops) {
-    if (std::holds_alternative<op::Head>(op.kind) && shape.readouts == 0) continue;
-    plan.launches.push_back(Tally(program, kWide, shape).runs(op).launch("reference", op.label));
-  }
+  const auto add = [&](const std::vector<Op>& ops, const StepShape& rows) {
+    for (const Op& op : ops) {
+      if (std::holds_alternative<op::Head>(op.kind) && rows.readouts == 0) continue;
+      plan.launches.push_back(Tally(program, kWide, rows).runs(op).launch("reference", op.label));
+    }
+  };
+  for (const StepShape& pass : pass_shapes(program, shape)) add(program.drafter->pass, pass);
+  add(program.ops, shape);
+  if (program.drafter) add(program.drafter->upkeep, shape);
   return plan;
 }
 
-// Runs a step as it is submitted, one op and one row at a time.
+// Runs a step as it is submitted, one op and one row at a time. A step with masks runs once it has them.
 class ReferenceExecutor final : public Executor {
  public:
   ReferenceExecutor(const Program& program, const Capacity& capacity)
       : program_(program),
-        check_(capacity, program.vocab_size(), stored_bytes(program, kWide).per_slot > 0),
-        slots_(capacity.slots) {}
+        check_(capacity, program.vocab_size(), stored_bytes(program, kWide).per_slot > 0,
+               program.drafter ? program.drafter->most_drafts : 0),
+        batcher_(program, capacity) {}
 
   void submit(const Step& step) override {
     if (results_.size() >= kStepsInFlight) fail("more than {} steps are in flight", kStepsInFlight);
+    if (awaits_masks_) fail("the last step still waits for its masks");
     check_(step);
-    copy(step.state_copies, delta_states_);
-    copy(step.page_copies, kv_caches_);
-    update_slots(slots_, step);
-    step_ = step;
-    rows_.clear();
-    for (const Step::Sequence& sequence : step.sequences) {
-      for (int i = 0; i < sequence.rows; ++i) {
-        const Token token = slots_[sequence.slot].resolve(step.tokens[rows_.size()]);
-        rows_.push_back({token, sequence.slot, sequence.position + i, std::vector<Row>(program_.values.size())});
-      }
-    }
-
-    results_.emplace_back();
-    plan_ = make_plan(program_, shape_of(step));
+    for (auto& [op, states] : delta_states_) copy(step.state_copies, states);
+    for (auto& [op, pages] : kv_caches_) copy(step.page_copies, pages);
+    copy(step.state_copies, carried_);
     seconds_.clear();
-    for (size_t i = 0; i < plan_.launches.size(); ++i) {
-      const auto start = std::chrono::steady_clock::now();
-      std::visit([this](const auto& op) { this->run(op); }, program_.ops[i].kind);
-      seconds_.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-    }
+    batcher_.begin(step, [this](Batch& pass) { run(program_.drafter->pass, pass); });
+    plan_ = make_plan(program_, batcher_.batch().shape);
+    results_.emplace_back();
+    awaits_masks_ = batcher_.batch().masks > 0;
+    if (!awaits_masks_) verify();
+  }
+
+  std::vector<Token> await_drafts() override {
+    check_turn_for_masks();
+    return batcher_.decode_tokens();
+  }
+
+  void supply_masks(std::span<const uint32_t> masks) override {
+    check_turn_for_masks();
+    batcher_.set_masks(masks);
+    awaits_masks_ = false;
+    verify();
   }
 
   std::vector<ScoredToken> collect() override {
     if (results_.empty()) fail("no step is in flight");
+    if (results_.size() == 1 && awaits_masks_) fail("the step still waits for its masks");
     std::vector<ScoredToken> tokens = std::move(results_.front());
     results_.pop_front();
     return tokens;
@@ -84,28 +95,58 @@ class ReferenceExecutor final : public Executor {
   }
 
  private:
-  struct StepRow {
-    Token token = 0;
-    int slot = 0;
-    int position = 0;
-    std::vector<Row> values;
+  struct StepRow : Batch::Row {
+    std::vector<reference::Row> values;
 
-    Row& operator[](Value value) { return values[value.id]; }
-    Row operand(const op::Operand& input) { return normalise((*this)[input.value], input.norm); }
-    Row plus(const std::optional<Value>& residual, const Row& x) { return residual ? add(x, (*this)[*residual]) : x; }
+    reference::Row& operator[](Value value) { return values[value.id]; }
+    reference::Row operand(const op::Operand& input) { return normalise((*this)[input.value], input.norm); }
+    reference::Row plus(const std::optional<Value>& residual, const reference::Row& x) {
+      return residual ? add(x, (*this)[*residual]) : x;
+    }
   };
 
   using Page = std::array<KeysAndValues, kPageTokens>;
 
-  template <typename Layers>
-  static void copy(const std::vector<Step::Copy>& copies, Layers& layers) {
-    for (auto& [op, entries] : layers) {
-      for (const Step::Copy& copy : copies) entries[copy.to] = entries[copy.from];
+  template <typename Entry>
+  static void copy(const std::vector<Step::Copy>& copies, std::map<int, Entry>& entries) {
+    for (const Step::Copy& copy : copies) entries[copy.to] = entries[copy.from];
+  }
+
+  void check_turn_for_masks() const {
+    if (!awaits_masks_ || results_.size() > 1) fail("masks are for the only step in flight, if it asked for them");
+  }
+
+  void verify() {
+    Batch& batch = batcher_.batch();
+    run(program_.ops, batch);
+    batcher_.accept();
+    for (const Batch::Sequence& sequence : batch.sequences) {
+      check_.reject(sequence.slot, sequence.rows - sequence.kept);
+      for (auto& [op, states] : states_before_drafts_) {
+        if (sequence.kept < sequence.rows)
+          delta_states_[op][sequence.slot] = states[sequence.first_row + sequence.kept];
+      }
+    }
+    states_before_drafts_.clear();
+    if (program_.drafter) run(program_.drafter->upkeep, batch);
+    results_.back() = batch.results;
+  }
+
+  // Each row keeps the values that earlier ops left at its index.
+  void run(const std::vector<Op>& ops, Batch& batch) {
+    batch_ = &batch;
+    rows_.resize(batch.rows.size(), {{}, std::vector<Row>(program_.values.size())});
+    for (size_t i = 0; i < rows_.size(); ++i) static_cast<Batch::Row&>(rows_[i]) = batch.rows[i];
+    for (const Op& op : ops) {
+      if (std::holds_alternative<op::Head>(op.kind) && batch.readouts.empty()) continue;
+      const auto start = std::chrono::steady_clock::now();
+      std::visit([this](const auto& kind) { this->run(kind); }, op.kind);
+      seconds_.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     }
   }
 
   void run(const op::Embed& op) {
-    for (StepRow& row : rows_) row[op.output] = embed(op, row.token);
+    for (StepRow& row : rows_) row[op.output] = dense_row(op.table, row.token);
   }
 
   void run(const op::Linear& op) {
@@ -124,57 +165,86 @@ class ReferenceExecutor final : public Executor {
     for (StepRow& row : rows_) row[op.output] = row.plus(op.residual, mix_experts(weights_, op, row.operand(op.input)));
   }
 
+  KeysAndValues& cached(const op::Attention& op, int slot, int position) {
+    return kv_caches_[&op][batcher_.slot(slot).pages()[position / kPageTokens]][position % kPageTokens];
+  }
+
+  void store(const op::Attention& op, Value source) {
+    for (StepRow& row : rows_) cached(op, row.slot, row.position) = cache_entry(op, row[source], row.position);
+  }
+
+  void run(const op::Store& op) { store(std::get<op::Attention>(program_.drafter->pass[op.attention].kind), op.kv); }
+
   void run(const op::Attention& op) {
-    std::map<int, Page>& pages = kv_caches_[&op];
-    for (StepRow& row : rows_) {
-      const std::span<const int> table = slots_[row.slot].pages();
-      const auto entry = [&](int position) { return &pages[table[position / kPageTokens]][position % kPageTokens]; };
-      *entry(row.position) = cache_entry(op, row[op.qkv], row.position);
-      std::vector<const KeysAndValues*> context;
-      for (int position = 0; position <= row.position; ++position) context.push_back(entry(position));
-      row[op.output] = attend(op, row[op.qkv], context);
+    store(op, op.qkv);
+    for (const Batch::Sequence& sequence : batch_->sequences) {
+      for (StepRow& row : std::span(rows_).subspan(sequence.first_row, sequence.rows)) {
+        const int end = op.causal ? row.position + 1 : sequence.position + sequence.rows;
+        std::vector<const KeysAndValues*> context;
+        for (int key = op.first_visible(row.position); key < end; ++key) context.push_back(&cached(op, row.slot, key));
+        row[op.output] = attend(op, row[op.qkv], row.position, context);
+      }
     }
   }
 
   void run(const op::GatedDelta& op) {
-    for (StepRow& row : rows_) {
-      DeltaState& state = delta_states_[&op][row.slot];
-      if (row.position == 0) state = {};
-      row[op.output] = gated_delta(op, state, row[op.qkv], row[op.z], row[op.gates]);
+    for (const Batch::Sequence& sequence : batch_->sequences) {
+      DeltaState& state = delta_states_[&op][sequence.slot];
+      if (sequence.position == 0) state = {};
+      for (int i = 0; i < sequence.rows; ++i) {
+        if (i >= sequence.rows - sequence.drafts) states_before_drafts_[&op][sequence.first_row + i] = state;
+        StepRow& row = rows_[sequence.first_row + i];
+        row[op.output] = gated_delta(op, state, row[op.qkv], row[op.z], row[op.gates]);
+      }
     }
   }
 
-  void run(const auto& /*op*/) { fail("this op belongs in a drafter"); }
+  void run(const op::Join& op) {
+    for (const Batch::Sequence& sequence : batch_->sequences) {
+      const std::span rows = std::span(rows_).subspan(sequence.first_row, sequence.rows);
+      Row before = sequence.position == 0 ? Row(op.hidden_norm.scale.size())
+                   : batch_->pass > 0     ? rows.front().operand(op.hidden)
+                                          : carried_[sequence.slot];
+      for (int i = 0; i < sequence.rows; ++i) {
+        Row& joined = rows[i][op.output] = normalise(dense_row(op.table, rows[i].token), op.token_norm);
+        std::ranges::copy(normalise(before, op.hidden_norm), std::back_inserter(joined));
+        if (batch_->drafts()) continue;
+        before = rows[i].operand(op.hidden);
+        if (i + 1 == sequence.kept) carried_[sequence.slot] = before;
+      }
+    }
+  }
 
   void run(const op::Head& op) {
-    for (const Step::Readout& readout : step_.readouts) {
-      int index = readout.row;
-      for (int i = 0; i < readout.sequence; ++i) index += step_.sequences[i].rows;
-      StepRow& row = rows_[index];
+    for (size_t i = 0; i < batch_->readouts.size(); ++i) {
+      const Batch::Readout& readout = batch_->readouts[i];
+      StepRow& row = rows_[readout.row];
       const Row logits = weights_.multiply(op.weight, row.operand(op.input));
 
       Token token = readout.token;
       if (token == kSample) {
-        Slot& slot = slots_[row.slot];
         Row adjusted = logits;
-        slot.adjust(adjusted, row.position + 1);
-        token = sample(adjusted, slot.sampling(), row.position + 1);
-        slot.record_sample(token);
+        adjusted.resize(program_.vocab_size());
+        batcher_.adjust(*batch_, readout, adjusted);
+        token = sample(adjusted, batcher_.slot(row.slot).sampling(), readout.position);
       }
-      results_.back().push_back(readout.top_logprobs == kNoLogprobs ? ScoredToken{.token = token}
-                                                                    : score(logits, token, readout.top_logprobs));
+      batch_->results[i] = readout.top_logprobs == kNoLogprobs ? ScoredToken{.token = token}
+                                                               : score(logits, token, readout.top_logprobs);
     }
   }
 
   const Program& program_;
   StepCheck check_;
   Weights weights_;
-  std::vector<Slot> slots_;
+  Batcher batcher_;
   std::map<const op::Attention*, std::map<int, Page>> kv_caches_;
-  std::map<const op::GatedDelta*, std::map<int, DeltaState>> delta_states_;
+  std::map<const op::GatedDelta*, std::map<int, DeltaState>> delta_states_;          // by slot
+  std::map<const op::GatedDelta*, std::map<int, DeltaState>> states_before_drafts_;  // by row
+  std::map<int, Row> carried_;
 
-  Step step_;
+  Batch* batch_ = nullptr;
   std::vector<StepRow> rows_;
+  bool awaits_masks_ = false;
   Plan plan_;
   std::vector<double> seconds_;
   std::deque<std::vector<ScoredToken>> results_;
@@ -194,8 +264,8 @@ class ReferenceBackend final : public Backend {
   MemoryNeeds memory(const Program& program, const Precision& /*precision*/, const Capacity& capacity) const override {
     MemoryNeeds needs = stored_bytes(program, kWide);
     needs.workspace = activation_bytes(program, capacity.rows);
-    for (const Op& op : program.ops) {
-      for (const Matrix* matrix : matrices_of(op)) {
+    for (const Op* op : all_ops(program)) {
+      for (const Matrix* matrix : matrices_of(*op)) {
         needs.weights += int64_t{matrix->rows} * matrix->cols * size_of(DType::f32);
       }
     }

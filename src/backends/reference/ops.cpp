@@ -5,6 +5,8 @@
 #include <functional>
 #include <numeric>
 
+#include "tensor/rows.h"
+
 namespace sluice::reference {
 namespace {
 
@@ -89,7 +91,8 @@ Row Weights::multiply(const Matrix& matrix, const Row& x) {
   if (dense.empty()) {
     dense.reserve(static_cast<size_t>(matrix.rows) * matrix.cols);
     for (int r = 0; r < matrix.rows; ++r) {
-      for (int c = 0; c < matrix.cols; ++c) dense.push_back(matrix.weight(r, c));
+      const Row row = dense_row(matrix, r);
+      dense.insert(dense.end(), row.begin(), row.end());
     }
   }
   Row y(matrix.rows);
@@ -107,12 +110,6 @@ Row normalise(Floats x, const std::optional<op::RmsNorm>& norm) {
 Row add(Row x, const Row& y) {
   for (size_t i = 0; i < x.size(); ++i) x[i] += y[i];
   return x;
-}
-
-Row embed(const op::Embed& op, Token token) {
-  Row y(op.table.cols);
-  for (int c = 0; c < op.table.cols; ++c) y[c] = op.table.weight(token, c);
-  return y;
 }
 
 Row project(Weights& weights, const op::Linear::Output& output, const Row& x) {
@@ -149,7 +146,7 @@ Row mix_experts(Weights& weights, const op::Moe& op, const Row& x) {
 }
 
 KeysAndValues cache_entry(const op::Attention& op, const Row& qkv, int position) {
-  const int first_key = op.shape.heads * query_stride(op.shape);
+  const int first_key = static_cast<int>(qkv.size()) / op.shape.head_dim - 2 * op.shape.kv_heads;
   KeysAndValues entry;
   for (int head = 0; head < op.shape.kv_heads; ++head) {
     const Floats key = slice(qkv, first_key + head, op.shape.head_dim);
@@ -160,9 +157,8 @@ KeysAndValues cache_entry(const op::Attention& op, const Row& qkv, int position)
   return entry;
 }
 
-Row attend(const op::Attention& op, const Row& qkv, std::span<const KeysAndValues* const> context) {
+Row attend(const op::Attention& op, const Row& qkv, int position, std::span<const KeysAndValues* const> context) {
   const int dim = op.shape.head_dim;
-  const int position = static_cast<int>(context.size()) - 1;
   Row y;
   for (int head = 0; head < op.shape.heads; ++head) {
     const int kv_head = head / (op.shape.heads / op.shape.kv_heads);

@@ -24,7 +24,6 @@ class Weights {
 Row normalise(std::span<const float> x, const std::optional<op::RmsNorm>& norm);
 Row add(Row x, const Row& y);
 
-Row embed(const op::Embed& op, Token token);
 Row project(Weights& weights, const op::Linear::Output& output, const Row& x);
 Row swiglu(Weights& weights, const Matrix& gate, const Matrix& up, const Row& x);
 Row mix_experts(Weights& weights, const op::Moe& op, const Row& x);  // without the residual
@@ -34,10 +33,11 @@ struct KeysAndValues {
   std::vector<Row> keys, values;
 };
 
+// Reads the keys and values with which `qkv` ends.
 KeysAndValues cache_entry(const op::Attention& op, const Row& qkv, int position);
 
-// `context` ends with the token's own entry.
-Row attend(const op::Attention& op, const Row& qkv, std::span<const KeysAndValues* const> context);
+// `context` holds the entries that the token sees.
+Row attend(const op::Attention& op, const Row& qkv, int position, std::span<const KeysAndValues* const> context);
 
 // Empty at the start of a sequence.
 struct DeltaState {

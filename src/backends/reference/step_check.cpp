@@ -1,6 +1,7 @@
 #include "backends/reference/step_check.h"
 
-#include <set>
+#include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 
@@ -13,15 +14,15 @@ void require(bool holds, const char* rule) {
 
 }  // namespace
 
+StepCheck::StepCheck(const Capacity& capacity, int vocab_size, bool recurrent, int most_drafted)
+    : capacity_(capacity),
+      vocab_size_(vocab_size),
+      recurrent_(recurrent),
+      most_drafted_(most_drafted),
+      slots_(capacity.slots + capacity.host_slots) {}
+
 void StepCheck::operator()(const Step& step) {
-  for (const Step::Copy& copy : step.state_copies) {
-    require(copy.from != copy.to, "a state must be copied to another slot");
-    slot(copy.to) = {.length = slot(copy.from).length};
-  }
-  for (const Step::Copy& copy : step.page_copies) {
-    require(copy.from != copy.to, "a page must be copied to another page");
-    for (const int page : {copy.from, copy.to}) check_page(page);
-  }
+  copy(step);
   for (const Step::Admission& admission : step.admissions) admit(admission);
   for (const Step::PageAssignment& assignment : step.pages) {
     check_page(assignment.page);
@@ -42,7 +43,37 @@ void StepCheck::check_page(int page) const {
   require(page >= 0 && page < capacity_.pages, "a page must lie within the capacity");
 }
 
+void StepCheck::copy(const Step& step) {
+  const auto check_ends = [](const Step::Copy& copy, int on_device, int on_host) {
+    const auto [low, high] = std::minmax(copy.from, copy.to);
+    require(low >= 0 && low < on_device && high < on_device + on_host,
+            "a copy must lie within the capacity, with one end at most in host memory");
+  };
+  for (const Step::Copy& copy : step.state_copies) {
+    require(copy.from != copy.to, "a state must be copied to another slot");
+    check_ends(copy, capacity_.slots, capacity_.host_slots);
+    slots_[copy.to] = {.length = slots_[copy.from].length};
+  }
+  for (const Step::Copy& copy : step.page_copies) {
+    require(copy.from != copy.to, "a page must be copied to another page");
+    check_ends(copy, capacity_.pages, capacity_.host_pages);
+    require(copy.from < capacity_.pages || spilled_pages_.contains(copy.from), "host memory must be written first");
+    if (copy.to >= capacity_.pages) spilled_pages_.insert(copy.to);
+  }
+}
+
+void StepCheck::check_drafts(const Step::Sequence& sequence) const {
+  require(sequence.drafts == 0 || (sequence.decodes() && sequence.drafts > 0), "only a single token can have drafts");
+  require(sequence.drafts <= std::min(capacity_.drafts, kMaxDrafts), "drafts must fit the capacity");
+  require(sequence.drafted >= 0 && sequence.drafted <= std::min(sequence.drafts, most_drafted_),
+          "the drafter can make no more drafts than it allows or the sequence has");
+  require(sequence.drafted == 0 || sequence.position > 0, "the drafter needs a row to have run");
+  require(sequence.guess.tokens.size() <= kMaxGuess, "a guess may have at most kMaxGuess tokens");
+  for (const Token token : sequence.guess.tokens) require(is_token(token), "a guess must hold known tokens");
+}
+
 void StepCheck::admit(const Step::Admission& admission) {
+  require(admission.stops.size() <= kMaxStops, "a sequence may have at most kMaxStops stops");
   require(admission.biases.size() <= kMaxLogitBiases, "a sequence may have at most kMaxLogitBiases biases");
   for (const LogitBias& bias : admission.biases) require(is_token(bias.token), "a bias must be for a known token");
   for (const auto* tokens : {&admission.prompt, &admission.output}) {
@@ -65,20 +96,26 @@ void StepCheck::advance(const Step& step) {
     SlotState& state = slot(sequence.slot);
     require(state.admitted, "a slot must be admitted before it is used");
     require(slots.insert(sequence.slot).second, "a slot may appear once");
-    require(sequence.rows > 1 || (sequence.rows == 1 && !prefilling), "sequences of one row must come first");
-    prefilling = sequence.rows > 1;
-    require(sequence.position == state.length, "a sequence must continue where its slot ended");
-    state.length += sequence.rows;
-    require(state.length <= capacity_.context, "a sequence must fit the context");
-    for (int index = 0; capacity_.pages > 0 && index < ceil_div(state.length, kPageTokens); ++index) {
+    check_drafts(sequence);
+    require(sequence.decodes() ? !prefilling : sequence.rows > 1, "sequences that decode must come first");
+    prefilling = !sequence.decodes();
+    const int position = std::exchange(state.length, state.length + sequence.rows);
+    require(sequence.position >= position && sequence.position <= position + (prefilling ? 0 : state.doubt),
+            "a sequence must continue where its slot ended");
+    state.doubt = sequence.drafts;
+    const int end = sequence.position + sequence.rows;
+    require(end <= capacity_.context, "a sequence must fit the context");
+    for (int index = 0; capacity_.pages > 0 && index < ceil_div(end, kPageTokens); ++index) {
       require(state.pages.contains(index), "every position needs a page");
-      const bool writes = index >= sequence.position / kPageTokens;
+      const bool writes = index >= position / kPageTokens;
       const auto [entry, alone] = written.emplace(state.pages[index], writes);
       require(alone || !(writes || entry->second), "a page that is written must not be shared");
     }
     require(row + sequence.rows <= step.tokens.size(), "every row needs a token");
     for (int i = 0; i < sequence.rows; ++i, ++row) {
-      require(step.tokens[row] == kLastSampled ? state.sampled : is_token(step.tokens[row]),
+      const Token token = step.tokens[row];
+      require((token == kDraft) == (i > 0 && sequence.drafts > 0), "the rows of drafts, and no others, hold kDraft");
+      require(token == kLastSampled ? state.sampled : token == kDraft || is_token(token),
               "a token must be known, or kLastSampled after a sample");
     }
   }
@@ -87,7 +124,8 @@ void StepCheck::advance(const Step& step) {
 
 void StepCheck::read_out(const Step& step) {
   require(std::ssize(step.readouts) <= capacity_.readouts, "its readouts must fit the capacity");
-  std::set<int> sampled;
+  std::map<int, int> samples;  // of each sequence
+  int previous = 0;
   for (const Step::Readout& readout : step.readouts) {
     require(readout.sequence >= 0 && readout.sequence < std::ssize(step.sequences), "a readout needs a sequence");
     const Step::Sequence& sequence = step.sequences[readout.sequence];
@@ -95,12 +133,19 @@ void StepCheck::read_out(const Step& step) {
     require(readout.top_logprobs >= kNoLogprobs && readout.top_logprobs <= kMaxTopLogprobs,
             "a readout may have at most kMaxTopLogprobs alternatives");
     if (readout.token == kSample) {
-      require(readout.row == sequence.rows - 1 && sampled.insert(sequence.slot).second,
-              "only a sequence's last row can be sampled, and only once");
+      const int earlier = samples[readout.sequence]++;
+      require(readout.row == sequence.rows - 1 - sequence.drafts + earlier &&
+                  (earlier == 0 || previous == readout.sequence),
+              "only a sequence's last row can be sampled, and only once; with drafts, its rows in turn");
       slots_[sequence.slot].sampled = true;
     } else {
       require(is_token(readout.token), "a scored token must be known");
+      require(!readout.masked && sequence.drafts == 0, "a scored row can have neither a mask nor drafts");
     }
+    previous = readout.sequence;
+  }
+  for (int i = 0; i < std::ssize(step.sequences); ++i) {
+    require(step.sequences[i].drafts == 0 || samples[i] == step.sequences[i].rows, "with drafts, every row is sampled");
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <vector>
 
 #include "runtime/backend.h"
@@ -10,23 +11,28 @@ namespace sluice::reference {
 // Holds steps to the rules of runtime/step.h, which tuned back ends take on trust.
 class StepCheck {
  public:
-  StepCheck(const Capacity& capacity, int vocab_size, bool recurrent)
-      : capacity_(capacity), vocab_size_(vocab_size), recurrent_(recurrent), slots_(capacity.slots) {}
+  StepCheck(const Capacity& capacity, int vocab_size, bool recurrent, int most_drafted = kMaxDrafts);
 
   // Fails, naming the rule, unless `step` may follow those checked before.
   void operator()(const Step& step);
+
+  // Takes back rows of the last step.
+  void reject(int slot, int rows) { slots_[slot].length -= rows; }
 
  private:
   struct SlotState {
     bool admitted = false;
     bool sampled = false;
     int length = 0;
+    int doubt = 0;  // the drafts of its last step, whose fate the host may not know
     std::map<int, int> pages;
   };
 
   SlotState& slot(int index);
   bool is_token(Token token) const { return token >= 0 && token < vocab_size_; }
   void check_page(int page) const;
+  void copy(const Step& step);
+  void check_drafts(const Step::Sequence& sequence) const;
   void admit(const Step::Admission& admission);
   void advance(const Step& step);
   void read_out(const Step& step);
@@ -34,7 +40,9 @@ class StepCheck {
   Capacity capacity_;
   int vocab_size_;
   bool recurrent_;
-  std::vector<SlotState> slots_;
+  int most_drafted_;
+  std::vector<SlotState> slots_;  // those in host memory too
+  std::set<int> spilled_pages_;
 };
 
 }  // namespace sluice::reference

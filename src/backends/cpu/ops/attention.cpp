@@ -22,12 +22,15 @@ constexpr int kTasksPerThread = 4;
 struct Block {
   int first_row = 0;
   int rows = 0;
+  int sequence = 0;
 };
 
 class Attention {
  public:
-  Attention(Planner& planner, const op::Attention& op)
+  // The rows of `source` end with the keys and values.
+  Attention(Planner& planner, const op::Attention& op, Value source)
       : op_(op),
+        source_(source),
         format_(planner.precision[Role::kv_cache] == DType::f16 ? WeightFormat::f16 : WeightFormat::f32),
         dim_(op.shape.head_dim),
         sums_stride_(round_up(dim_, kGroupRows)),
@@ -36,10 +39,10 @@ class Attention {
         block_queries_(block_rows_ * group_),
         wanted_tasks_(planner.threads == 1 ? 1 : kTasksPerThread * planner.threads),
         query_stride_(op.shape.gated ? 2 * dim_ : dim_),
-        qkv_width_(planner.program.info(op.qkv).width),
+        qkv_width_(planner.program.info(source).width),
         key_bytes_(kPageTokens * dim_ * code_bits(format_) / 8),
         value_bytes_(kPageTokens * sums_stride_ * code_bits(format_) / 8),
-        cache_(planner.page_part((key_bytes_ + value_bytes_) * op.shape.kv_heads)),
+        cache_(planner.page_part(&op, (key_bytes_ + value_bytes_) * op.shape.kv_heads)),
         rotations_(planner.rotations(op.frequencies)),
         blocks_(planner.buffer<Block>(planner.capacity.rows)),
         part_sums_(planner.buffer<float>(sums_stride_ * wanted_tasks_ * block_queries_)),
@@ -53,8 +56,20 @@ class Attention {
         softmaxes_(planner.local<RunningSoftmax>(block_queries_)) {}
 
   void run(Frame& frame) const {
-    extend_cache(frame);
+    const auto several_rows = [](const Batch::Sequence& sequence) { return sequence.rows > 1; };
+    if (std::ranges::any_of(frame.sequences, several_rows)) extend_cache(frame, 2);
     attend(frame);
+  }
+
+  // For the sequences of at least this many rows. `attend` extends the others' as it reads their last page.
+  void extend_cache(Frame& frame, int least_rows) const {
+    const int blocks = cut_into_blocks(frame, kPageTokens, least_rows);
+    frame.team.run(blocks * op_.shape.kv_heads, [&](int task, std::byte* scratch) {
+      const Block block = frame[blocks_][task % blocks];
+      for (int row = block.first_row; row < block.first_row + block.rows; ++row) {
+        cache_row(frame, row, task / blocks, scratch);
+      }
+    });
   }
 
  private:
@@ -69,23 +84,11 @@ class Attention {
     RunningSoftmax* softmaxes = nullptr;
   };
 
-  // A sequence of one row is left to the task that attends to its last page.
-  void extend_cache(Frame& frame) const {
-    const int blocks = cut_into_blocks(frame, kPageTokens);
-    const int first = frame.shape.decode_rows;
-    frame.team.run((blocks - first) * op_.shape.kv_heads, [&](int task, std::byte* scratch) {
-      const Block block = frame[blocks_][first + task % (blocks - first)];
-      for (int row = block.first_row; row < block.first_row + block.rows; ++row) {
-        cache_row(frame, row, task / (blocks - first), scratch);
-      }
-    });
-  }
-
   void attend(Frame& frame) const {
-    const int blocks = cut_into_blocks(frame, block_rows_);
+    const int blocks = cut_into_blocks(frame, block_rows_, 1);
     const int wholes = blocks * op_.shape.kv_heads;
     int most_pages = 0;
-    for (const Step::Sequence& sequence : frame.step->sequences) {
+    for (const Batch::Sequence& sequence : frame.sequences) {
       most_pages = std::max(most_pages, ceil_div(sequence.position + sequence.rows, kPageTokens));
     }
     const int parts = std::clamp(wanted_tasks_ / wholes, 1, most_pages);
@@ -112,27 +115,29 @@ class Attention {
     return {frame[part_sums_] + task * block_queries_ * sums_stride_, frame[part_softmaxes_] + task * block_queries_};
   }
 
-  // Blocks start at multiples of `rows` positions, so that blocks of kPageTokens never share a page.
-  int cut_into_blocks(Frame& frame, int rows) const {
+  // Blocks of kPageTokens start where pages do, so that no two write to one.
+  int cut_into_blocks(Frame& frame, int rows, int least_rows) const {
     int count = 0;
     for (int i = 0; i < frame.sequence_count(); ++i) {
-      const Step::Sequence& sequence = frame.step->sequences[i];
+      const Batch::Sequence& sequence = frame.sequences[i];
+      if (sequence.rows < least_rows) continue;
+      const int offset = rows == kPageTokens ? sequence.position : 0;
       for (int done = 0; done < sequence.rows; done += frame[blocks_][count++].rows) {
-        frame[blocks_][count] = {frame.first_rows[i] + done,
-                                 std::min(rows - (sequence.position + done) % rows, sequence.rows - done)};
+        frame[blocks_][count] = {sequence.first_row + done,
+                                 std::min(rows - (offset + done) % rows, sequence.rows - done), i};
       }
     }
     return count;
   }
 
   std::byte* keys(Frame& frame, int slot, int page_index, int kv_head) const {
-    return frame.pages.at(frame.slots[slot].pages()[page_index], cache_) + (key_bytes_ + value_bytes_) * kv_head;
+    return frame.pages.at(frame.batcher.slot(slot).pages()[page_index], cache_) + (key_bytes_ + value_bytes_) * kv_head;
   }
 
   // A query or key head, normalised, scaled and rotated.
   const float* prepare(Frame& frame, int64_t row, int64_t col, const std::optional<op::RmsNorm>& norm, float factor,
                        std::byte* scratch) const {
-    const float* x = frame[op_.qkv] + row * qkv_width_ + col;
+    const float* x = frame[source_] + row * qkv_width_ + col;
     float* head = head_.in(scratch);
     if (norm) frame.kernels.normalise(x, *norm, head);
     frame.kernels.scale(norm ? head : x, factor, op_.shape.head_dim, head);
@@ -149,9 +154,9 @@ class Attention {
     // Unseen values are multiplied by zero, so what the page's last owner left must not be infinite.
     if (token == 0) memset(page + key_bytes_, 0, value_bytes_);
 
-    const int64_t key_col = op_.shape.heads * query_stride_ + kv_head * dim_;
+    const int64_t key_col = qkv_width_ + (kv_head - 2 * op_.shape.kv_heads) * dim_;
     const float* key = prepare(frame, row, key_col, op_.k_norm, 1, scratch);
-    const float* value = frame[op_.qkv] + row * qkv_width_ + key_col + op_.shape.kv_heads * dim_;
+    const float* value = frame[source_] + row * qkv_width_ + key_col + op_.shape.kv_heads * dim_;
     const auto write = [&]<typename T>(const auto& encode, T* elements) {
       const T* encoded = encode(key);
       T* column = elements + token / kPanelRows * kPanelRows * dim_ + token % kPanelRows;
@@ -173,12 +178,16 @@ class Attention {
   void attend_to_part(Frame& frame, const Task& task, int part, int parts, const Partial& partial,
                       std::byte* scratch) const {
     const Kernels& kernels = frame.kernels;
-    const Frame::Row& first = frame.rows[task.block.first_row];
-    const int pages = ceil_div(first.position + task.block.rows, kPageTokens);
-    const int begin = pages * part / parts;
-    const int end = pages * (part + 1) / parts;
-    if (task.block.first_row < frame.shape.decode_rows && part == parts - 1)
-      cache_row(frame, task.block.first_row, task.kv_head, scratch);
+    const Batch::Sequence& sequence = frame.sequences[task.block.sequence];
+    const Batch::Row& first = frame.rows[task.block.first_row];
+    const auto keys_end = [&](int row) {
+      return op_.causal ? first.position + row + 1 : sequence.position + sequence.rows;
+    };
+    const int skipped = op_.first_visible(first.position) / kPageTokens;
+    const int pages = ceil_div(keys_end(task.block.rows - 1), kPageTokens) - skipped;
+    const int begin = skipped + pages * part / parts;
+    const int end = skipped + pages * (part + 1) / parts;
+    if (sequence.rows == 1 && part == parts - 1) cache_row(frame, task.block.first_row, task.kv_head, scratch);
     // From here on, each product prefetches the operand of the next.
     const std::byte* page = keys(frame, first.slot, begin, task.kv_head);
     for (int64_t offset = 0; offset < key_bytes_; offset += kCacheLineBytes) __builtin_prefetch(page + offset);
@@ -200,9 +209,11 @@ class Attention {
     for (int index = begin; index < end; ++index) {
       const std::byte* values = page + key_bytes_;
       kernels.multiply({queries, {format_, page, key_panel}, scores, kPageTokens, nullptr, values});
-      const int visible = first.position + 1 - index * kPageTokens;  // to the first row
       for (int i = 0; i < count; ++i) {
-        kernels.weigh_page(scores + int64_t{i} * kPageTokens, visible + i / group_, partial.softmaxes[i], weights, i,
+        float* row = scores + int64_t{i} * kPageTokens;
+        const int hidden = op_.first_visible(first.position + i / group_) - index * kPageTokens;
+        std::fill_n(row, std::min(hidden, kPageTokens), -std::numeric_limits<float>::infinity());
+        kernels.weigh_page(row, keys_end(i / group_) - index * kPageTokens, partial.softmaxes[i], weights, i,
                            partial.sums + i * sums_stride_, op_.shape.head_dim);
       }
       page = keys(frame, first.slot, std::min(index + 1, end - 1), task.kv_head);
@@ -242,6 +253,7 @@ class Attention {
   }
 
   const op::Attention& op_;
+  Value source_;
   WeightFormat format_;
   int64_t dim_;
   int64_t sums_stride_;
@@ -270,7 +282,14 @@ void plan_op(Planner& planner, const Op& op, const op::Attention& attention) {
     fail("{} has heads of {} dimensions; the CPU kernels need a multiple of {}", op.label, attention.shape.head_dim,
          kBlockCols);
   }
-  planner.add_whole("flash_attention", [planned = Attention(planner, attention)](Frame& frame) { planned.run(frame); });
+  planner.add_whole("flash_attention",
+                    [planned = Attention(planner, attention, attention.qkv)](Frame& frame) { planned.run(frame); });
+}
+
+void plan_op(Planner& planner, const Op& /*op*/, const op::Store& store) {
+  const Attention planned(planner, std::get<op::Attention>(planner.program.drafter->pass[store.attention].kind),
+                          store.kv);
+  planner.add_whole("store", [planned](Frame& frame) { planned.extend_cache(frame, 1); });
 }
 
 }  // namespace sluice::cpu

@@ -16,10 +16,13 @@ class GatedDelta {
         shape_(op.shape),
         channels_(shape_.channels()),
         head_state_floats_(int64_t{shape_.key_dim} * shape_.value_dim),
+        head_log_floats_(planner.capacity.drafts * log_entry_floats(shape_.key_dim, shape_.value_dim)),
         taps_(op.conv.size()),
-        history_(planner.slot_part(channels_ * (shape_.conv_width - 1) * 4)),
-        state_(planner.slot_part(shape_.value_heads * head_state_floats_ * 4)),
+        history_(planner.slot_part(&op.conv, channels_ * (shape_.conv_width - 1 + planner.capacity.drafts) * 4)),
+        state_(planner.slot_part(&op, shape_.value_heads * (head_state_floats_ + head_log_floats_) * 4)),
+        accepted_(planner.accepted_drafts()),
         mixed_(planner.buffer<float>(planner.capacity.rows * channels_)),
+        spare_(planner.local<float>(int64_t{kValueDimMultiple} * shape_.key_dim)),
         decays_(planner.local<float>(planner.capacity.rows)),
         betas_(planner.local<float>(planner.capacity.rows)) {
     for (int64_t i = 0; i < std::ssize(taps_); ++i)
@@ -32,17 +35,19 @@ class GatedDelta {
     frame.team.run(frame.sequence_count() * heads, [&](int task, std::byte* /*scratch*/) {
       const int index = task % frame.sequence_count();
       const int head = task / frame.sequence_count();
-      const Step::Sequence& sequence = frame.step->sequences[index];
+      const Batch::Sequence& sequence = frame.sequences[index];
       const int64_t first = first_channel(head);
       float* history = reinterpret_cast<float*>(frame.states.at(sequence.slot, history_)) + first;
       for (int row = 0; sequence.position == 0 && row < shape_.conv_width - 1; ++row) {
         std::fill_n(history + row * channels_, width(head), 0.0F);
       }
       const float query_length = 1 / std::sqrt(static_cast<float>(shape_.key_dim));
-      frame.kernels.convolve({.x = frame[op_.qkv] + frame.first_rows[index] * channels_ + first,
+      frame.kernels.convolve({.x = frame[op_.qkv] + sequence.first_row * channels_ + first,
                               .taps = &taps_[first],
                               .history = history,
                               .stride = channels_,
+                              .accepted = accepted(frame, sequence),
+                              .drafts = sequence.drafts,
                               .width = shape_.conv_width,
                               .rows = sequence.rows,
                               .channels = width(head),
@@ -61,6 +66,10 @@ class GatedDelta {
   }
 
  private:
+  int accepted(Frame& frame, const Batch::Sequence& sequence) const {
+    return sequence.position == 0 ? 0 : *reinterpret_cast<int*>(frame.states.at(sequence.slot, accepted_));
+  }
+
   // These three count the heads of q, then k, then v.
   int width(int head) const { return head < 2 * shape_.key_heads ? shape_.key_dim : shape_.value_dim; }
 
@@ -71,25 +80,31 @@ class GatedDelta {
 
   // The convolution's output, in which the rows of a head lie together.
   float* mixed(Frame& frame, int head, int sequence) const {
-    return frame[mixed_] + first_channel(head) * frame.row_count() + int64_t{frame.first_rows[sequence]} * width(head);
+    return frame[mixed_] + first_channel(head) * frame.row_count() +
+           int64_t{frame.sequences[sequence].first_row} * width(head);
   }
 
   void recur_head(Frame& frame, int index, int head, std::byte* scratch) const {
-    const Step::Sequence& sequence = frame.step->sequences[index];
-    const int64_t first_row = frame.first_rows[index];
+    const Batch::Sequence& sequence = frame.sequences[index];
+    const int64_t first_row = sequence.first_row;
     for (int row = 0; row < sequence.rows; ++row) {
       const float* gates = frame[op_.gates] + (first_row + row) * 2 * shape_.value_heads + head;
       betas_.in(scratch)[row] = 1 / (1 + std::exp(-gates[0]));
       decays_.in(scratch)[row] =
           std::exp(-op_.decay_rate[head] * softplus(gates[shape_.value_heads] + op_.dt_bias[head]));
     }
-    float* state = reinterpret_cast<float*>(frame.states.at(sequence.slot, state_)) + head * head_state_floats_;
+    float* state = reinterpret_cast<float*>(frame.states.at(sequence.slot, state_)) +
+                   head * (head_state_floats_ + head_log_floats_);
     if (sequence.position == 0) std::fill_n(state, head_state_floats_, 0.0F);
 
     const int key_head = head / (shape_.value_heads / shape_.key_heads);
     const int64_t stride = int64_t{shape_.value_heads} * shape_.value_dim;
     const int64_t corner = first_row * stride + int64_t{head} * shape_.value_dim;
     frame.kernels.recur({.state = state,
+                         .log = state + head_state_floats_,
+                         .spare = spare_.in(scratch),
+                         .accepted = accepted(frame, sequence),
+                         .drafts = sequence.drafts,
                          .q = mixed(frame, key_head, index),
                          .k = mixed(frame, shape_.key_heads + key_head, index),
                          .v = mixed(frame, 2 * shape_.key_heads + head, index),
@@ -110,11 +125,11 @@ class GatedDelta {
   const op::GatedDelta& op_;
   op::GatedDelta::Shape shape_;
   int64_t channels_;
-  int64_t head_state_floats_;
+  int64_t head_state_floats_, head_log_floats_;
   std::vector<float> taps_;  // [conv_width, channels]
-  CachePart history_, state_;
+  CachePart history_, state_, accepted_;
   Buffer<float> mixed_;
-  Local<float> decays_, betas_;
+  Local<float> spare_, decays_, betas_;
 };
 
 }  // namespace

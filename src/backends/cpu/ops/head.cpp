@@ -7,8 +7,8 @@
 namespace sluice::cpu {
 
 void plan_op(Planner& planner, const Op& op, const op::Head& head) {
-  const PackedMatrix* weight = planner.pack_head(head.weight);
-  const int vocab = head.weight.rows;
+  const PackedMatrix* weight = planner.pack(head.weight);
+  const int vocab = planner.program.vocab_size();
   const int padded = round_up(vocab, kGroupRows);
   const Buffer<int> rows = planner.buffer<int>(planner.capacity.readouts);
   const Buffer<float> all_logits = planner.buffer<float>(int64_t{planner.capacity.readouts} * padded);
@@ -17,32 +17,28 @@ void plan_op(Planner& planner, const Op& op, const op::Head& head) {
   const Local<Sampler::Candidate> candidates = planner.local<Sampler::Candidate>(padded);
 
   const auto project = [=, &head](Frame& frame) {
-    for (int i = 0; i < frame.readout_count(); ++i) {
-      frame[rows][i] = frame.first_rows[frame.step->readouts[i].sequence] + frame.step->readouts[i].row;
-    }
+    for (int i = 0; i < frame.readout_count(); ++i) frame[rows][i] = frame.batch->readouts[i].row;
     frame.gemm.add({frame[head.input.value], frame.readout_count(), norm_of(head.input), frame[rows]},
                    {.weight = weight, .y = frame[all_logits], .stride = padded});
     frame.gemm.run();
   };
 
   const auto read_out = [=](Frame& frame, int index, std::byte* scratch) {
-    const Step::Readout& readout = frame.step->readouts[index];
+    const Batch::Readout& readout = frame.batch->readouts[index];
     const Sampler sampler{frame.kernels, vocab, padded, weights.in(scratch), candidates.in(scratch)};
     float* logits = frame[all_logits] + int64_t{index} * padded;
     std::fill(logits + vocab, logits + padded, -std::numeric_limits<float>::infinity());
     const bool scored = readout.top_logprobs != kNoLogprobs;
 
-    ScoredToken& result = frame.tokens[index];
+    ScoredToken& result = frame.batch->results[index];
     result.token = readout.token;
     if (readout.token == kSample) {
-      const Frame::Row& row = frame.rows[frame[rows][index]];
-      Slot& slot = frame.slots[row.slot];
       // Scores come from the raw logits.
       const std::span<float> changed(scored ? adjusted.in(scratch) : logits, padded);
       if (scored) std::copy_n(logits, padded, changed.data());
-      slot.adjust(changed, row.position + 1);
-      result.token = sampler.sample(changed.data(), slot.sampling(), row.position + 1);
-      slot.record_sample(result.token);
+      frame.batcher.adjust(*frame.batch, readout, changed);
+      const SamplingParams& params = frame.batcher.slot(frame.rows[readout.row].slot).sampling();
+      result.token = sampler.sample(changed.data(), params, readout.position);
     }
     if (scored) sampler.score(logits, result);
   };
@@ -59,7 +55,8 @@ void plan_op(Planner& planner, const Op& op, const op::Head& head) {
                      frame.team.run(frame.readout_count(),
                                     [&](int index, std::byte* scratch) { read_out(frame, index, scratch); });
                    },
-               .needs_readouts = true});
+               .needs_readouts = true,
+               .samples = true});
 }
 
 }  // namespace sluice::cpu

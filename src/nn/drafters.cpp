@@ -1,0 +1,188 @@
+#include "nn/drafters.h"
+
+#include <cmath>
+#include <utility>
+
+#include "base/error.h"
+#include "base/overloaded.h"
+#include "nn/attention.h"
+#include "nn/feed_forward.h"
+#include "tensor/excerpt.h"
+
+namespace sluice::nn {
+namespace {
+
+// A BPE vocabulary runs from frequent tokens to rare ones, and ends with the added ones and some padding.
+constexpr int kFrequentTokens = 131072;
+constexpr int kLastTokens = 1024;
+
+const Matrix& table_of(const Program& program) { return std::get<op::Embed>(program.ops.front().kind).table; }
+const op::Head& head_of(const Program& program) { return std::get<op::Head>(program.ops.back().kind); }
+
+// The ops that `record` adds, taken out of the model's list.
+template <typename Record>
+std::vector<Op> set_aside(Program& program, std::string_view prefix, const Record& record) {
+  std::vector<Op> ops = std::exchange(program.ops, {});
+  record();
+  std::swap(ops, program.ops);
+  for (Op& op : ops) op.label.insert(0, prefix);
+  return ops;
+}
+
+Tensor project(Program& program, std::string label, Value input, Matrix matrix, std::optional<Value> residual = {}) {
+  const op::Linear::Output output = merged_output(program, {std::move(matrix)}, Role::residual);
+  program.ops.push_back({std::move(label), op::Linear{{input}, {output}, residual}});
+  return {&program, output.value};
+}
+
+// Fills the cache of every Attention in `pass` from `input`, through the key and value shards of the op before it.
+void store(const std::vector<Op>& pass, const Normed& input) {
+  Program& program = *input.program;
+  for (int i = 1; i < std::ssize(pass); ++i) {
+    if (!std::holds_alternative<op::Attention>(pass[i].kind)) continue;
+    const std::vector<Matrix>& qkv = std::get<op::Linear>(pass[i - 1].kind).outputs.front().shards;
+    const op::Linear::Output kv = merged_output(program, {qkv[1], qkv[2]}, Role::attention_activation);
+    const std::string label = pass[i].label.substr(pass[i].label.find('.') + 1);
+    program.ops.push_back({label + ".kv_proj", op::Linear{input.operand(), {kv}}});
+    program.ops.push_back({label, op::Store{kv.value, i}});
+  }
+}
+
+op::Attention& last_attention(std::vector<Op>& ops) {
+  const auto is_attention = [](const Op& op) { return std::holds_alternative<op::Attention>(op.kind); };
+  return std::get<op::Attention>(std::find_if(ops.rbegin(), ops.rend(), is_attention)->kind);
+}
+
+// The residual stream after each of the layers that a DFlash drafter reads.
+std::vector<Value> tapped_values(const Program& program, const Config& config) {
+  std::vector<Value> streams;  // after the embedding, then twice for each layer
+  for (int id = 0; id < std::ssize(program.values); ++id) {
+    if (program.values[id].role == Role::residual) streams.push_back({id});
+  }
+  const int layers = static_cast<int>(streams.size()) / 2;
+  if (config.count("num_target_layers", layers) != layers) {
+    config.refuse("num_target_layers",
+                  format("the model has {} layers; use the drafter that was trained for it", layers));
+  }
+  const Config dflash = config.child("dflash_config");
+  std::vector<int> ids = dflash.integers("target_layer_ids");
+  if (ids.empty()) {
+    const int count = config.count("num_hidden_layers");
+    for (int i = 0; i < count; ++i) {
+      ids.push_back(count == 1 ? layers / 2 : static_cast<int>(std::lrint(1 + i * (layers - 4.0) / (count - 1))));
+    }
+  }
+  std::vector<Value> values;
+  for (const int id : ids) {
+    if (id < 0 || id >= layers) dflash.refuse("target_layer_ids", format("the model has {} layers", layers));
+    values.push_back(streams[2 * id + 2]);
+  }
+  return values;
+}
+
+// As vLLM reads these keys: a sliding layer is causal and a full one is not, unless the config says otherwise.
+void limit_view(op::Attention& attention, const Config& config, int layer) {
+  const Config dflash = config.child("dflash_config");
+  const std::vector<std::string> kinds = config.texts("layer_types");
+  const bool slides = layer < std::ssize(kinds) && kinds[layer] == "sliding_attention";
+  attention.causal = config.flag("is_causal", dflash.flag("causal", slides));
+  if (!slides && !dflash.flag("use_swa", false)) return;
+  attention.window = dflash.has("swa_window_size") ? dflash.size("swa_window_size") : config.size("sliding_window");
+}
+
+void coarsen(op::Moe::Expert& expert) {
+  for (Matrix* matrix : {&expert.gate, &expert.up, &expert.down}) *matrix = coarsened(*matrix);
+}
+
+}  // namespace
+
+void add_mtp(Program& program, const Mtp& mtp) {
+  const op::Head head = head_of(program);
+  const int width = head.weight.cols;
+  const op::Join join{table_of(program), mtp.token_norm.over(width), head.input, mtp.hidden_norm.over(width)};
+  const Matrix projection = mtp.join.matrix({width, 2 * width});
+  const auto input = [&] {
+    op::Join own = join;
+    own.output = program.add_value(2 * width, Role::linear_input);
+    program.ops.push_back({"join", own});
+    return project(program, label_of(mtp.join), own.output, projection);
+  };
+
+  Drafter drafter;
+  drafter.pass = set_aside(program, "draft.", [&] {
+    const op::Operand output = mtp.norm(mtp.layer(input())).operand();
+    std::get<op::Join>(program.ops.front().kind).hidden = output;
+    last_attention(program.ops).first_key = 1;
+    program.ops.push_back({"lm_head", op::Head{output, head.weight}});
+  });
+  const op::RmsNorm pre_mix = std::get<op::Linear>(drafter.pass[2].kind).input.norm.value();
+  drafter.upkeep = set_aside(program, "upkeep.", [&] { store(drafter.pass, {input(), pre_mix}); });
+  program.drafter = std::move(drafter);
+}
+
+void add_dflash(Program& program, const Weights& root, const Config& config) {
+  const Matrix table = table_of(program);
+  const Matrix head = head_of(program).weight;
+  const int width = table.cols;
+  if (!config.has("dflash_config")) config.refuse("dflash_config", "a DFlash drafter has one");
+  const Config dflash = config.child("dflash_config");
+  dflash.forbid("conv_kernel_size");
+  if (config.size("hidden_size") != width) {
+    config.refuse("hidden_size", format("the model's is {}; use the drafter that was trained for it", width));
+  }
+  Drafter drafter{.mask_token = dflash.size("mask_token_id"),
+                  .most_drafts = std::min(dflash.count("block_size", config.count("block_size", 16)) - 1, kMaxDrafts)};
+  if (*drafter.mask_token >= table.rows) dflash.refuse("mask_token_id", "the model has no such token");
+  if (drafter.most_drafts == 0) config.refuse("block_size", "a block must hold a draft");
+  const std::vector<Value> taps = tapped_values(program, config);
+
+  const auto norm = RmsNorm::Options::from(config, /*zero_centred=*/false);
+  const auto attention = Attention::Options::from(config, {.qk_norm = norm, .may_slide = true});
+  drafter.pass = set_aside(program, "draft.", [&] {
+    Tensor x{&program, program.add_value(width, Role::residual)};
+    program.ops.push_back({"embed_tokens", op::Embed{table, x.value}});
+    for (int i = 0, count = config.count("num_hidden_layers"); i < count; ++i) {
+      const Weights l = root / "layers" / i;
+      x = Layer{.pre_mix = {l / "input_layernorm", norm},
+                .mix = Attention{l / "self_attn", attention},
+                .pre_feed_forward = {l / "post_attention_layernorm", norm},
+                .feed_forward = GatedMlp{l / "mlp", GatedMlp::Options::from(config)}}(x);
+      limit_view(last_attention(program.ops), config, i);
+    }
+    program.ops.push_back({"lm_head", op::Head{RmsNorm{root / "norm", norm}(x).operand(), head}});
+  });
+
+  // The projection of the taps side by side is a sum of projections, which needs no copy of them.
+  drafter.upkeep = set_aside(program, "upkeep.", [&] {
+    const Matrix fc = (root / "fc").matrix({width, static_cast<int>(taps.size()) * width});
+    std::optional<Value> sum;
+    for (int i = 0; i < std::ssize(taps); ++i) {
+      sum = project(program, format("fc.{}", i), taps[i], columns_of(fc, i * width, width), sum).value;
+    }
+    store(drafter.pass, RmsNorm{root / "hidden_norm", norm}({&program, sum.value()}));
+  });
+  program.drafter = std::move(drafter);
+}
+
+void coarsen_drafter(Program& program) {
+  Drafter& drafter = program.drafter.value();
+  drafter.frequent = std::min(kFrequentTokens, program.vocab_size());
+  drafter.omitted = std::max(program.vocab_size() - kFrequentTokens - kLastTokens, 0);
+  const Overloaded visitor{
+      [](op::Linear& linear) {
+        for (Matrix& shard : linear.outputs.front().shards) shard = coarsened(shard);
+      },
+      [](op::SwiGlu& glu) {
+        for (Matrix* matrix : {&glu.gate, &glu.up}) *matrix = coarsened(*matrix);
+      },
+      [](op::Moe& moe) {
+        for (op::Moe::Expert& expert : moe.experts) coarsen(expert);
+        if (moe.shared) coarsen(*moe.shared);
+      },
+      [&](op::Head& head) { head.weight = coarsened(head.weight, drafter.frequent, drafter.omitted); }, [](auto&) {}};
+  for (std::vector<Op>* ops : {&drafter.pass, &drafter.upkeep}) {
+    for (Op& op : *ops) std::visit(visitor, op.kind);
+  }
+}
+
+}  // namespace sluice::nn

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "tensor/matrix.h"
+
+// Matrices that are made from another as a back end packs them. Calling these reads nothing.
+namespace sluice {
+
+// Some columns, with their exact values.
+Matrix columns_of(const Matrix& matrix, int first, int count);
+
+// A lossy copy in about four bits a weight, without the rows [gap, gap + omitted).
+Matrix coarsened(const Matrix& matrix, int gap = 0, int omitted = 0);
+
+}  // namespace sluice
