@@ -76,6 +76,7 @@ INSTANTIATE_TEST_SUITE_P(Delta, Ops, ::testing::ValuesIn(on_every_backend(delta_
 INSTANTIATE_TEST_SUITE_P(Moe, Ops, ::testing::ValuesIn(on_every_backend(moe_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Head, Ops, ::testing::ValuesIn(on_every_backend(head_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Stack, Ops, ::testing::ValuesIn(on_every_backend(stack_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Drafts, Ops, ::testing::ValuesIn(on_every_backend(draft_cases())), param_name);
 
 }  // namespace
 }  // namespace sluice::test

@@ -1,4 +1,5 @@
 #include "base/format.h"
+#include "ops/harness/layers.h"
 #include "ops/harness/scenario.h"
 
 namespace sluice::test {
@@ -6,29 +7,6 @@ namespace {
 
 constexpr int kHidden = 128;
 constexpr int kVocab = 211;
-
-Value add_attention(Builder& b, Value x, const Storage& storage, const op::Attention::Shape& shape) {
-  const Value qkv = b.linear(b.normed(x), b.matrix(storage, qkv_width(shape), kHidden), Role::attention_activation);
-  op::Attention attention = b.attention(qkv, shape);
-  attention.score_scale /= 2;
-  return b.add_linear(x, {b.add(attention)}, b.matrix(storage, kHidden, shape.heads * shape.head_dim, 2));
-}
-
-Value add_delta(Builder& b, Value x, const Storage& storage, const op::GatedDelta::Shape& shape) {
-  const int width = shape.value_heads * shape.value_dim;
-  const std::vector<Value> inputs =
-      b.linears(b.normed(x), {{{b.matrix(storage, shape.channels(), kHidden)}, Role::gdn_input},
-                              {{b.matrix(storage, width, kHidden)}, Role::gdn_output},
-                              {{b.matrix(kBf16, 2 * shape.value_heads, kHidden)}, Role::gdn_gates}});
-  return b.add_linear(x, {b.add(b.gated_delta(inputs, shape))}, b.matrix(storage, kHidden, width, 2));
-}
-
-// Every expert is chosen, so that rounding cannot change the routing.
-Value add_moe(Builder& b, Value x, const Storage& storage) {
-  op::Moe moe{.input = b.normed(x), .router = b.matrix(kBf16, 8, kHidden), .top_k = 8, .residual = x};
-  for (int i = 0; i < moe.top_k; ++i) moe.experts.push_back(b.expert(storage, kHidden, 64));
-  return b.add(moe);
-}
 
 // Two layers of each kind, whose caches must stay apart and whose values share an arena.
 Scenario stack(const Storage& storage, bool keep_values) {

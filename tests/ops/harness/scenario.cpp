@@ -116,6 +116,7 @@ bool agree(const Step::Readout& readout, const ScoredToken& got, const ScoredTok
   const auto close = [&](const auto& a, const auto& b) {
     return (!exact || a.token == b.token) && std::abs(a.logprob - b.logprob) <= limit;
   };
+  if (got.token == kRejected || want.token == kRejected) return got.token == want.token;
   if ((exact || readout.token != kSample) && got.token != want.token) return false;
   if (readout.top_logprobs == kNoLogprobs) return true;
   return close(got, want) && (!exact || got.rank == want.rank) && std::ranges::equal(got.top, want.top, close);
@@ -154,6 +155,31 @@ std::string compare_step(const Program& program, const Step& step, const StepRes
                         tolerance.exact_logits);
 }
 
+// Rounding may turn a near tie, and then the drafts that follow, so a small share of the drafter's may differ.
+std::string compare_drafts(const Script& script, const Trace& got, const Trace& want, double share) {
+  int drafted = 0;
+  int different = 0;
+  for (size_t i = 0; i < want.size(); ++i) {
+    if (got[i].drafts.size() != want[i].drafts.size())
+      return format("step {} has {} decode rows", i, got[i].drafts.size());
+    if (want[i].drafts.empty()) continue;
+    int first = 0;
+    for (const Step::Sequence& sequence : script.steps()[i].sequences) {
+      for (int row = 0; sequence.decodes() && row < sequence.rows; ++row) {
+        const bool from_drafter = row > 0 && row <= sequence.drafted;
+        drafted += from_drafter ? 1 : 0;
+        if (got[i].drafts[first + row] == want[i].drafts[first + row]) continue;
+        if (!from_drafter)
+          return format("step {}: {} has another token", i, describe_row(script.steps()[i], first + row));
+        ++different;
+        break;
+      }
+      first += sequence.rows;
+    }
+  }
+  return different <= share * drafted ? "" : format("{} of {} drafts differ from the reference's", different, drafted);
+}
+
 std::string kernel_names(const Plan& plan) {
   std::vector<std::string> names;
   for (const Launch& launch : plan.launches) {
@@ -171,8 +197,21 @@ Trace play(Executor& executor, const Program& program, const Script& script) {
   size_t submitted = 0;
   for (size_t i = 0; i < steps.size(); ++i) {
     // Each step is a temporary, so an executor that held on to it would be caught.
-    while (submitted < std::min(i + ahead, steps.size())) executor.submit(Step(steps[submitted++]));
+    if (submitted == i) executor.submit(Step(steps[submitted++]));
+    const Script::Notes& notes = script.notes(i);
+    if (!notes.masks.empty()) {
+      trace[i].drafts = executor.await_drafts();
+      executor.supply_masks(std::vector(notes.masks));
+    }
+    if (submitted < std::min(i + ahead, steps.size())) executor.submit(Step(steps[submitted++]));
     trace[i].tokens = executor.collect();
+    for (size_t r = 0; r < notes.samples.size(); ++r) {
+      if (trace[i].tokens.at(r).token == notes.samples[r]) continue;
+      const Step::Readout& readout = steps[i].readouts[r];
+      const Step::Sequence& sequence = steps[i].sequences[readout.sequence];
+      fail("step {}, slot {}, row {} of {} at about position {}: token {}, not {} ({} is kRejected)", i, sequence.slot,
+           readout.row, sequence.rows, sequence.position, trace[i].tokens[r].token, notes.samples[r], kRejected);
+    }
     for (int id = 0; id < std::ssize(program.values); ++id) {
       trace[i].values.push_back(program.values[id].kept ? executor.read({id}) : std::vector<float>());
     }
@@ -209,7 +248,8 @@ std::string differences(const Backend& backend, const Precision& precision, cons
       report += format("step {} [{}]\n  {}\n", wrong_steps.back(),
                        kernel_names(backend.plan(scenario.program, precision, shape)), wrong);
     }
-    if (report.empty()) return report;
+    if (report.empty())
+      return compare_drafts(scenario.script, got, want, limit == 0 ? 0 : std::clamp(limit, 0.02, 0.12));
     return report + format("{} of {} steps are wrong (step:decode+prefill rows): {:.300}", wrong_steps.size(),
                            want.size(), join(wrong_steps, " "));
   };

@@ -40,15 +40,17 @@ Cases delta_cases();
 Cases moe_cases();
 Cases head_cases();
 Cases stack_cases();
+Cases draft_cases();
 
 struct StepResult {
   std::vector<std::vector<float>> values;  // by id; empty unless kept
   std::vector<ScoredToken> tokens;
+  std::vector<Token> drafts;  // with the tokens that they follow, if the step has masks
 };
 
 using Trace = std::vector<StepResult>;
 
-// Keeps two steps in flight if the program keeps no value.
+// Keeps two steps in flight if the program keeps no value. Fails if a story takes another course.
 Trace play(Executor& executor, const Program& program, const Script& script);
 
 Trace play_on_reference(const Program& program, const Script& script);

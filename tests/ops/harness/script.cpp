@@ -8,9 +8,17 @@ namespace sluice::test {
 namespace {
 
 constexpr int kPages = 251;  // prime, so that any stride visits every page
+constexpr int kHostSlots = 2;
 constexpr int kMostSequences = 130;
 
 }  // namespace
+
+std::vector<uint32_t> Story::mask(int position, int vocab_size) const {
+  std::vector<uint32_t> words(mask_words(vocab_size));
+  for (size_t i = 0; i < words.size(); ++i) words[i] = random_bits(random_bits(~admission.sampling.seed, position), i);
+  if (position < std::ssize(text)) words[text[position] / 32] |= 1U << text[position] % 32;
+  return words;
+}
 
 Script::Script(const Program& program) : tokens_(program.vocab_size()) { std::iota(tokens_.begin(), tokens_.end(), 0); }
 
@@ -19,9 +27,33 @@ void Script::admit(const Step::Admission& admission) {
   next_.admissions.push_back(admission);
 }
 
-void Script::snapshot(int from, int to) {
+void Script::admit(int slot, const Story& story) {
+  vacate(slot);
+  slots_[slot] = {.running = false, .story = std::make_shared<Story>(story)};
+}
+
+Script::SlotState& Script::fork(int from, int to) {
   vacate(to);
-  SlotState& copy = slots_[to] = {.length = slots_[from].length, .pages = slots_[from].pages, .running = false};
+  const SlotState& source = slots_[from];
+  const auto end = source.pages.begin() + ceil_div(source.length, kPageTokens);
+  return slots_[to] = {
+             .length = source.length, .pages = {source.pages.begin(), end}, .running = false, .story = source.story};
+}
+
+void Script::spill(int from, int to) {
+  SlotState& copy = fork(from, to);
+  const int host_slot = slots_.rbegin()->first + 1 + spills_++ % kHostSlots;
+  next_.state_copies.insert(next_.state_copies.end(), {{from, host_slot}, {host_slot, to}});
+  const int first = kPages + spilled_pages_;
+  for (const int page : copy.pages) next_.page_copies.push_back({page, kPages + spilled_pages_++});
+  for (int i = 0; i < std::ssize(copy.pages); ++i) {
+    copy.pages[i] = take_page();
+    next_.page_copies.push_back({first + i, copy.pages[i]});
+  }
+}
+
+void Script::snapshot(int from, int to) {
+  SlotState& copy = fork(from, to);
   next_.state_copies.push_back({from, to});
   if (copy.length % kPageTokens == 0) return;
   next_.page_copies.push_back({copy.pages.back(), take_page()});
@@ -43,21 +75,75 @@ int Script::take_page() {
   return page;
 }
 
+void Script::resume(int slot) {
+  const SlotState& state = slots_[slot];
+  Step::Admission& admission = next_.admissions.emplace_back(state.story ? state.story->admission : Step::Admission{});
+  admission.slot = slot;
+  admission.position = state.length;
+  if (state.story && admission.sampling.penalises()) {
+    const auto text = state.story->text.begin();
+    admission.prompt.assign(text, text + state.story->prompt_size);
+    admission.output.assign(text + state.story->prompt_size,
+                            text + std::max(state.story->prompt_size, state.length + 1));
+  }
+  for (int i = 0; i < std::ssize(state.pages); ++i) next_.pages.push_back({slot, i, state.pages[i]});
+}
+
+// Fills in the rows, guess and readouts of the step's newest sequence, and takes back the drafts that will be rejected.
+void Script::tell(const Chunk& chunk, Notes& notes) {
+  SlotState& slot = slots_[chunk.slot];
+  const Story& story = *slot.story;
+  Step::Sequence& sequence = next_.sequences.back();
+  const int vocab_size = static_cast<int>(tokens_.size());
+  const int last = slot.length - 1 - chunk.drafts;  // the position before the drafts
+  for (int position = last + 1 - chunk.rows; position <= last; ++position) {
+    next_.tokens.push_back(slot.sampled ? kLastSampled : story.text.at(position));
+  }
+  next_.tokens.resize(next_.tokens.size() + chunk.drafts, kDraft);
+  if (last + 1 < story.prompt_size) return;
+
+  if (chunk.guessed > 0) {
+    sequence.guess.position = std::max(0, last - random_.below(kMaxDrafts + 1));
+    sequence.guess.tokens.assign(&story.text.at(sequence.guess.position), &story.text.at(last + chunk.guessed + 1));
+    const size_t wrong = last - sequence.guess.position + (chunk.astray ? 0 : chunk.right + 1);
+    if (wrong < sequence.guess.tokens.size()) ++sequence.guess.tokens[wrong] %= vocab_size;
+  }
+  const auto stops = [&](int position) {
+    return std::ranges::count(story.admission.stops, story.text.at(position)) > 0;
+  };
+  int accepted = 0;
+  while (accepted < chunk.right && !stops(last + accepted) && !stops(last + accepted + 1)) ++accepted;
+  for (int i = 0; i <= chunk.drafts; ++i) {
+    next_.readouts.push_back({.sequence = static_cast<int>(next_.sequences.size()) - 1,
+                              .row = chunk.rows - 1 + i,
+                              .top_logprobs = chunk.slot % 4 - 1,
+                              .masked = story.masked});
+    notes.samples.push_back(i <= accepted ? story.text.at(last + i + 1) : kRejected);
+    if (story.masked) std::ranges::copy(story.mask(last + i + 1, vocab_size), std::back_inserter(notes.masks));
+  }
+  slot.sampled = true;
+  slot.rejected = chunk.drafts - accepted;
+  slot.length -= slot.rejected;
+}
+
 Step& Script::step(std::vector<Chunk> chunks) {
   std::stable_partition(chunks.begin(), chunks.end(), [](const Chunk& chunk) { return chunk.rows == 1; });
   Step& step = next_;
+  Notes& notes = notes_.emplace_back();
   for (const Chunk& chunk : chunks) {
     if (!slots_.contains(chunk.slot)) admit({.slot = chunk.slot});
     SlotState& slot = slots_[chunk.slot];
-    if (!std::exchange(slot.running, true)) {
-      step.admissions.push_back({.slot = chunk.slot, .position = slot.length});
-      for (int i = 0; i < std::ssize(slot.pages); ++i) step.pages.push_back({chunk.slot, i, slot.pages[i]});
-    }
-    step.sequences.push_back({chunk.slot, slot.length, chunk.rows});
-    slot.length += chunk.rows;
-    while (std::ssize(slot.pages) < ceil_div(slot.length, kPageTokens)) {
+    if (!std::exchange(slot.running, true)) resume(chunk.slot);
+    step.sequences.push_back(
+        {chunk.slot, slot.length + slot.rejected, chunk.rows + chunk.drafts, chunk.drafts, chunk.drafted});
+    slot.length += chunk.rows + chunk.drafts;
+    while (std::ssize(slot.pages) < ceil_div(slot.length + slot.rejected, kPageTokens)) {
       step.pages.push_back({chunk.slot, static_cast<int>(slot.pages.size()), take_page()});
       slot.pages.push_back(step.pages.back().page);
+    }
+    if (slot.story) {
+      tell(chunk, notes);
+      continue;
     }
     const bool follows_sample = std::exchange(slot.sampled, false) && chunk.rows == 1;
     for (int row = 0; row < chunk.rows; ++row) {
@@ -102,12 +188,16 @@ void Script::sample(int top_logprobs) {
 }
 
 Capacity Script::capacity() const {
-  Capacity capacity{.slots = slots_.rbegin()->first + 1, .pages = kPages};
+  Capacity capacity{.slots = slots_.rbegin()->first + 1,
+                    .pages = kPages,
+                    .host_slots = std::min(spills_, kHostSlots),
+                    .host_pages = spilled_pages_};
   for (const Step& step : steps_) {
     capacity.rows = std::max(capacity.rows, static_cast<int>(step.tokens.size()));
     capacity.readouts = std::max(capacity.readouts, static_cast<int>(step.readouts.size()));
     for (const Step::Sequence& sequence : step.sequences) {
       capacity.context = std::max(capacity.context, sequence.position + sequence.rows);
+      capacity.drafts = std::max(capacity.drafts, sequence.drafts);
     }
   }
   // As an engine sizes it: every slot can bring a row and have it sampled.

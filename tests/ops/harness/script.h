@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "ops/harness/builder.h"
@@ -8,12 +9,34 @@
 
 namespace sluice::test {
 
+// A sequence whose samples are known in advance, so that a script can say which drafts will be accepted.
+struct Story {
+  Step::Admission admission;
+  std::vector<Token> text;  // the prompt, then the samples
+  int prompt_size = 0;
+  bool masked = false;
+
+  // Allows the text's token, if it goes that far, and a random half of the others.
+  std::vector<uint32_t> mask(int position, int vocab_size) const;
+};
+
 // Writes valid steps as a scheduler would, on random tokens and scattered pages.
 class Script {
  public:
   struct Chunk {
     int slot = 0;
-    int rows = 1;
+    int rows = 1;  // without the drafts, which only a story can have
+    int drafts = 0;
+    int guessed = 0;  // how many drafts the guess reaches
+    int right = 0;    // how many are the story's tokens; a guess that goes further is wrong in the next alone
+    int drafted = 0;
+    bool astray = false;  // the guess misses the first row's token
+  };
+
+  // What goes with a step.
+  struct Notes {
+    std::vector<uint32_t> masks;
+    std::vector<Token> samples;  // of each readout, in a step of stories
   };
 
   // Tokens are drawn from `tokens`, or from the whole vocabulary.
@@ -23,9 +46,16 @@ class Script {
   // Starts a new sequence in a slot, whose old pages are the next to be given out. A slot's first use needs no call.
   void admit(const Step::Admission& admission);
 
+  void admit(int slot, const Story& story);  // its rows from the prompt's last on are sampled unasked
+
   // Before the next step, gives `to` the state of `from`, its full pages and a copy of the page that it is filling.
   // `to` is then a snapshot, until a step names it and it continues as a sequence of its own.
   void snapshot(int from, int to);
+
+  // The same by way of host memory, pages and all. No slot may be used for the first time afterwards.
+  void spill(int from, int to);
+
+  int length(int slot) const { return slots_.at(slot).length; }
 
   Step& step(std::vector<Chunk> chunks);
 
@@ -39,6 +69,7 @@ class Script {
   void sample(int top_logprobs = kNoLogprobs);
 
   const std::vector<Step>& steps() const { return steps_; }
+  const Notes& notes(size_t step) const { return notes_[step]; }
   Capacity capacity() const;
 
  private:
@@ -47,10 +78,15 @@ class Script {
     std::vector<int> pages;
     bool sampled = false;
     bool running = true;
+    std::shared_ptr<const Story> story;
+    int rejected = 0;  // drafts of the last step, which the host would not know of yet
   };
 
   void vacate(int slot);
   int take_page();
+  SlotState& fork(int from, int to);
+  void resume(int slot);
+  void tell(const Chunk& chunk, Notes& notes);
 
   std::vector<Token> tokens_;
   Random random_{2};
@@ -58,7 +94,10 @@ class Script {
   Step next_;  // its copies and admissions so far
   std::vector<int> free_pages_;
   int pages_taken_ = 0;
+  int spills_ = 0;
+  int spilled_pages_ = 0;
   std::vector<Step> steps_;
+  std::vector<Notes> notes_;
 };
 
 // Both sides of every size at which a back end is likely to change kernels or tiles.
