@@ -73,7 +73,7 @@ def write_folder(folder, tensors, config):
 
 
 def write_gguf(path, tensors, architecture="llama", settings=None, **options):
-    """A tensor is an array, or its bytes and its type. Keys of `settings` that start with a dot get the architecture."""
+    """A tensor is an array, or its bytes and its type. A setting that starts with a dot is the architecture's."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     usual = {".block_count": 1, ".context_length": 64, ".embedding_length": 256, ".attention.head_count": 4}
     for key, value in (usual | {".attention.layer_norm_rms_epsilon": 1e-5} | (settings or {})).items():
