@@ -6,7 +6,9 @@
 
 #include "backends/cuda/device/handles.h"
 #include "backends/cuda/device/upload.h"
+#include "base/error.h"
 #include "base/progress.h"
+#include "tensor/rows.h"
 
 // Threads take pieces of the mapped checkpoint in turn, and each sends its own through a pinned buffer to be packed on
 // the GPU. Reading, copying and packing overlap between threads, and host memory stays at one buffer each.
@@ -21,66 +23,59 @@ struct Piece {
   int first_strip, strips;
 };
 
-// Calls visit(source, first_row, rows) for the rows of each source that a piece holds.
-template <typename Job, typename Visit>
-void for_each_part(Job& job, const Piece& piece, Visit visit) {
+// The job of packing only a piece. Reads nothing.
+PackJob job_of(const Piece& piece) {
+  PackJob job = *piece.job;
+  job.target.tiles += piece.first_strip * job.target.strip_bytes();
+  job.target.row_scales += int64_t{piece.first_strip} * kStripRows;
   const int rows_per_strip = job.interleave ? kStripRows / 2 : kStripRows;
   int begin = piece.first_strip * rows_per_strip, end = begin + piece.strips * rows_per_strip;
-  for (auto& source : std::span(job.sources, job.source_count)) {
-    const int first = std::max(begin, 0), last = std::min(end, source.rows);
-    if (first < last && !source.synthetic()) visit(source, first, last - first);
-    if (!job.interleave) begin -= source.rows, end -= source.rows;
+  for (MatrixView& source : std::span(job.sources, job.source_count)) {
+    const int rows = source.rows, first = std::clamp(begin, 0, rows);
+    source = slice_rows(source, first, std::clamp(end, 0, rows) - first);
+    if (!job.interleave) begin -= rows, end -= rows;
   }
+  return job;
 }
 
-// The stored bytes that some rows need, as offsets into the codes and the scales.
-struct Extent {
-  int64_t first_code, code_bytes, first_scale, scale_bytes;
-
-  Extent(const MatrixView& source, int first, int rows) {
-    const int64_t row_codes = source.code_bytes() / source.rows;
-    first_code = first * row_codes, code_bytes = rows * row_codes;
-    const bool sliced = source.format == WeightFormat::nvfp4;  // the other scales are few
-    const int64_t row_scales = source.scale_bytes() / source.rows;
-    first_scale = sliced ? first * row_scales : 0, scale_bytes = sliced ? rows * row_scales : source.scale_bytes();
-  }
-};
-
-int64_t staged_bytes(const Piece& piece) {
+// At most. Rows that a source makes may bring a scale each.
+int64_t staged_bytes(const PackJob& job) {
   int64_t bytes = 0;
-  for_each_part(*piece.job, piece, [&](const MatrixView& source, int first, int rows) {
-    const Extent extent(source, first, rows);
-    bytes += round_up(extent.code_bytes, kArenaAlignment) + round_up(extent.scale_bytes, kArenaAlignment);
-  });
+  for (const MatrixView& source : std::span(job.sources, job.source_count)) {
+    if (!source.synthetic()) bytes += source.bytes() + int64_t{4} * source.rows + 3 * kArenaAlignment;
+  }
   return bytes;
 }
 
 class Uploader {
  public:
   explicit Uploader(int64_t buffer_bytes)
-      : host_(allocate_pinned<std::byte>(buffer_bytes)), device_(allocate_device<std::byte>(buffer_bytes)) {}
+      : buffer_bytes_(buffer_bytes),
+        host_(allocate_pinned<std::byte>(buffer_bytes)),
+        device_(allocate_device<std::byte>(buffer_bytes)) {}
 
-  void send(const Piece& piece) {
-    PackJob job = *piece.job;
+  void send(PackJob job, int strips) {
     int64_t used = 0;
-    // Returns where the whole array would start on the device.
-    const auto stage = [&](const std::byte* array, int64_t first, int64_t bytes) -> const std::byte* {
-      if (bytes == 0) return nullptr;
+    const auto stage = [&](const std::byte*& array, int64_t bytes) {
+      if (bytes == 0) return;
+      if (used + bytes > buffer_bytes_) fail("a source made larger rows than its matrix describes");
       if (used == 0) check(cudaEventSynchronize(copied_.get()), "copying weights");
-      memcpy(host_.get() + used, array + first, bytes);
-      return device_.get() + std::exchange(used, used + round_up(bytes, kArenaAlignment)) - first;
+      memcpy(host_.get() + used, array, bytes);
+      array = device_.get() + std::exchange(used, used + round_up(bytes, kArenaAlignment));
     };
-    for_each_part(job, piece, [&](MatrixView& source, int first, int rows) {
-      const Extent extent(source, first, rows);
-      source.codes = stage(source.codes, extent.first_code, extent.code_bytes);
-      source.scales = stage(source.scales, extent.first_scale, extent.scale_bytes);
-    });
+    for (MatrixView& source : std::span(job.sources, job.source_count)) {
+      if (source.rows > 0) source = read_rows(source, 0, source.rows, rows_);
+      if (source.rows == 0 || source.synthetic()) continue;
+      stage(source.codes, source.code_bytes());
+      stage(source.scales, source.scale_bytes());
+      stage(source.zero_points, source.zero_point_bytes());
+    }
     if (used > 0) {
       check(cudaMemcpyAsync(device_.get(), host_.get(), used, cudaMemcpyHostToDevice, stream_.get()),
             "copying weights");
       check(cudaEventRecord(copied_.get(), stream_.get()), "copying weights");
     }
-    pack(job, piece.first_strip, piece.strips, stream_.get());
+    pack(job, 0, strips, stream_.get());
   }
 
   void finish() const { check(cudaStreamSynchronize(stream_.get()), "packing weights"); }
@@ -88,8 +83,10 @@ class Uploader {
  private:
   Stream stream_ = make_stream();
   Event copied_ = make_event();
+  int64_t buffer_bytes_;
   PinnedArray<std::byte> host_;
   DeviceArray<std::byte> device_;
+  RowBuffer rows_;
 };
 
 }  // namespace
@@ -105,11 +102,11 @@ void upload_weights(const DeviceMemory& memory) {
   int64_t buffer_bytes = 1, total_bytes = 0;
   for (const PackJob& job : memory.pack_jobs()) {
     const int all = job.target.strips;
-    const int strips = job.sources[0].synthetic()
-                           ? all
-                           : static_cast<int>(std::max<int64_t>(kPieceBytes / job.target.strip_bytes(), 1));
+    const int strips =
+        staged_bytes(job) == 0 ? all : static_cast<int>(std::max<int64_t>(kPieceBytes / job.target.strip_bytes(), 1));
     for (int first = 0; first < all; first += strips) {
-      const int64_t bytes = staged_bytes(pieces.emplace_back(Piece{&job, first, std::min(strips, all - first)}));
+      const int64_t bytes =
+          staged_bytes(job_of(pieces.emplace_back(Piece{&job, first, std::min(strips, all - first)})));
       buffer_bytes = std::max(buffer_bytes, bytes);
       total_bytes += bytes;
     }
@@ -125,8 +122,9 @@ void upload_weights(const DeviceMemory& memory) {
     workers.push_back(std::async(std::launch::async, [&] {
       Uploader uploader(buffer_bytes);
       for (size_t index = next++; index < pieces.size(); index = next++) {
-        uploader.send(pieces[index]);
-        progress.advance(staged_bytes(pieces[index]));
+        const PackJob job = job_of(pieces[index]);
+        uploader.send(job, pieces[index].strips);
+        progress.advance(staged_bytes(job));
       }
       uploader.finish();
     }));

@@ -1,66 +1,30 @@
 #pragma once
 
-#include "backends/cuda/kernels/packing.h"
-#include "backends/cuda/kernels/tensor_core.cuh"
+#include "backends/cuda/kernels/codec.cuh"
 
-// Each packing, written and read. Both directions work on one lane's share of one tile.
+// The codecs of floats.
 //
 // A narrow float becomes a bf16 by moving its sign to bit 15 and its other bits to the bottom of the exponent, which
 // keeps subnormals right. One multiplication then corrects the bias and applies the group's scale.
 namespace sluice::cuda {
-
-// Two neighbouring rows of a source, which a lane packs.
-struct RowPair {
-  const MatrixView* source[2];  // null past the matrix's end
-  int row[2];
-  int first_col;
-
-  // Where half `half` of register `index` of the fragment for `step` comes from.
-  __device__ int col(int step, int index, int half) const {
-    return first_col + 16 * step + 8 * (index / 2) + 2 * (lane_index() % 4) + half;
-  }
-
-  __device__ uint32_t code(int step, int index, int half) const {
-    return source[index % 2] ? source[index % 2]->code(row[index % 2], col(step, index, half)) : 0;
-  }
-
-  __device__ float group_scale(int step, int which) const {
-    return source[which] ? source[which]->group_scale(row[which], first_col + 16 * step) : 0;
-  }
-};
-
-__device__ __forceinline__ uint32_t multiply_pair(uint32_t pair, __nv_bfloat162 factors) {
-  const __nv_bfloat162 product = __hmul2(reinterpret_cast<const __nv_bfloat162&>(pair), factors);
-  return reinterpret_cast<const uint32_t&>(product);
-}
-
-__device__ __forceinline__ __nv_bfloat162 as_pair(uint32_t bits) {
-  return reinterpret_cast<const __nv_bfloat162&>(bits);
-}
-
-// A codec's `load` takes the address of the lane's first 16 bytes of a tile, and this distance from there to its
-// scales.
-__device__ __forceinline__ int distance_to_scales(Packing packing) {
-  return (packing == Packing::nvfp4 ? 512 + lane_index() / 4 * 8 : 1024) - 16 * lane_index();
-}
-
-template <Packing kPacking>
-struct Codec;
 
 template <>
 struct Codec<Packing::bf16> {
   static constexpr Packing kPacking = Packing::bf16;
   static constexpr float kRowScale = 1;
 
-  // Takes any format: codes times their group scales are exact in bf16, except for f16, f32 and block scales.
+  // Takes any format: codes times their group scales are exact in bf16, except for f16, f32, block scales and
+  // coded formats.
   static __device__ void encode(std::byte* tile, const RowPair& rows) {
     for (int step = 0; step < 4; ++step) {
       for (int index = 0; index < 4; ++index) {
         const MatrixView* source = rows.source[index % 2];
         const auto value = [&](int half) {
           if (source == nullptr) return 0.0F;
-          return source->code_value(rows.row[index % 2], rows.col(step, index, half)) *
-                 rows.group_scale(step, index % 2);
+          const int col = rows.col(step, index, half);
+          if (is_coded(source->format))
+            return rows.chunk(step, index % 2).value(coding_of(source->format), col % kChunkCols);
+          return source->code_value(rows.row[index % 2], col) * rows.group_scale(step, index % 2);
         };
         reinterpret_cast<uint32_t*>(tile)[(32 * step + lane_index()) * 4 + index] = pack_bf16(value(0), value(1));
       }

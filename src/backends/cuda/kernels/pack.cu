@@ -1,6 +1,7 @@
 #include "backends/cuda/kernels/codecs.cuh"
 #include "backends/cuda/kernels/launch.cuh"
 #include "backends/cuda/kernels/launch.h"
+#include "tensor/unpack.h"
 
 namespace sluice::cuda {
 namespace {
@@ -9,12 +10,13 @@ constexpr int kWarps = 4;
 
 // One warp packs one tile.
 __global__ void __launch_bounds__(32 * kWarps) pack_kernel(const __grid_constant__ PackJob job, int first_strip) {
+  __shared__ Chunk chunks[kWarps][32];
   const int strip = first_strip + blockIdx.x;
   const int k_tile = blockIdx.y * kWarps + warp_index();
   if (k_tile >= job.target.k_tiles) return;
 
   const int first_row = strip * kStripRows + lane_index() / 4 * 2;
-  RowPair rows{.first_col = k_tile * kTileCols};
+  RowPair rows{.first_col = k_tile * kTileCols, .chunks = &chunks[warp_index()][lane_index() / 4 * 4]};
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     int source = job.interleave ? which : 0;
@@ -25,6 +27,15 @@ __global__ void __launch_bounds__(32 * kWarps) pack_kernel(const __grid_constant
     rows.source[which] = row < job.sources[source].rows ? &job.sources[source] : nullptr;
     rows.row[which] = row;
   }
+
+  // The four lanes of a pair of rows each unpack one of its chunks.
+  const bool second = lane_index() % 4 >= 2;
+  if (const MatrixView* source = second ? rows.source[1] : rows.source[0];
+      source != nullptr && is_coded(source->format)) {
+    unpack::chunks_at(&chunks[warp_index()][lane_index()], *source, second ? rows.row[1] : rows.row[0],
+                      2 * k_tile + lane_index() % 2, 1);
+  }
+  __syncwarp();
 
   with_codec(job.target.packing, [&](auto codec) {
     codec.encode(job.target.tiles + strip * job.target.strip_bytes() + k_tile * tile_bytes(job.target.packing), rows);
