@@ -19,9 +19,9 @@ models::Family find_family(const Config& config) {
   config.refuse("architectures", "Sluice supports only " + join(supported, ", "));
 }
 
-std::vector<Token> eos_tokens(const std::filesystem::path& folder, const Config& config, int vocab_size) {
+std::vector<Token> eos_tokens(const ModelFiles& files, const Config& config, int vocab_size) {
   std::vector<Config> holders{config, text_config(config)};
-  if (const auto file = folder / "generation_config.json"; exists(file)) holders.emplace_back(file);
+  if (files.has("generation_config.json")) holders.push_back(files.config("generation_config.json"));
   std::vector<Token> tokens;
   for (const Config& holder : holders) {
     for (const Token token : holder.integers("eos_token_id")) {
@@ -31,16 +31,11 @@ std::vector<Token> eos_tokens(const std::filesystem::path& folder, const Config&
   return tokens;
 }
 
-std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& folder, LoadFormat format,
-                                            const Config& config) {
-  return format == LoadFormat::dummy ? synthetic_checkpoint(folder, config) : stored_checkpoint(folder, config);
-}
-
 void add_dflash(Program& program, const std::filesystem::path& folder, LoadFormat format) {
-  if (!exists(folder / "config.json"))
-    fail("{} has no config.json; name the folder of a DFlash drafter", folder.string());
-  const Config config(folder / "config.json");
-  const auto checkpoint = open_checkpoint(folder, format, config);
+  const ModelFiles files(folder);
+  if (!files.has("config.json")) fail("{} has no config.json; name the folder of a DFlash drafter", folder.string());
+  const Config config = files.config();
+  const auto checkpoint = open_checkpoint(files, config, {.dummy = format == LoadFormat::dummy});
   nn::add_dflash(program, Weights(*checkpoint), config);
   checkpoint->finish();
 }
@@ -54,14 +49,15 @@ bool has_mtp(const Weights& mtp, const Config& text, LoadFormat format) {
 
 }  // namespace
 
-Model load_model(const std::filesystem::path& folder, LoadFormat format, std::string_view overrides,
-                 const DrafterOptions& drafter) {
-  if (!exists(folder / "config.json")) {
-    fail("{} has no config.json; name the folder of a model in the Hugging Face format", folder.string());
+Model load_model(const std::filesystem::path& path, LoadFormat format, std::string_view overrides,
+                 const DrafterOptions& drafter, std::string_view quantization) {
+  const ModelFiles files(path);
+  if (!files.has("config.json")) {
+    fail("{} has no config.json; name a GGUF file, or the folder of a model in the Hugging Face format", path.string());
   }
-  const Config config(folder / "config.json", overrides);
+  const Config config = files.config("config.json", overrides);
   const models::Family family = find_family(config);
-  const auto checkpoint = open_checkpoint(folder, format, config);
+  const auto checkpoint = open_checkpoint(files, config, {format == LoadFormat::dummy, quantization});
   Model model{.architecture = config.texts("architectures").front(),
               .program = family.record(Weights(*checkpoint), config),
               .max_positions = text_config(config).size("max_position_embeddings")};
@@ -73,7 +69,7 @@ Model load_model(const std::filesystem::path& folder, LoadFormat format, std::st
   }
   if (model.program.drafter && !drafter.exact) nn::coarsen_drafter(model.program);
   checkpoint->finish();
-  model.eos_tokens = eos_tokens(folder, config, model.program.vocab_size());
+  model.eos_tokens = eos_tokens(files, config, model.program.vocab_size());
   return model;
 }
 

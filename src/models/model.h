@@ -28,9 +28,9 @@ struct Model {
   std::vector<Token> eos_tokens;  // of config.json and generation_config.json
 };
 
-// Records the model in `folder`. Weights are mapped and checked against the config, but not read. `overrides` changes
-// config.json, as Config describes.
-Model load_model(const std::filesystem::path& folder, LoadFormat format, std::string_view overrides = {},
-                 const DrafterOptions& drafter = {});
+// Records the model in a folder or a GGUF file. Weights are mapped and checked against the config, but not read.
+// `overrides` changes config.json, as Config describes, and `quantization` is the value of --quantization.
+Model load_model(const std::filesystem::path& path, LoadFormat format, std::string_view overrides = {},
+                 const DrafterOptions& drafter = {}, std::string_view quantization = {});
 
 }  // namespace sluice

@@ -3,9 +3,37 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "tensor/coding.h"
 
 namespace sluice {
+namespace {
+
+// With the format known, the view's accessors fold into a tight loop.
+template <WeightFormat kFormat>
+[[gnu::flatten]] void float_row(MatrixView row, float* weights) {
+  row.format = kFormat;
+  const float row_scale = row.row_scale(0);
+  const int group = kFormat == WeightFormat::nvfp4 ? kNvfp4Group : kFp8Block;
+  for (int first = 0; first < row.cols; first += group) {
+    const float group_scale = row.group_scale(0, first);
+    const int end = std::min(first + group, row.cols);
+    for (int c = first; c < end; ++c) weights[c] = row.code_value(0, c) * group_scale * row_scale;
+  }
+}
+
+void coded_row(const MatrixView& row, float* weights) {
+  const Coding coding = coding_of(row);
+  const float row_scale = row.row_scale(0);
+  std::vector<Chunk> chunks(row.cols / kChunkCols);
+  unpack_chunks(row, 0, 0, static_cast<int>(chunks.size()), chunks.data());
+  for (const Chunk& chunk : chunks) {
+    for (int c = 0; c < kChunkCols; ++c) *weights++ = chunk.value(coding, c) * row_scale;
+  }
+}
+
+}  // namespace
 
 MatrixView slice_rows(MatrixView matrix, int first, int count) {
   MatrixView before = matrix;
@@ -29,7 +57,7 @@ MatrixView slice_rows(MatrixView matrix, int first, int count) {
 MatrixView read_rows(const MatrixView& matrix, int first, int count, RowBuffer& buffer) {
   if (matrix.source == nullptr) return slice_rows(matrix, first, count);
   MatrixView rows = matrix.source->read(matrix.first_row + first, count, buffer);
-  rows.scale *= matrix.scale;
+  rows.scale = matrix.scale;
   return rows;
 }
 
@@ -51,15 +79,14 @@ void release_rows(const Matrix& matrix, int first, int count) {
 void dense_row(const MatrixView& matrix, int row, float* weights) {
   RowBuffer buffer;
   const MatrixView view = read_rows(matrix, row, 1, buffer);
-  if (!is_coded(view.format)) {
-    for (int c = 0; c < view.cols; ++c) weights[c] = view.weight(0, c);
-    return;
-  }
-  const Coding coding = coding_of(view);
-  std::vector<Chunk> chunks(view.cols / kChunkCols);
-  unpack_chunks(view, 0, 0, static_cast<int>(chunks.size()), chunks.data());
-  for (int c = 0; c < view.cols; ++c) {
-    weights[c] = chunks[c / kChunkCols].value(coding, c % kChunkCols) * view.row_scale(0);
+  switch (view.format) {
+    case WeightFormat::f32: return float_row<WeightFormat::f32>(view, weights);
+    case WeightFormat::f16: return float_row<WeightFormat::f16>(view, weights);
+    case WeightFormat::bf16: return float_row<WeightFormat::bf16>(view, weights);
+    case WeightFormat::fp8: return float_row<WeightFormat::fp8>(view, weights);
+    case WeightFormat::fp8_block: return float_row<WeightFormat::fp8_block>(view, weights);
+    case WeightFormat::nvfp4: return float_row<WeightFormat::nvfp4>(view, weights);
+    default: return coded_row(view, weights);
   }
 }
 

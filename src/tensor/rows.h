@@ -16,7 +16,7 @@ class RowSource {
  public:
   virtual ~RowSource() = default;
 
-  // A view of these rows that has no source. The `scale` of the matrix is applied on top.
+  // A view of these rows that has no source. Its `scale` is replaced by the matrix's.
   virtual MatrixView read(int first, int count, RowBuffer& buffer) const = 0;
 
   // Drops the pages of the file that these rows were made from.
