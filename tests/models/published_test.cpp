@@ -25,6 +25,7 @@ int64_t vector_parameters(const Op& op) {
                  [&](const op::GatedDelta& delta) {
                    return delta.conv.size() + delta.decay_rate.size() + delta.dt_bias.size() + size(delta.norm);
                  },
+                 [](const op::Join&) { return size_t{0}; }, [](const op::Store&) { return size_t{0}; },
                  [&](const auto& other) { return size(other.input.norm); }},
       op.kind));
 }
