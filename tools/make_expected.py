@@ -1,16 +1,17 @@
 """Writes what transformers computes into tests/data/expected, for the accuracy and rope tests.
 
-Usage: python tools/make_expected.py CHECKPOINT_FOLDER_OR_HUB_ID...
+Usage: python tools/make_expected.py CHECKPOINT_FOLDER_OR_HUB_ID[:Q8_0]...
 """
 
 import json
 import sys
 from pathlib import Path
 
+import gguf
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from oracle import Json, Oracle, distance
+from oracle import Json, Oracle, Tensors, distance
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
@@ -34,18 +35,30 @@ def write(name: str, content: Json) -> None:
     (EXPECTED / f"{name}.json").write_text(text + "\n")
 
 
-def score_passage(model: str) -> None:
+def as_in_gguf(stored: Tensors, kind: str) -> Tensors:
+    """The values that llama.cpp's converter writes, in their original places. It leaves routers and vectors alone."""
+    quantisation = gguf.GGMLQuantizationType[kind]
+    rounded = {
+        name: torch.tensor(gguf.dequantize(gguf.quantize(tensor.float().numpy(), quantisation), quantisation))
+        for name, tensor in stored.items()
+        if tensor.ndim > 1 and not any(part in name for part in ("visual", "conv1d", "mlp.gate.", "expert_gate"))
+    }
+    return stored | rounded
+
+
+def score_passage(argument: str) -> None:
+    model, _, kind = argument.partition(":")
     folder = Path(
         model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
     )
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode((EXPECTED / "passage.txt").read_text()).ids
     tokens = tokens[:TOKENS]
     stored = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
-    oracle = Oracle(json.loads((folder / "config.json").read_text()), stored)
+    oracle = Oracle(json.loads((folder / "config.json").read_text()), as_in_gguf(stored, kind) if kind else stored)
     wide, narrow = (oracle.logprobs([tokens], dtype)[0] for dtype in (torch.float32, torch.bfloat16))
     own = round(distance(narrow, wide), 6)
     logprobs = [round(value, 5) for value in wide.tolist()]
-    write(Path(model).name, {"bfloat16_distance": own, "tokens": tokens, "logprobs": logprobs})
+    write(Path(argument).name.replace(":", "-"), {"bfloat16_distance": own, "tokens": tokens, "logprobs": logprobs})
     print(f"{model}: {len(tokens)} tokens, mean log probability {wide.mean():.2f}, bfloat16 is {own} away", flush=True)
 
 

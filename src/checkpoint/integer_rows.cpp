@@ -31,6 +31,39 @@ void transpose_nibbles(std::array<uint32_t, 8>& words) {
   }
 }
 
+// Rows [first, end) of a matrix whose columns are stored one after another, and where they go.
+struct Band {
+  const std::byte* from;
+  int64_t all_rows;
+  int first, end;
+  std::byte* to;
+  int64_t row_bytes;
+};
+
+void transpose_gptq(Band band) {
+  for (int64_t word = 0; word < band.row_bytes / 4; ++word) {
+    for (int row = band.first; row < band.end; ++row) {
+      memcpy(band.to + (row - band.first) * band.row_bytes + 4 * word, band.from + 4 * (word * band.all_rows + row), 4);
+    }
+  }
+}
+
+[[gnu::flatten]] void transpose_awq(Band band) {
+  for (int64_t word = 0; word < band.row_bytes / 4; ++word) {
+    for (int row = band.first / 8 * 8; row < band.end; row += 8) {
+      std::array<uint32_t, 8> eight{};
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) memcpy(&eight[i], band.from + ((8 * word + i) * band.all_rows + row) / 2, 4);
+      transpose_nibbles(eight);
+#pragma GCC unroll 8
+      for (int i = 0; i < 8; ++i) {
+        if (row + i < band.first || row + i >= band.end) continue;
+        memcpy(band.to + (row + i - band.first) * band.row_bytes + 4 * word, &eight[awq_nibble(i)], 4);
+      }
+    }
+  }
+}
+
 class IntegerRows final : public RowSource {
  public:
   IntegerRows(const Matrix& matrix, IntegerTensors tensors)
@@ -100,27 +133,12 @@ class IntegerRows final : public RowSource {
       std::transform(from, from + count * row_bytes, codes, [flip](std::byte code) { return code ^ flip; });
       return;
     }
-    // A few rows at a time, so that the lines being written stay in the cache.
-    constexpr int kBand = 64;
+    // A few rows at a time, since the lines being written may all fall into one set of the cache.
+    constexpr int kBand = 16;
+    const auto transpose = tensors_.layout == Layout::awq ? transpose_awq : transpose_gptq;
     for (int start = first, end = 0; start < first + count; start = end) {
       end = std::min(first + count, (start / kBand + 1) * kBand);
-      for (int64_t word = 0; word < row_bytes / 4; ++word) {
-        std::array<uint32_t, 8> eight{};
-        for (int row = start; row < end; ++row) {
-          uint32_t value = 0;
-          if (tensors_.layout == Layout::awq) {
-            if (row == start || row % 8 == 0) {
-              for (int i = 0; i < 8; ++i)
-                eight[i] = word_at(tensors_.codes, (8 * word + i) * (whole_.rows / 8) + row / 8);
-              transpose_nibbles(eight);
-            }
-            value = eight[awq_nibble(row)];
-          } else {
-            value = word_at(tensors_.codes, word * whole_.rows + row);
-          }
-          memcpy(codes + (row - first) * row_bytes + 4 * word, &value, sizeof value);
-        }
-      }
+      transpose({tensors_.codes.data.get(), whole_.rows, start, end, codes + (start - first) * row_bytes, row_bytes});
     }
   }
 

@@ -87,6 +87,18 @@ Matrix columns_of(const Matrix& matrix, int first, int count) {
                  });
 }
 
+Matrix reordered(const Matrix& matrix, const std::shared_ptr<const std::vector<int32_t>>& order) {
+  Matrix result = excerpt(matrix, matrix.name, {.format = WeightFormat::f32, .rows = matrix.rows, .cols = matrix.cols},
+                          [=](int row, std::byte* codes, std::byte* /*scales*/) {
+                            const std::vector<float> weights = dense_row(matrix, row);
+                            for (size_t c = 0; c < weights.size(); ++c) {
+                              memcpy(codes + c * sizeof(float), &weights[order ? (*order)[c] : c], sizeof(float));
+                            }
+                          });
+  result.input_order = order;
+  return result;
+}
+
 Matrix coarsened(const Matrix& matrix, int gap, int omitted) {
   const bool coarse = 8 * matrix.bytes() <= int64_t{5} * matrix.rows * matrix.cols;
   if (coarse && omitted == 0) return matrix;

@@ -8,6 +8,9 @@ namespace sluice {
 // Some columns, with their exact values.
 Matrix columns_of(const Matrix& matrix, int first, int count);
 
+// The same product, as floats whose column c multiplies element (*order)[c] of the input, or c without an order.
+Matrix reordered(const Matrix& matrix, const std::shared_ptr<const std::vector<int32_t>>& order);
+
 // A lossy copy in about four bits a weight, without the rows [gap, gap + omitted).
 Matrix coarsened(const Matrix& matrix, int gap = 0, int omitted = 0);
 

@@ -17,12 +17,13 @@ inline std::filesystem::path bundled_checkpoint(std::string_view name) {
   return std::filesystem::path("tests/data/checkpoints") / name;
 }
 
-// Any tiny trained checkpoint. Those that are not bundled lie beside the repository, if anywhere.
+// Any tiny trained checkpoint or GGUF file. Those that are not bundled lie beside the repository, if anywhere.
 inline std::optional<std::filesystem::path> find_checkpoint(std::string_view name) {
   for (const auto& folder : {bundled_checkpoint(name), std::filesystem::path("../shared/checkpoints") / name}) {
     if (std::filesystem::exists(folder / "config.json")) return folder;
   }
-  return std::nullopt;
+  const auto file = std::filesystem::path("../shared/checkpoints/gguf") / (std::string(name) + ".gguf");
+  return std::filesystem::exists(file) ? std::optional(file) : std::nullopt;
 }
 
 }  // namespace sluice::test

@@ -74,6 +74,14 @@ def test_only_llama_interleaves_rotary_pairs(tmp_path, architecture):
     assert_same(np.concatenate([q, k, v]), stored)
 
 
+def test_fp8_with_its_scale(tmp_path):
+    """The package does not know this type yet, so the tensor is written as I8 and renumbered."""
+    codes = np.tile(np.array([0x38, 0x7E, 0x01, 0xC4], "u1"), (2, 64)).view("i1")
+    file = write_gguf(tmp_path / "m.gguf", {"token_embd.weight": codes, "token_embd.scale": np.array([0.5], "f4")})
+    file.write_bytes(file.read_bytes().replace(struct.pack("<QQI", 256, 2, Type.I8), struct.pack("<QQI", 256, 2, 43)))
+    assert_same(read_weights(file, {EMBEDDING: (2, 256)})[EMBEDDING], np.tile([1, 448, 2**-9, -3], (2, 64)) / 2)
+
+
 def test_fused_experts_with_a_scale_each(tmp_path):
     tensor, stored = random_tensor(Type.NVFP4, 3, 2 * 16, 256)
     scales = np.array([1, 2, 0.25], "f4")
