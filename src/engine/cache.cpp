@@ -10,6 +10,11 @@ namespace {
 // them, would add.
 constexpr int kCheapTokens = 64;
 
+constexpr int kTailTokens = 32;
+constexpr int kFewestBeforeTail = 1024;
+constexpr int kStepsBeforeTail = 50;
+constexpr int kChangedEndsExpected = 64;
+
 Prefix prefix_of(const Sequence& sequence, int length) {
   return {sequence.request.cache_salt, std::span(sequence.tokens).first(length)};
 }
@@ -22,19 +27,19 @@ std::span<const int> shared_pages(const PrefixTree::Match& match) {
   return std::span(match.pages).first(match.length / kPageTokens);
 }
 
-// Eviction may hand a sequence the very slot or page that it was to get a copy of.
-void queue_copy(std::vector<Step::Copy>& copies, int from, int to) {
-  if (from != to) copies.push_back({from, to});
-}
-
 }  // namespace
 
 Cache::Cache(const Capacity& capacity, const std::optional<PrefixCosts>& costs)
     : enabled_(costs.has_value()),
       recurrent_(costs && costs->recurrent()),
+      step_rows_(costs ? costs->step_rows : 0),
       slots_(capacity.slots),
       pages_(capacity.pages),
-      tree_(costs.value_or(PrefixCosts{}), slots_, pages_) {}
+      tree_(costs.value_or(PrefixCosts{}), slots_, pages_),
+      host_(capacity, costs.value_or(PrefixCosts{}), copies_) {
+  if (capacity.host_pages + capacity.host_slots == 0) return;
+  tree_.before_eviction = [this](const Prefix& prefix) { host_.keep(prefix, tree_.match(prefix)); };
+}
 
 int Cache::pages_left(const Sequence& sequence, std::span<Sequence* const> leaving) {
   const PrefixTree::Match match = tree_.match(skippable(sequence));
@@ -62,27 +67,47 @@ std::optional<Sequence::Wait> Cache::find_leader(const Sequence& sequence, std::
 }
 
 void Cache::start(Sequence& sequence) {
-  const PrefixTree::Match match = tree_.match(skippable(sequence));
+  const Prefix wanted = skippable(sequence);
+  const PrefixTree::Match match = tree_.match(wanted);
   tree_.touch(match);
-  sequence.position = sequence.last_snapshot = match.length;
+  host_.touch(wanted);
 
   const std::span shared = shared_pages(match);
   pages_.use(shared);
   sequence.pages.assign(shared.begin(), shared.end());
   while (std::ssize(sequence.pages) < sequence.pages_needed()) sequence.pages.push_back(take_page());
-  if (match.pages.size() > shared.size()) queue_copy(page_copies_, match.pages.back(), sequence.pages[shared.size()]);
   sequence.slot = take_slot();
-  if (match.snapshot != kNoSlot) queue_copy(state_copies_, match.snapshot, sequence.slot);
 
-  // A cut costs a step, so a prompt is cut only where another is known to part from it, or has been seen to.
-  if (!can_snapshot()) return;
-  const int fork = sequence.request.fork_position;
-  if (fork > std::max(match.length, kCheapTokens) && fork < sequence.length()) sequence.cuts.insert(fork);
-  if (sequence.samples == 0 && match.known - match.length > kCheapTokens) plan_snapshot(sequence, match.known);
+  // Making room may have evicted the match, but has overwritten nothing on the device.
+  sequence.position = host_.restore(wanted, match.length, sequence.pages, sequence.slot);
+  if (sequence.position == 0) {
+    sequence.position = match.length;
+    if (match.length % kPageTokens > 0) copies_.page(match.pages[shared.size()], sequence.pages[shared.size()]);
+    if (match.snapshot != kNoSlot) copies_.state(match.snapshot, sequence.slot);
+  }
+  sequence.last_snapshot = sequence.position;
+  if (can_snapshot()) plan_cuts(sequence, match.known);
 }
 
-bool Cache::grow(Sequence& sequence) {
-  if (pages_.available() == 0) return false;
+// A cut costs a step, so a prompt is cut where another is known to part from it, or has been seen to. It is also cut
+// shortly before its end if the step is as nothing beside the prompt, or if prompts have lately changed at their ends.
+void Cache::plan_cuts(Sequence& sequence, int known) {
+  const int fork = sequence.request.fork_position;
+  if (fork > std::max(sequence.position, kCheapTokens) && fork < sequence.length()) sequence.cuts.insert(fork);
+  if (sequence.samples > 0) return;
+  if (known - sequence.position > kCheapTokens) {
+    plan_snapshot(sequence, known);
+    if (sequence.length() - known <= kTailTokens) changed_ends_ = kChangedEndsExpected;
+  }
+  const int tail = sequence.length() - kTailTokens;
+  const int64_t saved = tail - std::max(known, sequence.position);
+  if (step_rows_ == 0 || saved < std::max(kFewestBeforeTail, 4 * step_rows_)) return;
+  if (changed_ends_ > 0 || saved >= int64_t{kStepsBeforeTail} * step_rows_) plan_snapshot(sequence, tail);
+  changed_ends_ = std::max(0, changed_ends_ - 1);
+}
+
+bool Cache::grow(Sequence& sequence, int spare) {
+  if (pages_.available() <= spare) return false;
   sequence.pages.push_back(take_page());
   return true;
 }
@@ -96,7 +121,7 @@ void Cache::keep_chunk(Sequence& sequence) {
   int snapshot = kNoSlot;
   if (wanted && can_snapshot()) {
     snapshot = take_slot();
-    queue_copy(state_copies_, sequence.slot, snapshot);
+    copies_.state(sequence.slot, snapshot);
     sequence.last_snapshot = sequence.position;
   }
   tree_.insert(prefix_of(sequence, sequence.position), sequence.pages, snapshot);
@@ -114,15 +139,21 @@ void Cache::release(Sequence& sequence) {
   sequence.cuts.clear();
 }
 
+void Cache::reset() {
+  tree_.clear();
+  host_.clear();
+}
+
 void Cache::flush_copies(Step& step) {
-  step.state_copies = std::exchange(state_copies_, {});
-  step.page_copies = std::exchange(page_copies_, {});
+  step.state_copies = std::exchange(copies_.states, {});
+  step.page_copies = std::exchange(copies_.pages, {});
 }
 
 void Cache::report(EngineStats& stats, int running) const {
   stats.used_pages = pages_.used();
   stats.cached_pages = pages_.only_kept();
   stats.snapshots = slots_.used() - running;
+  stats.spilled_bytes = host_.bytes();
 }
 
 // Returns where the snapshot will be: at `position`, or at a cut shortly before it.

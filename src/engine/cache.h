@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/host_cache.h"
 #include "engine/prefix_tree.h"
 #include "engine/sequence.h"
 #include "engine/stats.h"
@@ -32,8 +33,8 @@ class Cache {
   // Needs a slot that is not running, and pages_left(sequence, {}) >= 0.
   void start(Sequence& sequence);
 
-  // Adds a page, unless running sequences use them all.
-  bool grow(Sequence& sequence);
+  // Adds a page, unless running sequences would leave fewer than `spare` then.
+  bool grow(Sequence& sequence, int spare = 0);
 
   // Keeps what the sequence will have computed after the chunk of prefill that has just been scheduled.
   void keep_chunk(Sequence& sequence);
@@ -41,7 +42,7 @@ class Cache {
   void release(Sequence& sequence);
 
   // Forgets every prefix.
-  void reset() { tree_.clear(); }
+  void reset();
 
   // Moves the copies that must precede a step into it.
   void flush_copies(Step& step);
@@ -50,15 +51,19 @@ class Cache {
 
  private:
   bool can_snapshot() const { return recurrent_ && slots_.free() + tree_.snapshots() > 0; }
+  void plan_cuts(Sequence& sequence, int known);
   int plan_snapshot(Sequence& sequence, int position);
   int take_slot();
   int take_page();
 
   bool enabled_, recurrent_;
+  int step_rows_;
+  int changed_ends_ = 0;  // for how many more prompts a change near the end is expected
   Pool slots_;
   PagePool pages_;
   PrefixTree tree_;
-  std::vector<Step::Copy> state_copies_, page_copies_;
+  CopyQueue copies_;
+  HostCache host_;
 };
 
 }  // namespace sluice

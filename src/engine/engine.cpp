@@ -1,6 +1,7 @@
 #include "engine/engine.h"
 
 #include <condition_variable>
+#include <deque>
 #include <mutex>
 #include <thread>
 #include <unordered_map>
@@ -36,7 +37,7 @@ class Engine::Impl {
     post([&](Inbox& inbox) {
       if (ended_) fail("{}", *ended_);
       id = next_id_++;
-      inbox.arrivals.push_back({id, std::move(request), std::move(listener)});
+      inbox.arrivals.push_back({id, std::move(request), std::move(listener), steady_seconds()});
     });
     return id;
   }
@@ -71,6 +72,7 @@ class Engine::Impl {
     RequestId id = 0;
     Request request;
     Listener listener;
+    double time = 0;
   };
 
   struct Inbox {
@@ -114,7 +116,7 @@ class Engine::Impl {
 
     for (Arrival& arrival : inbox.arrivals) {
       listeners_.emplace(arrival.id, std::move(arrival.listener));
-      scheduler_.add(arrival.id, std::move(arrival.request));
+      scheduler_.add(arrival.id, std::move(arrival.request), arrival.time);
     }
     for (const RequestId id : inbox.cancellations) scheduler_.cancel(id);
     if (inbox.reset_cache) scheduler_.reset_prefix_cache();
@@ -126,12 +128,27 @@ class Engine::Impl {
   void advance() {
     if (const Step* step = scheduler_.next_step()) {
       publish();
+      submitted_at_.push_back(steady_seconds());
       executor_->submit(*step);
+      scheduler_.supply_masks(*executor_);
       if (scheduler_.steps_in_flight() < steps_in_flight_) return;
     }
     if (scheduler_.steps_in_flight() == 0) return;
-    scheduler_.complete(executor_->collect());
+    scheduler_.complete(collect());
     publish();
+    scheduler_.supply_masks(*executor_);
+  }
+
+  // A queued step that did not have to be waited for may have ended long ago, so none of its time counts as busy.
+  std::vector<ScoredToken> collect() {
+    constexpr double kShortestWait = 30e-6;
+    const double asked = steady_seconds();
+    std::vector<ScoredToken> results = executor_->collect();
+    const double began = std::max(collected_at_, submitted_at_.front());
+    submitted_at_.pop_front();
+    collected_at_ = steady_seconds();
+    if (steps_in_flight_ == 1 || collected_at_ - asked > kShortestWait) busy_seconds_ += collected_at_ - began;
+    return results;
   }
 
   // The figures go first, so that they account for every update that a listener has seen.
@@ -139,6 +156,7 @@ class Engine::Impl {
     {
       const std::lock_guard lock(mutex_);
       stats_ = scheduler_.stats();
+      stats_.busy_seconds = busy_seconds_;
     }
     for (Delivery& delivery : scheduler_.take_deliveries()) {
       const auto listener = listeners_.find(delivery.id);
@@ -169,13 +187,15 @@ class Engine::Impl {
   Scheduler scheduler_;
   std::unique_ptr<Executor> executor_;
   std::unordered_map<RequestId, Listener> listeners_;
+  std::deque<double> submitted_at_;
+  double collected_at_ = 0, busy_seconds_ = 0;
 
   // The mutex guards these, and is never held while a listener or the executor runs.
   mutable std::mutex mutex_;
   std::condition_variable posted_;
   Inbox inbox_;
   RequestId next_id_ = 1;
-  EngineStats stats_;
+  EngineStats stats_ = scheduler_.stats();
   std::optional<std::string> ended_;
 
   std::thread thread_;

@@ -17,6 +17,7 @@ struct EngineOptions {
   double gpu_memory_utilization = 0.9;
   PrecisionOverrides precision;
   bool enable_prefix_caching = true;
+  std::optional<int64_t> spill_bytes;  // of host memory, that the prefix cache of a GPU may grow into
   SpeculationOptions speculation;
 };
 

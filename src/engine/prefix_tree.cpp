@@ -31,12 +31,18 @@ PrefixTree::Match PrefixTree::match(const Prefix& prefix) {
     match.pages.insert(match.pages.end(), node->pages.begin(), node->pages.end());
     if (match.known < node->end()) break;
   }
-  match.pages.resize(ceil_div(match.length, kPageTokens));
+  match.pages.resize(ceil_div(match.known, kPageTokens));
   return match;
 }
 
+// The first request to resume from a snapshot is taken for the next turn of a conversation, which will leave snapshots
+// of its own. A second shows it to be a shared head.
 void PrefixTree::touch(const Match& match) {
-  if (match.node != nullptr) refresh(*match.node);
+  if (match.node == nullptr) return;
+  refresh(*match.node);
+  if (!costs_.recurrent() || ++match.node->hits > 1) return;
+  spend_subtree(*match.node);
+  for (Node* above = match.node->parent; above != nullptr; above = above->parent) above->spent |= above->hits < 2;
 }
 
 void PrefixTree::insert(const Prefix& prefix, std::span<const int> pages, int snapshot) {
@@ -72,6 +78,7 @@ void PrefixTree::evict_page() {
         leaves_, [&](const Rank& rank) { return !pages_.in_use(std::get<Node*>(rank)->pages.back()); });
     Node& leaf = *std::get<Node*>(idle == leaves_.end() ? *leaves_.begin() : *idle);
     evicted_worth_ = std::max(evicted_worth_, leaf.worth);
+    announce_eviction(leaf);
     trim(leaf);
   }
 }
@@ -79,6 +86,7 @@ void PrefixTree::evict_page() {
 void PrefixTree::evict_snapshot() {
   Node& node = *std::get<Node*>(*snapshots_.begin());
   evicted_worth_ = std::max(evicted_worth_, node.worth);
+  announce_eviction(node);
   drop_snapshot(node);
 }
 
@@ -142,6 +150,29 @@ void PrefixTree::refresh(Node& node) {
     node.worth = saves ? evicted_worth_ + saved / static_cast<double>(std::max<int64_t>(bytes, 1)) : 0;
     node.last_use = ++uses_;
   });
+  node.spent = false;
+}
+
+void PrefixTree::spend_subtree(Node& node) {
+  for (std::vector<Node*> pending{&node}; !pending.empty();) {
+    Node* next = pending.back();
+    pending.pop_back();
+    next->spent |= next->hits < 2;
+    auto below = nodes_.lower_bound({next, 0, ""});
+    for (int i = 0; i < next->children; ++i, ++below) pending.push_back(&below->second);
+  }
+}
+
+void PrefixTree::announce_eviction(Node& node) {
+  if (!before_eviction || std::exchange(node.spent, true) || node.end() < costs_.shortest_spill) return;
+  if (costs_.recurrent() && node.snapshot == kNoSlot) return;
+  std::vector<Token> tokens(node.end());
+  const Node* root = &node;
+  for (const Node* above = &node; above != nullptr; above = above->parent) {
+    std::ranges::copy(above->tokens, tokens.begin() + above->begin);
+    root = above;
+  }
+  before_eviction({root->salt, tokens});
 }
 
 void PrefixTree::drop_snapshot(Node& node) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <limits>
 #include <map>
 #include <set>
@@ -19,6 +20,8 @@ struct PrefixCosts {
   int64_t page_bytes = 1;
   int64_t state_bytes = 0;                               // 0 if the model has no recurrent state
   int attention_span = std::numeric_limits<int>::max();  // as in StallLimit
+  int step_rows = 0;       // how many rows of a prompt take as long as cutting it adds; 0 if unknown
+  int shortest_spill = 1;  // tokens that are worth their copy to host memory
 
   bool recurrent() const { return state_bytes > 0; }
 };
@@ -45,7 +48,7 @@ class PrefixTree {
   struct Match {
     int known = 0;           // how many of the tokens have been seen before
     int length = 0;          // how many of those need not be computed again
-    std::vector<int> pages;  // of `length`
+    std::vector<int> pages;  // of `known`
     int snapshot = kNoSlot;  // the state at `length`
     Node* node = nullptr;
   };
@@ -68,6 +71,9 @@ class PrefixTree {
 
   int snapshots() const { return static_cast<int>(snapshots_.size()); }
 
+  // Hears of a prefix that is about to go, unless a later turn of its conversation has taken its place.
+  std::function<void(const Prefix&)> before_eviction;
+
  private:
   struct Node {
     Node* parent = nullptr;
@@ -79,6 +85,8 @@ class PrefixTree {
     int snapshot = kNoSlot;
     double worth = 0;
     int64_t last_use = 0;
+    int hits = 0;
+    bool spent = false;  // before_eviction has heard of it, or need not
 
     int end() const { return begin + static_cast<int>(tokens.size()); }
   };
@@ -94,6 +102,8 @@ class PrefixTree {
   Node& split(Node& node, int position);
   void assign_pages(Node& node, std::span<const int> pages, int first_index);
   void refresh(Node& node);
+  void spend_subtree(Node& node);
+  void announce_eviction(Node& node);
   void drop_snapshot(Node& node);
   void trim(Node& leaf);
 

@@ -1,7 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
-#include <limits>
+#include <bit>
 #include <utility>
 
 namespace sluice {
@@ -10,34 +10,33 @@ namespace {
 // How many waiting requests that do not fit are passed over in search of one that does.
 constexpr int kLookahead = 16;
 
-// Below this a chunk is bound by reading the weights, so a smaller one would stall the streams no less.
-constexpr int64_t kSmallestStall = 128;
+// A whole step waits for its slowest mask. A sequence whose masks took this long sits out for several times as long.
+constexpr double kSlowMaskSeconds = 0.02;
+constexpr double kRestAfterSlowMask = 8;
+
+// Those that the executor is told of.
+std::span<const Token> first_stops(const Request& request) {
+  return std::span(request.stop_tokens).first(std::min<size_t>(request.stop_tokens.size(), kMaxStops));
+}
 
 }  // namespace
 
-// What is left of a step for prefill. A row at position p takes attention_span + p of the work.
-struct Scheduler::Budget {
-  int rows = 0;
-  int readouts = 0;
-  int64_t work = std::numeric_limits<int64_t>::max();
-
-  // Sets the smaller half aside.
-  Budget split() {
-    const Budget half{rows / 2, readouts / 2, work / 2};
-    *this = {rows - half.rows, readouts - half.readouts, work - half.work};
-    return half;
-  }
-
-  void merge(const Budget& other) { *this = {rows + other.rows, readouts + other.readouts, work + other.work}; }
-};
-
 Scheduler::Scheduler(const Capacity& capacity, const SchedulingOptions& options)
-    : capacity_(capacity), stall_limit_(options.stall_limit), cache_(capacity, options.prefix_caching) {}
+    : capacity_(capacity),
+      clock_(options.clock),
+      cache_(capacity, options.prefix_caching),
+      chunks_(options.stall_limit),
+      drafts_(options.speculation, options.most_drafted),
+      mask_words_(mask_words(options.vocab_size)),
+      mask_helpers_(options.mask_helpers) {
+  totals_.accepted_by_position.resize(capacity.drafts);
+}
 
-void Scheduler::add(RequestId id, Request request) {
+void Scheduler::add(RequestId id, Request request, std::optional<double> arrival) {
   Sequence& sequence = sequences_[id] = {.id = id, .prompt_size = static_cast<int>(request.prompt.size())};
   sequence.tokens = std::exchange(request.prompt, {});
   sequence.request = std::move(request);
+  sequence.arrived_at = arrival.value_or(clock_());
   if (sequence.fully_scheduled()) return deliver(sequence, {.finish = FinishReason::length});
   waiting_.emplace(sequence.rank(), &sequence);
 }
@@ -50,40 +49,68 @@ void Scheduler::cancel(RequestId id) {
 }
 
 const Step* Scheduler::next_step() {
+  // After a long step the device can spare a moment, and whoever arrives during it then waits for that one alone.
+  if (!in_flight_.empty() && chunks_.is_long(in_flight_.back().work)) return nullptr;
+
   // Steps run in order, so this one may already take over from a sequence that ends in the one before.
   for (size_t i = running_.size(); i-- > 0;) {
-    if (running_[i]->fully_scheduled()) release(*running_[i]);
+    if (running_[i]->fully_scheduled() && running_[i]->unsettled == 0) release(*running_[i]);
   }
-  grow();
-  admit();
-  if (running_.empty()) return nullptr;
-  share_rows();
-
-  cache_.flush_copies(step_);
-  step_.admissions.clear();
-  step_.pages.clear();
-  step_.sequences.clear();
-  step_.tokens.clear();
-  step_.readouts.clear();
-  std::vector<RequestId>& readers = in_flight_.emplace_back();
-  readers.reserve(running_.size());
-  for (Sequence* sequence : running_) {
-    if (sequence->chunk == 1) append(*sequence, readers);
-  }
-  for (Sequence* sequence : running_) {
-    if (sequence->chunk > 1) append(*sequence, readers);
-  }
+  Flight flight{.planned_at = clock_()};
+  if (!grow() || !admit() || !share_rows(flight)) return nullptr;
+  write_step(in_flight_.emplace_back(std::move(flight)));
   return &step_;
 }
 
-void Scheduler::complete(std::vector<ScoredToken> results) {
-  const std::vector<RequestId>& readers = in_flight_.front();
-  deliveries_.reserve(running_.size());
-  for (size_t i = 0; i < readers.size(); ++i) {
-    // A request that stopped or was cancelled after this step was made is gone, and its surplus with it.
-    const auto found = sequences_.find(readers[i]);
-    if (found != sequences_.end()) receive(found->second, std::move(results.at(i)));
+void Scheduler::supply_masks(Executor& executor) {
+  if (in_flight_.empty() || !std::exchange(in_flight_.front().needs_masks, false)) return;
+  std::vector<std::pair<const Reader*, size_t>> jobs;  // and where its masks begin
+  size_t words = 0;
+  bool has_drafts = false;
+  for (const Reader& reader : in_flight_.front().readers) {
+    if (!reader.masked) continue;
+    jobs.emplace_back(&reader, words);
+    words += (1 + reader.drafts) * mask_words_;
+    has_drafts |= reader.drafts > 0;
   }
+  if (masks_.size() < words) masks_.resize(words);
+  const std::vector<Token> rows = has_drafts ? executor.await_drafts() : std::vector<Token>{};
+
+  mask_helpers_.run(static_cast<int>(jobs.size()), [&](int index) {
+    const auto [reader, offset] = jobs[index];
+    const std::span masks = std::span(masks_).subspan(offset, (1 + reader->drafts) * mask_words_);
+    const auto found = sequences_.find(reader->id);
+    if (found == sequences_.end()) return std::fill(masks.begin(), masks.end(), ~uint32_t{0});
+    const double start = clock_();
+    found->second.constraint->fill(std::span(rows).subspan(reader->drafts > 0 ? reader->row + 1 : 0, reader->drafts),
+                                   masks);
+    const double seconds = clock_() - start;
+    if (seconds > kSlowMaskSeconds) found->second.rests_until = start + kRestAfterSlowMask * seconds;
+  });
+  executor.supply_masks(std::span(masks_).first(words));
+}
+
+void Scheduler::complete(std::vector<ScoredToken> results) {
+  const Flight& flight = in_flight_.front();
+  const double began = std::max(completed_at_, flight.planned_at);
+  completed_at_ = clock_();
+  deliveries_.reserve(running_.size());
+  int all_accepted = 0;
+  auto next = results.begin();
+  for (const Reader& reader : flight.readers) {
+    const auto first = std::exchange(next, next + 1 + reader.drafts);
+    const std::span run(first, std::ranges::find(first, next, kRejected, &ScoredToken::token));
+    const int accepted = static_cast<int>(run.size()) - 1;
+    all_accepted += accepted;
+    // A request that stopped or was cancelled after this step was made is gone, and its surplus with it.
+    const auto found = sequences_.find(reader.id);
+    if (found == sequences_.end()) continue;
+    if (reader.drafts > 0) settle(found->second, reader, accepted);
+    receive(found->second, run);
+  }
+  const double seconds = completed_at_ - began;
+  chunks_.observe_step(flight.work, seconds);
+  drafts_.observe_step(flight.load, all_accepted, flight.work == 0 ? std::optional(seconds) : std::nullopt);
   in_flight_.pop_front();
 }
 
@@ -97,34 +124,40 @@ EngineStats Scheduler::stats() const {
   return stats;
 }
 
-// Gives a page to each sequence whose next row begins one.
-void Scheduler::grow() {
+// Gives a page to each sequence whose next row begins one. Returns false if that must wait for the step in flight.
+bool Scheduler::grow() {
   for (size_t i = 0; i < running_.size(); ++i) {
     Sequence& sequence = *running_[i];
-    if (std::ssize(sequence.pages) >= sequence.pages_needed()) continue;
-    while (sequence.slot != kNoSlot && !cache_.grow(sequence)) preempt_last();
+    if (sequence.fully_scheduled() || std::ssize(sequence.pages) >= sequence.pages_needed()) continue;
+    while (sequence.slot != kNoSlot && !cache_.grow(sequence)) {
+      if (!preempt_last()) return false;
+    }
   }
+  return true;
 }
 
 // Starts waiting requests by rank. One that does not fit is overtaken only while the sequences ahead of it are what
-// keeps it out, so it cannot starve.
-void Scheduler::admit() {
+// keeps it out, so it cannot starve. Returns false if that must wait for the step in flight.
+bool Scheduler::admit() {
   int passed_over = 0;
   for (auto next = waiting_.begin(); next != waiting_.end() && passed_over < kLookahead;) {
     Sequence& sequence = *next->second;
-    if (sequence.sample_in_flight()) return;  // recomputation needs the token
+    if (sequence.sample_in_flight()) break;  // recomputation needs the token
     if (follows(sequence)) {
       ++next;
-    } else if (make_room(sequence)) {
+    } else if (fits_beside(sequence, running_.size())) {
       cache_.start(sequence);
       running_.insert(running_.begin() + static_cast<ptrdiff_t>(place_of(sequence)), &sequence);
       next = waiting_.erase(next);
+    } else if (preempting_makes_room(sequence)) {
+      if (!preempt_last()) return false;
     } else {
-      if (std::ssize(running_) == capacity_.sequences() || fits_beside(sequence, place_of(sequence))) return;
+      if (std::ssize(running_) == capacity_.sequences() || fits_beside(sequence, place_of(sequence))) break;
       ++passed_over;
       ++next;
     }
   }
+  return true;
 }
 
 // Whether the sequence waits for a running one to compute a head that they share.
@@ -138,15 +171,11 @@ bool Scheduler::follows(Sequence& sequence) {
   return sequence.wait.has_value();
 }
 
-// Preempts sequences of a worse priority, if that is what it takes and is enough.
-bool Scheduler::make_room(const Sequence& sequence) {
+// Whether the sequence would fit without those of a worse priority.
+bool Scheduler::preempting_makes_room(const Sequence& sequence) {
   const auto is_safe = [&](const Sequence* other) { return other->request.priority <= sequence.request.priority; };
   const size_t safe = std::ranges::partition_point(running_, is_safe) - running_.begin();
-  while (!fits_beside(sequence, running_.size())) {
-    if (running_.size() == safe || !fits_beside(sequence, safe)) return false;
-    preempt_last();
-  }
-  return true;
+  return safe < running_.size() && fits_beside(sequence, safe);
 }
 
 // Whether the sequence could run beside the first `elders` running ones. A page is kept for each of those to grow
@@ -161,11 +190,14 @@ size_t Scheduler::place_of(const Sequence& sequence) const {
   return std::ranges::lower_bound(running_, sequence.rank(), {}, &Sequence::rank) - running_.begin();
 }
 
-void Scheduler::preempt_last() {
+// Refuses while the sequence has drafts in flight: nobody could say what its state is a snapshot of.
+bool Scheduler::preempt_last() {
   Sequence& sequence = *running_.back();
+  if (sequence.unsettled > 0) return false;
   release(sequence);
   if (std::exchange(sequence.admitted, false)) ++totals_.preemptions;
   waiting_.emplace(sequence.rank(), &sequence);
+  return true;
 }
 
 void Scheduler::release(Sequence& sequence) {
@@ -173,69 +205,88 @@ void Scheduler::release(Sequence& sequence) {
   cache_.release(sequence);
 }
 
-// Every decoding sequence gets its row. Half of the rest goes to the first prompt in rank, so that none starves, and
-// the remainder to the shortest first, so that none waits behind a long one.
-void Scheduler::share_rows() {
-  std::vector<Sequence*> prefills;
+// Every decoding sequence gets its row. Drafts may have the rest, or half of it if there are prompts to read. Returns
+// whether there is a row at all.
+bool Scheduler::share_rows(Flight& flight) {
+  const auto rests = [&](const Sequence* sequence) { return sequence->rests_until > flight.planned_at; };
+  const bool all_rest = std::ranges::all_of(running_, rests);
+  std::vector<Sequence*> decodes, prompts;
   for (Sequence* sequence : running_) {
-    sequence->chunk = sequence->decoding() ? 1 : 0;
-    if (sequence->chunk == 0) prefills.push_back(sequence);
+    sequence->chunk = 0;
+    sequence->drafts = {};
+    if (sequence->fully_scheduled() || (rests(sequence) && !all_rest)) continue;
+    (sequence->decoding() ? decodes : prompts).push_back(sequence);
   }
-  if (prefills.empty()) return;
+  if (decodes.empty() && prompts.empty()) return false;
 
-  Sequence& first = *prefills.front();
-  const int decodes = static_cast<int>(running_.size() - prefills.size());
-  Budget budget{.rows = capacity_.rows - decodes, .readouts = capacity_.readouts - decodes};
-  if (decodes > 0 && stall_limit_) {
-    const int64_t span = stall_limit_->attention_span;
-    budget.work = std::max(stall_limit_->rows * span, kSmallestStall * (span + first.position));
+  const int count = static_cast<int>(decodes.size());
+  for (Sequence* sequence : decodes) {
+    sequence->chunk = 1;
+    sequence->drafts.room = room_for_drafts(*sequence);
   }
-  const Budget set_aside = budget.split();
-  grant(first, budget);
-  budget.merge(set_aside);
-
-  std::ranges::stable_sort(prefills, {}, [](const Sequence* sequence) {
-    return std::pair(sequence->request.priority, sequence->rows_left() - sequence->chunk);
-  });
-  for (Sequence* sequence : prefills) grant(*sequence, budget);
+  if (capacity_.drafts > 0) {
+    const int spare = std::min(capacity_.rows, capacity_.readouts) - count;
+    flight.load = drafts_.plan(decodes, prompts.empty() ? spare : spare / 2, !prompts.empty());
+  }
+  flight.work = chunks_.plan(std::move(prompts), count + flight.load.drafts, capacity_);
+  return true;
 }
 
-// Extends the sequence's chunk as far as the budget allows.
-void Scheduler::grant(Sequence& sequence, Budget& budget) const {
-  const int start = sequence.position + sequence.chunk;
-  const int64_t row_work = stall_limit_ ? int64_t{stall_limit_->attention_span} + start : 1;
-  const int plain_rows = std::max(0, sequence.first_readout() - start);
-  const auto rows = static_cast<int>(std::min<int64_t>(
-      {sequence.chunk_limit() - start, budget.rows, budget.work / row_work, plain_rows + budget.readouts}));
-  sequence.chunk += rows;
-  budget.rows -= rows;
-  budget.readouts -= std::max(0, rows - plain_rows);
-  budget.work -= rows * row_work;
+// Drafts take a page early, but only while every running sequence could still have one.
+int Scheduler::room_for_drafts(Sequence& sequence) {
+  const int wanted = std::min(capacity_.drafts, sequence.request.max_tokens - sequence.samples - 1);
+  const auto paged = [&] { return static_cast<int>(sequence.pages.size()) * kPageTokens - sequence.length(); };
+  if (paged() < wanted) cache_.grow(sequence, static_cast<int>(running_.size()));
+  return std::min(wanted, paged());
 }
 
-// Tells the executor of a sequence, and of the pages that it starts with.
-void Scheduler::introduce(Sequence& sequence) {
+void Scheduler::write_step(Flight& flight) {
+  cache_.flush_copies(step_);
+  step_.admissions.clear();
+  step_.pages.clear();
+  step_.sequences.clear();
+  step_.tokens.clear();
+  step_.readouts.clear();
+  flight.readers.reserve(running_.size());
+  for (Sequence* sequence : running_) {
+    if (sequence->chunk == 1) append_chunk(*sequence, flight);
+  }
+  for (Sequence* sequence : running_) {
+    if (sequence->chunk > 1) append_chunk(*sequence, flight);
+  }
+  const size_t rows = step_.tokens.size();
+  ++totals_.steps;
+  totals_.step_rows += static_cast<int64_t>(rows);
+  ++totals_.steps_by_rows[std::min<size_t>(std::bit_width(rows - 1), totals_.steps_by_rows.size() - 1)];
+}
+
+// Tells the executor of a sequence.
+void Scheduler::introduce(Sequence& sequence, double now) {
   const Request& request = sequence.request;
-  Step::Admission& admission = step_.admissions.emplace_back(Step::Admission{
-      .slot = sequence.slot, .sampling = request.sampling, .biases = request.biases, .position = sequence.position});
+  const std::span stops = first_stops(request);
+  Step::Admission& admission = step_.admissions.emplace_back(Step::Admission{.slot = sequence.slot,
+                                                                             .sampling = request.sampling,
+                                                                             .biases = request.biases,
+                                                                             .position = sequence.position,
+                                                                             .stops = {stops.begin(), stops.end()}});
   if (request.sampling.penalises()) {
     const auto output = sequence.tokens.begin() + sequence.prompt_size;
     admission.prompt.assign(sequence.tokens.begin(), output);
     admission.output.assign(output, sequence.tokens.end());
   }
-  for (int index = 0; index < ceil_div(sequence.position, kPageTokens); ++index) {
-    step_.pages.push_back({sequence.slot, index, sequence.pages[index]});
-  }
   sequence.admitted = true;
+  sequence.assigned_pages = 0;
 
   if (sequence.cached_tokens) return;
   sequence.cached_tokens = sequence.position;
+  sequence.queue_seconds = now - sequence.arrived_at;
+  if (request.constraint) sequence.constraint = std::make_unique<Constrained>(*request.constraint, request.stop_tokens);
   totals_.cache_queries += sequence.prompt_size;
   totals_.cache_hits += sequence.position;
 }
 
-void Scheduler::append(Sequence& sequence, std::vector<RequestId>& readers) {
-  if (!sequence.admitted) introduce(sequence);
+void Scheduler::append_chunk(Sequence& sequence, Flight& flight) {
+  if (!sequence.admitted) introduce(sequence, flight.planned_at);
   const Request& request = sequence.request;
   const bool prefills = !sequence.decoding();
   const int index = static_cast<int>(step_.sequences.size());
@@ -244,37 +295,83 @@ void Scheduler::append(Sequence& sequence, std::vector<RequestId>& readers) {
   for (int row = 0; row < sequence.chunk; ++row) {
     const int position = sequence.position++;
     step_.tokens.push_back(sequence.token_at(position));
-    if (position % kPageTokens == 0) {
-      step_.pages.push_back({sequence.slot, position / kPageTokens, sequence.pages[position / kPageTokens]});
-    }
     if (position < first_readout) continue;
-    readers.push_back(sequence.id);
+    Reader& reader = flight.readers.emplace_back(Reader{sequence.id, static_cast<int>(step_.tokens.size()) - 1});
     if (position < sequence.scores_wanted()) {
       step_.readouts.push_back({index, row, sequence.tokens[position + 1], request.prompt_top_logprobs});
       ++sequence.scores;
     } else {
-      step_.readouts.push_back({index, row, kSample, request.top_logprobs});
+      reader.masked = sequence.constraint != nullptr;
+      flight.needs_masks |= reader.masked;
+      step_.readouts.push_back({index, row, kSample, request.top_logprobs, reader.masked});
       ++sequence.samples;
     }
+  }
+  if (sequence.drafts.count > 0) append_drafts(sequence, flight);
+  for (int& page = sequence.assigned_pages; page < ceil_div(sequence.position, kPageTokens); ++page) {
+    step_.pages.push_back({sequence.slot, page, sequence.pages[page]});
   }
   if (prefills) cache_.keep_chunk(sequence);
 }
 
-void Scheduler::receive(Sequence& sequence, ScoredToken result) {
-  const Request& request = sequence.request;
+// After the sequence's own row. They count as accepted until they are settled.
+void Scheduler::append_drafts(Sequence& sequence, Flight& flight) {
+  Sequence::Drafts& drafts = sequence.drafts;
+  flight.readers.back().drafts = drafts.count;
+  flight.readers.back().drafted = drafts.guess.tokens.empty() ? drafts.drafted : 0;
+  Step::Sequence& entry = step_.sequences.back();
+  entry = {entry.slot, entry.position, 1 + drafts.count, drafts.count, drafts.drafted, std::move(drafts.guess)};
+  for (int i = 0; i < drafts.count; ++i) {
+    step_.tokens.push_back(kDraft);
+    ++step_.readouts.emplace_back(step_.readouts.back()).row;
+  }
+  sequence.position += drafts.count;
+  sequence.samples += drafts.count;
+  sequence.unsettled += drafts.count;
+}
+
+void Scheduler::settle(Sequence& sequence, const Reader& reader, int accepted) {
+  sequence.position -= reader.drafts - accepted;
+  sequence.samples -= reader.drafts - accepted;
+  sequence.unsettled -= reader.drafts;
+  drafts_.observe_drafter(sequence, reader.drafted, accepted);
+  ++totals_.verifications;
+  totals_.draft_tokens += reader.drafts;
+  totals_.accepted_tokens += accepted;
+  for (int i = 0; i < accepted; ++i) ++totals_.accepted_by_position[i];
+}
+
+// `run` is one score of a prompt token, or the samples of one step.
+void Scheduler::receive(Sequence& sequence, std::span<ScoredToken> run) {
+  const bool first = sequence.output_size() == 0;
   Update update;
-  if (sequence.output_size() == 0 && std::ssize(sequence.prompt_scores) < sequence.scores_wanted()) {
-    sequence.prompt_scores.push_back(std::move(result));
+  if (first && std::ssize(sequence.prompt_scores) < sequence.scores_wanted()) {
+    sequence.prompt_scores.push_back(std::move(run.front()));
     if (sequence.generates() || std::ssize(sequence.prompt_scores) < sequence.scores_wanted()) return;
   } else {
-    if (std::ranges::binary_search(request.stop_tokens, result.token)) update.finish = FinishReason::stop;
-    sequence.tokens.push_back(result.token);
-    update.tokens.push_back(std::move(result));
-    ++totals_.generated_tokens;
+    for (size_t i = 0; i < run.size() && !update.finish; ++i) take_token(sequence, std::move(run[i]), update);
   }
-  if (sequence.output_size() <= 1) totals_.prompt_tokens += sequence.prompt_size;
-  if (!update.finish && sequence.output_size() == request.max_tokens) update.finish = FinishReason::length;
+  if (first) {
+    totals_.prompt_tokens += sequence.prompt_size;
+    sequence.prefill_seconds = completed_at_ - sequence.arrived_at - sequence.queue_seconds;
+  }
+  if (!update.finish && sequence.output_size() == sequence.request.max_tokens) update.finish = FinishReason::length;
   deliver(sequence, std::move(update));
+}
+
+void Scheduler::take_token(Sequence& sequence, ScoredToken token, Update& update) {
+  if (sequence.constraint && !sequence.constraint->take(token.token)) {
+    update.finish = FinishReason::error;
+    update.error = sequence.constraint->error();
+    return;
+  }
+  if (std::ranges::binary_search(sequence.request.stop_tokens, token.token)) update.finish = FinishReason::stop;
+  // The executor accepts no draft after one of these, so where the step in flight will leave the state is known.
+  if (std::ranges::binary_search(first_stops(sequence.request), token.token)) sequence.position -= sequence.unsettled;
+  sequence.tokens.push_back(token.token);
+  drafts_.observe_token(sequence);
+  update.tokens.push_back(std::move(token));
+  ++totals_.generated_tokens;
 }
 
 // Forgets the sequence if the update is its last.
@@ -282,6 +379,8 @@ void Scheduler::deliver(Sequence& sequence, Update update) {
   const RequestId id = sequence.id;
   update.prompt_scores = std::exchange(sequence.prompt_scores, {});
   update.cached_tokens = sequence.cached_tokens.value_or(0);
+  update.queue_seconds = sequence.queue_seconds;
+  update.prefill_seconds = sequence.prefill_seconds;
   if (update.finish) {
     if (sequence.slot != kNoSlot) release(sequence);
     waiting_.erase(sequence.rank());

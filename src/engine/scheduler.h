@@ -7,18 +7,21 @@
 #include <vector>
 
 #include "engine/cache.h"
+#include "engine/chunk_planner.h"
+#include "engine/clock.h"
+#include "engine/draft_planner.h"
+#include "engine/workers.h"
 
 namespace sluice {
-
-// Bounds the prefill that shares a step with decoding sequences, and so the time between their tokens.
-struct StallLimit {
-  int rows = 0;            // counted at position 0
-  int attention_span = 0;  // the position at which attention has doubled the cost of a row
-};
 
 struct SchedulingOptions {
   std::optional<StallLimit> stall_limit;
   std::optional<PrefixCosts> prefix_caching;
+  SpeculationOptions speculation;  // as far as Capacity::drafts allows
+  int most_drafted = 0;            // by the drafter, for a sequence in a step; 0 if there is none
+  int vocab_size = 0;              // for masks
+  int mask_helpers = 0;            // threads
+  EngineClock clock = steady_seconds;
 };
 
 struct Delivery {
@@ -27,7 +30,7 @@ struct Delivery {
 };
 
 // Continuous batching (Yu et al., Orca, OSDI 2022) with decode rows riding in prefill chunks (Agrawal et al., Sarathi,
-// arXiv 2308.16369). It turns requests into steps and results into updates, and knows no model, device or clock.
+// arXiv 2308.16369). It turns requests into steps and results into updates, and knows no model or device.
 //
 // A running sequence holds a slot and the pages for all its known tokens, so only a decode row can find the cache full.
 // The last in rank then gives way, and later resumes from what is left of it in the cache.
@@ -36,8 +39,8 @@ class Scheduler {
   // `capacity` must have a row and a readout for each sequence, and the pages for one whole context.
   Scheduler(const Capacity& capacity, const SchedulingOptions& options);
 
-  // `request` is normalised. Within a priority, lower ids go first.
-  void add(RequestId id, Request request);
+  // `request` is normalised. Within a priority, lower ids go first. `arrival` is by the clock, and defaults to now.
+  void add(RequestId id, Request request, std::optional<double> arrival = {});
 
   // Does nothing if the request has finished.
   void cancel(RequestId id);
@@ -47,6 +50,9 @@ class Scheduler {
   // The step to submit, valid until the next call, or null if none can be made before a result or a request arrives.
   // At most one earlier step may be incomplete.
   const Step* next_step();
+
+  // Gives the oldest incomplete step its masks, if it still needs any. To be called after each submit and complete.
+  void supply_masks(Executor& executor);
 
   // Takes the readouts of the oldest incomplete step.
   void complete(std::vector<ScoredToken> results);
@@ -59,33 +65,58 @@ class Scheduler {
   EngineStats stats() const;
 
  private:
-  struct Budget;
+  // A readout of a step in flight, with those of the drafts that follow it.
+  struct Reader {
+    RequestId id = 0;
+    int row = 0;  // of the step
+    int drafts = 0;
+    int drafted = 0;  // how many of them are surely the drafter's
+    bool masked = false;
+  };
 
-  void grow();
-  void admit();
+  struct Flight {
+    std::vector<Reader> readers;
+    DraftLoad load;
+    int64_t work = 0;  // of its prefill
+    bool needs_masks = false;
+    double planned_at = 0;
+  };
+
+  bool grow();
+  bool admit();
   bool follows(Sequence& sequence);
-  bool make_room(const Sequence& sequence);
+  bool preempting_makes_room(const Sequence& sequence);
   bool fits_beside(const Sequence& sequence, size_t elders);
   size_t place_of(const Sequence& sequence) const;
-  void preempt_last();
+  bool preempt_last();
   void release(Sequence& sequence);
 
-  void share_rows();
-  void grant(Sequence& sequence, Budget& budget) const;
-  void introduce(Sequence& sequence);
-  void append(Sequence& sequence, std::vector<RequestId>& readers);
+  bool share_rows(Flight& flight);
+  int room_for_drafts(Sequence& sequence);
+  void write_step(Flight& flight);
+  void introduce(Sequence& sequence, double now);
+  void append_chunk(Sequence& sequence, Flight& flight);
+  void append_drafts(Sequence& sequence, Flight& flight);
 
-  void receive(Sequence& sequence, ScoredToken result);
+  void settle(Sequence& sequence, const Reader& reader, int accepted);
+  void receive(Sequence& sequence, std::span<ScoredToken> run);
+  void take_token(Sequence& sequence, ScoredToken token, Update& update);
   void deliver(Sequence& sequence, Update update);
 
   Capacity capacity_;
-  std::optional<StallLimit> stall_limit_;
+  EngineClock clock_;
   Cache cache_;
+  ChunkPlanner chunks_;
+  DraftPlanner drafts_;
   std::unordered_map<RequestId, Sequence> sequences_;
   std::map<std::pair<int, RequestId>, Sequence*> waiting_;  // by rank
   std::vector<Sequence*> running_;                          // by rank
-  std::deque<std::vector<RequestId>> in_flight_;            // the request behind each readout of each step
+  std::deque<Flight> in_flight_;
+  double completed_at_ = 0;
   Step step_;
+  size_t mask_words_;
+  std::vector<uint32_t> masks_;
+  Workers mask_helpers_;
   std::vector<Delivery> deliveries_;
   EngineStats totals_;
 };

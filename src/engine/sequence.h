@@ -1,21 +1,34 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <set>
 #include <utility>
 #include <vector>
 
+#include "engine/constrained.h"
+#include "engine/ngram_index.h"
 #include "engine/pool.h"
+#include "engine/rate.h"
 #include "engine/request.h"
 
 namespace sluice {
 
-// A request's progress. Scheduling runs ahead of results, so `position`, `samples` and `scores` count steps in flight.
+// A request's progress. Scheduling runs ahead of results, so `position`, `samples` and `scores` count steps in flight,
+// as if all their drafts were accepted.
 struct Sequence {
   // For another sequence to have computed a head that the two share.
   struct Wait {
     RequestId leader = 0;
     int position = 0;
+  };
+
+  // In the step being built.
+  struct Drafts {
+    int room = 0;  // that max_tokens and the pages leave
+    int count = 0;
+    int drafted = 0;  // as in Step::Sequence
+    Step::Guess guess;
   };
 
   RequestId id = 0;
@@ -25,17 +38,26 @@ struct Sequence {
   std::vector<ScoredToken> prompt_scores;  // as collected, until the first update takes them
   std::optional<int> cached_tokens;        // the position of the first row that it ever ran
   std::optional<Wait> wait;
+  double arrived_at = 0, queue_seconds = 0, prefill_seconds = 0;
 
   int position = 0;  // of the next row to schedule
   int samples = 0;
   int scores = 0;
-  int chunk = 0;  // rows granted in the step being built
+  int unsettled = 0;  // drafts in flight
+  int chunk = 0;      // rows granted in the step being built, without drafts
+  Drafts drafts;
+
+  std::optional<NgramIndex> ngrams;
+  Rate drafter_luck;  // its accepted drafts, for each that the rates of all sequences promised
+  std::unique_ptr<Constrained> constraint;
+  double rests_until = 0;
 
   int slot = kNoSlot;
   bool admitted = false;  // a step has told the executor about the slot
   std::vector<int> pages;
-  std::set<int> cuts;     // positions ahead at which a chunk must end, for a snapshot
-  int last_snapshot = 0;  // the position of the latest that it has started from or left
+  int assigned_pages = 0;  // that the executor has been told of
+  std::set<int> cuts;      // positions ahead at which a chunk must end, for a snapshot
+  int last_snapshot = 0;   // the position of the latest that it has started from or left
 
   // Lower goes first, and is preempted last.
   std::pair<int, RequestId> rank() const { return {request.priority, id}; }

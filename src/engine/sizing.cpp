@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <thread>
 
 #include "base/env.h"
 #include "base/error.h"
@@ -11,14 +12,26 @@
 namespace sluice {
 namespace {
 
-constexpr Capacity kGpuDefaults{.slots = 256, .rows = 8192, .readouts = 256, .spare_slots = 32};
-constexpr Capacity kCpuDefaults{.slots = 32, .rows = 512, .readouts = 64, .spare_slots = 8};
+constexpr Capacity kGpuDefaults{.slots = 256, .rows = 8192, .readouts = 256, .spare_slots = 32, .drafts = 7};
+constexpr Capacity kCpuDefaults{.slots = 32, .rows = 512, .readouts = 64, .spare_slots = 8, .drafts = 7};
 
 // A CPU shares its memory with everything else on the machine. One whole context may still exceed this.
 constexpr int64_t kCpuCacheBytes = int64_t{4} << 30;
 
-// At the device's peak. Real kernels and the decode rows bring it to at most 150 ms.
-constexpr double kStallSeconds = 0.1;
+// A stream is to wait at most 150 ms for a token, and steps vary. Until some are timed, kernels are taken to reach
+// half of the device's peak.
+constexpr double kStallSeconds = 0.12;
+constexpr double kAssumedEfficiency = 0.5;
+
+// A step that is cheaper than this, or one on a CPU, is taken to cost as much as this many rows of a prompt.
+constexpr double kNegligibleSeconds = 0.25e-3;
+constexpr int kFewestStepRows = 16;
+
+// Spilling a prefix holds the device up for a few hundredths of the time that it took to compute, and for a state's
+// copy. Short ones are left out, so that traffic which never returns pays nothing for the commonest kind.
+constexpr int kShortestSpill = 2048;
+
+constexpr int kMostMaskHelpers = 7;
 
 constexpr int64_t kUnlimited = std::numeric_limits<int>::max();
 
@@ -56,6 +69,44 @@ double flops_per_row(const Program& program, const Backend& backend, const Preci
   return flops / plan.shape.rows();
 }
 
+// How many rows of a long chunk take as long as a step of a few rows adds to them, both at the device's bound.
+int rows_of_a_step(const Program& program, const Backend& backend, const Precision& precision) {
+  constexpr int kFewRows = 32, kManyRows = 4096;
+  const Hardware hardware = backend.hardware();
+  if (hardware.bytes_per_second == 0 || hardware.flops_per_second == 0) return kFewestStepRows;
+  double bytes = 0;
+  for (const Launch& launch : backend.plan(program, precision, {.prefill_rows = kFewRows, .readouts = 1}).launches) {
+    bytes += static_cast<double>(launch.bytes());
+  }
+  const double seconds = bytes / hardware.bytes_per_second;
+  if (seconds < kNegligibleSeconds) return kFewestStepRows;
+  const double rows = seconds * hardware.flops_per_second / flops_per_row(program, backend, precision, kManyRows, 0);
+  return static_cast<int>(std::clamp<double>(rows - kFewRows, kFewestStepRows, kManyRows));
+}
+
+int most_drafted(const Program& program, const SpeculationOptions& speculation) {
+  return program.drafter && speculation.method != SpeculationOptions::Method::ngram ? program.drafter->most_drafts : 0;
+}
+
+void check_drafter(const Program& program, const SpeculationOptions& speculation) {
+  const int most = most_drafted(program, speculation);
+  if (speculation.method == SpeculationOptions::Method::mtp && most == 0) {
+    fail("--speculative-config asks for MTP, but the checkpoint has no MTP head: use ngram, or leave the flag out");
+  }
+  if (most > 0 && speculation.drafts > most) {
+    fail("--speculative-config: num_speculative_tokens may be at most {}, which fills the drafter's block", most);
+  }
+}
+
+// States may have a third, and pages the rest.
+void add_spill_room(Capacity& capacity, const MemoryNeeds& needs, int64_t bytes) {
+  if (needs.per_page == 0) return;
+  const int64_t slots = needs.per_slot == 0 ? 0 : bytes / 3 / needs.per_slot;
+  if (needs.per_slot > 0 && slots == 0) return;
+  capacity.host_slots = static_cast<int>(std::min(slots, kUnlimited / 2));
+  capacity.host_pages = static_cast<int>(std::min((bytes - slots * needs.per_slot) / needs.per_page, kUnlimited / 2));
+}
+
 }  // namespace
 
 Capacity wanted_capacity(Device device, int max_positions, const EngineOptions& options) {
@@ -80,6 +131,9 @@ Capacity wanted_capacity(Device device, int max_positions, const EngineOptions& 
   }
   wanted.spare_slots = options.enable_prefix_caching ? defaults.spare_slots : 0;
   wanted.slots += wanted.spare_slots;
+  if (options.speculation.method != SpeculationOptions::Method::none) {
+    wanted.drafts = options.speculation.drafts.value_or(defaults.drafts);
+  }
   return wanted;
 }
 
@@ -139,11 +193,15 @@ Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware&
   capacity.slots = static_cast<int>(sequences) + capacity.spare_slots;
   kv_bytes = std::min(kv_bytes, spare - capacity.slots * needs.per_slot);
   capacity.pages = static_cast<int>(std::min(how_many(kv_bytes, needs.per_page), most_pages));
+  if (options.enable_prefix_caching && hardware.host_bytes > 0) {
+    add_spill_room(capacity, needs, options.spill_bytes.value_or(hardware.host_bytes / 10));
+  }
   return capacity;
 }
 
 Capacity plan_capacity(const Model& model, const Backend& backend, const Precision& precision,
                        const EngineOptions& options) {
+  check_drafter(model.program, options.speculation);
   const Hardware hardware = backend.hardware();
   const Capacity wanted = wanted_capacity(hardware.device, model.max_positions, options);
   const MemoryNeeds needs = backend.memory(model.program, precision, wanted);
@@ -167,18 +225,27 @@ std::optional<StallLimit> plan_stall_limit(const Program& program, const Backend
   const double at_start = flops_per_row(program, backend, precision, rows, 0);
   const double at_end = flops_per_row(program, backend, precision, rows, capacity.context);
   const auto count = [](double value) { return static_cast<int>(std::clamp<double>(value, 1, kUnlimited)); };
-  return StallLimit{.rows = count(kStallSeconds * speed / std::max(at_start, 1.0)),
-                    .attention_span = count(capacity.context * at_start / std::max(at_end - at_start, 1.0))};
+  return StallLimit{.rows = count(kStallSeconds * kAssumedEfficiency * speed / std::max(at_start, 1.0)),
+                    .attention_span = count(capacity.context * at_start / std::max(at_end - at_start, 1.0)),
+                    .seconds = kStallSeconds};
 }
 
 SchedulingOptions plan_scheduling(const Program& program, const Backend& backend, const Precision& precision,
                                   const Capacity& capacity, const EngineOptions& options) {
-  const std::optional<StallLimit> stall_limit = plan_stall_limit(program, backend, precision, capacity);
-  if (!options.enable_prefix_caching) return {stall_limit};
+  SchedulingOptions scheduling{.stall_limit = plan_stall_limit(program, backend, precision, capacity),
+                               .speculation = options.speculation,
+                               .most_drafted = most_drafted(program, options.speculation),
+                               .vocab_size = program.vocab_size()};
+  if (backend.hardware().device != Device::cpu) {  // whose own threads have every core
+    scheduling.mask_helpers = std::min(kMostMaskHelpers, static_cast<int>(std::thread::hardware_concurrency()) / 2);
+  }
+  if (!options.enable_prefix_caching) return scheduling;
   const MemoryNeeds stored = stored_bytes(program, precision);
-  PrefixCosts costs{.page_bytes = stored.per_page, .state_bytes = stored.per_slot};
-  if (stall_limit) costs.attention_span = stall_limit->attention_span;
-  return {stall_limit, costs};
+  PrefixCosts costs{.page_bytes = stored.per_page, .state_bytes = stored.per_slot, .shortest_spill = kShortestSpill};
+  if (costs.recurrent()) costs.step_rows = rows_of_a_step(program, backend, precision);
+  if (scheduling.stall_limit) costs.attention_span = scheduling.stall_limit->attention_span;
+  scheduling.prefix_caching = costs;
+  return scheduling;
 }
 
 }  // namespace sluice

@@ -24,7 +24,7 @@ Capacity plan_capacity(const Model& model, const Backend& backend, const Precisi
 std::optional<StallLimit> plan_stall_limit(const Program& program, const Backend& backend, const Precision& precision,
                                            const Capacity& capacity);
 
-// The stall limit and, unless the options turn it off, what the prefix cache weighs its entries by.
+// The stall limit, the drafters and, unless the options turn it off, what the prefix cache weighs its entries by.
 SchedulingOptions plan_scheduling(const Program& program, const Backend& backend, const Precision& precision,
                                   const Capacity& capacity, const EngineOptions& options);
 

@@ -6,13 +6,13 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "runtime/step.h"
 
 namespace sluice {
 namespace {
 
 using Method = SpeculationOptions::Method;
 
-constexpr int kMostDrafts = 64;  // a back end may take fewer
 constexpr int kLongestMatch = 64;
 
 // Drafts never change a reply, so none of these can either.
@@ -88,7 +88,7 @@ SpeculationOptions parse_speculation(std::string_view text) {
     } else if (key == "revision") {
       options.revision = read_text(key, value);
     } else if (key == "num_speculative_tokens") {
-      options.drafts = read_count(key, value, kMostDrafts);
+      options.drafts = read_count(key, value, kMaxDrafts);
     } else if (key == "prompt_lookup_min") {
       shortest = read_count(key, value, kLongestMatch);
     } else if (key == "prompt_lookup_max") {

@@ -1,22 +1,16 @@
-#include "backends/reference/backend.h"
 #include "rig.h"
 
 namespace sluice {
 namespace {
 
+using test::caching;
 using test::Dice;
 using test::kFakeVocabulary;
 using test::Rig;
-using ::testing::Each;
 using ::testing::ElementsAre;
 using Tokens = std::vector<Token>;
 
 constexpr Capacity kRoomy{.slots = 40, .pages = 2000, .context = 6400, .rows = 8192, .readouts = 64};
-
-// As in a 27B hybrid, whose state weighs as much as 36 pages.
-SchedulingOptions caching(bool recurrent = true) {
-  return {.prefix_caching = PrefixCosts{.page_bytes = 1, .state_bytes = recurrent ? 36 : 0}};
-}
 
 Tokens operator+(Tokens head, const Tokens& tail) {
   head.insert(head.end(), tail.begin(), tail.end());
@@ -245,90 +239,71 @@ TEST_F(Prefixes, WithoutRecurrenceTheLeastRecentPrefixLosesItsLastPagesFirst) {
   EXPECT_EQ(cached(rig, b), 128);
 }
 
-// What is neither free nor in the tree has leaked.
-void expect_no_leak(Rig& rig) {
+TEST_F(Prefixes, ALongPromptThatChangesNearItsEndComputesOnlyItsTail) {
+  SchedulingOptions options = caching();
+  options.prefix_caching->step_rows = 60;
+  Rig rig(kRoomy, options);
+  const Tokens head = fresh(4990);
+  for (const int expected : {0, 4968}) EXPECT_EQ(cached(rig, {.prompt = head + fresh(10)}), expected);
+}
+
+TEST_F(Prefixes, WhereAStepIsDearATailIsCutOnlyOnceEndsHaveChanged) {
+  SchedulingOptions options = caching();
+  options.prefix_caching->step_rows = 600;
+  Rig rig(kRoomy, options);
+  for (const int second : {0, 4968}) {
+    const Tokens head = fresh(4990);
+    for (const int expected : {0, second}) EXPECT_EQ(cached(rig, {.prompt = head + fresh(10)}), expected);
+  }
+}
+
+// The device has room for one conversation, and the host for several.
+constexpr Capacity kSpilling{
+    .slots = 3, .pages = 20, .context = 1280, .rows = 1280, .readouts = 3, .host_slots = 12, .host_pages = 80};
+
+int pages_spilled(const Rig& rig) {
+  int count = 0;
+  for (const Step& step : rig.steps) {
+    for (const Step::Copy& copy : step.page_copies) count += copy.to >= kSpilling.pages ? 1 : 0;
+  }
+  return count;
+}
+
+TEST_P(AnyModel, ConversationsThatTakeTurnsComeBackFromHostMemory) {
+  Rig rig(kSpilling, caching(recurrent()));
+  std::vector<Tokens> histories{fresh(900), fresh(900), fresh(900)};
+  for (int turn = 0; turn < 4; ++turn) {
+    for (Tokens& history : histories) {
+      EXPECT_EQ(cached(rig, {.prompt = history + fresh(50)}), turn == 0 ? 0 : std::ssize(history) - 1);
+      history = rig.transcript(rig.requests.size() - 1);
+    }
+  }
+  // Each page goes out once, and one that was not full once more in each turn.
+  EXPECT_LE(pages_spilled(rig), 3 * (ceil_div(1164, kPageTokens) + 4));
+  EXPECT_GT(rig.scheduler.stats().spilled_bytes, 0);
+
+  EXPECT_EQ(cached(rig, {.prompt = histories[0], .cache_salt = "another"}), 0);
   rig.scheduler.reset_prefix_cache();
-  const EngineStats stats = rig.scheduler.stats();
-  EXPECT_THAT((std::vector{stats.used_pages, stats.cached_pages, stats.snapshots}), Each(0));
+  EXPECT_EQ(rig.scheduler.stats().spilled_bytes, 0);
+  EXPECT_EQ(cached(rig, {.prompt = histories[1]}), 0);
 }
 
-TEST_P(AnyModel, RandomTrafficInASmallCacheGivesEveryRequestItsOwnReply) {
-  EngineStats sum;
-  for (unsigned seed = 0; seed < 60 && !HasFailure(); ++seed) {
-    SCOPED_TRACE(seed);
-    Dice dice(seed);
-    Capacity capacity = test::small_capacity(dice);
-    capacity.pages += dice.between(0, 8);
-    capacity.spare_slots = dice.between(0, 3);
-    capacity.slots += capacity.spare_slots;
-    Rig rig(capacity, {test::any_stall_limit(dice), caching(recurrent()).prefix_caching});
-    rig.runs_ahead = !dice.one_in(4);
-    rig.storm(dice, 25);
-    rig.finish_and_check();
-    sum.preemptions += rig.scheduler.stats().preemptions;
-    sum.cache_hits += rig.scheduler.stats().cache_hits;
-    expect_no_leak(rig);
+TEST_P(AnyModel, ShortPrefixesDoNotSpill) {
+  SchedulingOptions options = caching(recurrent());
+  options.prefix_caching->shortest_spill = 1000;
+  Rig rig(kSpilling, options);
+  for (int i = 0; i < 5; ++i) cached(rig, {.prompt = fresh(900)});
+  EXPECT_EQ(rig.scheduler.stats().spilled_bytes, 0);
+}
+
+TEST_F(Prefixes, TheSnapshotsOfEarlierTurnsDoNotSpill) {
+  Rig rig(kSpilling, caching());
+  Tokens history;
+  for (int turn = 0; turn < 8; ++turn) {
+    cached(rig, {.prompt = history + fresh(100)});
+    history = rig.transcript(turn);
   }
-  EXPECT_GT(sum.preemptions, 60);
-  EXPECT_GT(sum.cache_hits, 10'000);
-}
-
-// Attention, then a gated delta net if `recurrent`, at the smallest sizes that still depend on every earlier token.
-Program tiny_model(bool recurrent) {
-  constexpr int kWidth = 8;
-  Program program;
-  const auto matrix = [](const char* name, int rows) {
-    return synthetic_matrix(name, WeightFormat::f32, rows, kWidth, 0.5F);
-  };
-  const auto value = [&](int width) { return program.add_value(width, Role::activation); };
-  const auto norm = [] { return op::RmsNorm{std::vector<float>(kWidth, 1), 1e-6F}; };
-  const Value x = value(kWidth), heads = value(3 * kWidth), attended = value(kWidth);
-  const Value qkv = value(3 * kWidth), z = value(kWidth), gates = value(2), mixed = value(kWidth);
-  program.ops = {
-      {"embed", op::Embed{matrix("table", kFakeVocabulary), x}},
-      {"qkv", op::Linear{.input = {x}, .outputs = {{{matrix("heads", 3 * kWidth)}, heads}}}},
-      {"attention",
-       op::Attention{
-           .qkv = heads, .shape = {1, 1, kWidth}, .frequencies = {1, 0.1F}, .score_scale = 1, .output = attended}},
-      {"in",
-       op::Linear{
-           .input = {attended, norm()},
-           .outputs = {{{matrix("qkv", 3 * kWidth)}, qkv}, {{matrix("z", kWidth)}, z}, {{matrix("ba", 2)}, gates}}}},
-      {"delta",
-       op::GatedDelta{.qkv = qkv,
-                      .z = z,
-                      .gates = gates,
-                      .shape = {1, 1, kWidth, kWidth, 2},
-                      .conv = std::vector<float>(size_t{6} * kWidth, 0.5F),
-                      .decay_rate = {0.01F},
-                      .dt_bias = {0},
-                      .norm = norm(),
-                      .output = mixed}},
-      {"head", op::Head{{recurrent ? mixed : attended, norm()}, matrix("head", kFakeVocabulary)}}};
-  if (!recurrent) program.ops.erase(program.ops.end() - 3, program.ops.end() - 1);
-  return program;
-}
-
-TEST_P(AnyModel, OnTheReferenceBackEndARequestInTrafficEqualsTheRequestAloneWithoutTheCache) {
-  const Program program = tiny_model(recurrent());
-  const auto rig_of = [&](const Capacity& capacity, const SchedulingOptions& options) {
-    return Rig(capacity, options, reference::make_backend()->load(program, {}, capacity));
-  };
-  Rig crowded = rig_of({.slots = 5, .pages = 8, .context = 190, .rows = 37, .readouts = 9, .spare_slots = 1},
-                       caching(recurrent()));
-  Dice dice(7);
-  crowded.storm(dice, 80);
-  crowded.finish();
-  EXPECT_GT(crowded.scheduler.stats().preemptions, 3);
-  EXPECT_GT(crowded.scheduler.stats().cache_hits, 500);
-  expect_no_leak(crowded);
-
-  for (size_t id = 0; id < crowded.requests.size(); ++id) {
-    Rig alone = rig_of({.slots = 1, .pages = 3, .context = 190, .rows = 190, .readouts = 190}, {});
-    alone.add(crowded.requests[id]);
-    alone.finish();
-    test::expect_same(crowded.replies[id], alone.replies[0]);
-  }
+  EXPECT_EQ(rig.scheduler.stats().spilled_bytes, 0);
 }
 
 }  // namespace

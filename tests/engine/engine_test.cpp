@@ -207,6 +207,14 @@ TEST_F(Sizing, ACpuTakesLittleOfALargeMemory) {
   EXPECT_EQ(fit({}).spare_slots, 8);
 }
 
+TEST_F(Sizing, ADeviceWithMemoryOfItsOwnSpillsIntoATenthOfTheHosts) {
+  EXPECT_EQ(fit({.spill_bytes = 12 * kGiB}).host_pages, 0);
+  hardware.host_bytes = 120 * kGiB;
+  const Capacity capacity = fit({});
+  EXPECT_THAT((std::vector{capacity.host_slots, capacity.host_pages}), ::testing::ElementsAre(32, 2048));
+  EXPECT_EQ(fit({.spill_bytes = 100 * kMiB}).host_pages, 0);
+}
+
 TEST_F(Sizing, RefusalsNameTheRemedy) {
   expect_refusal({.max_model_len = 262145}, "VLLM_ALLOW_LONG_MAX_MODEL_LEN");
   expect_refusal({.max_num_seqs = 1000}, "use at most 383");
@@ -248,13 +256,13 @@ TEST_F(Sizing, WhateverIsAcceptedFitsAndHoldsAContext) {
   EXPECT_GT(accepted, 1500);
 }
 
-TEST(StallLimit, IsWhatTheDeviceComputesInATenthOfASecond) {
+TEST(StallLimit, StartsAtHalfOfWhatTheDeviceCouldComputeInItsTime) {
   FakeBackend backend;
   const Capacity capacity{.context = 4096, .rows = 8192};
   EXPECT_FALSE(plan_stall_limit({}, backend, {}, capacity));
   backend.device.flops_per_second = 2e10;
   const StallLimit limit = plan_stall_limit({}, backend, {}, capacity).value();
-  EXPECT_EQ(limit.rows, 2000);
+  EXPECT_EQ(limit.rows, 1200);
   EXPECT_EQ(limit.attention_span, 1000);
 }
 

@@ -1,114 +1,56 @@
 #pragma once
 
-#include <algorithm>
 #include <deque>
 #include <functional>
 #include <map>
 
 #include "backends/reference/step_check.h"
-#include "base/error.h"
-#include "engine/request.h"
-#include "models/model.h"
+#include "fake_model.h"
 
-// A model made of hashes. Its tokens depend on every cached position, on the slot's state, on the seed and on what the
-// penalties count, so any slip in the engine's bookkeeping changes them.
 namespace sluice::test {
 
-constexpr int kFakeVocabulary = 97;
-
-inline uint64_t hash_of(const std::vector<Token>& tokens, uint64_t hash = 0) {
-  for (const Token token : tokens) hash = random_bits(hash, token);
-  return hash;
-}
-
-// `seen` is what the slot was admitted with, and what it has sampled since.
-inline ScoredToken fake_readout(uint64_t context, const Step::Admission& seen, int position,
-                                const Step::Readout& readout) {
-  Token token = readout.token;
-  if (token == kSample) {
-    const uint64_t counted = seen.sampling.penalises() ? hash_of(seen.output, ~hash_of(seen.prompt)) : 0;
-    token = static_cast<Token>(random_bits(context ^ counted, seen.sampling.seed) % kFakeVocabulary);
-    const auto bans = [&](const LogitBias& bias) { return bias.token == token && position < bias.until; };
-    while (std::ranges::any_of(seen.biases, bans)) token = (token + 1) % kFakeVocabulary;
-  }
-  if (readout.top_logprobs == kNoLogprobs) return {.token = token};
-  return {.token = token, .rank = static_cast<int>(random_bits(context, token) % 1000) * 100 + readout.top_logprobs};
-}
-
-// What the fake model answers to a normalised request, with no engine involved.
-inline Update fake_reply(const Request& request) {
-  Update reply{.finish = FinishReason::length};
-  uint64_t context = 0;
-  for (size_t i = 0; i < request.prompt.size(); ++i) {
-    if (i > 0 && request.prompt_top_logprobs != kNoLogprobs) {
-      reply.prompt_scores.push_back(
-          fake_readout(context, {}, 0, {.token = request.prompt[i], .top_logprobs = request.prompt_top_logprobs}));
-    }
-    context = random_bits(context, request.prompt[i]);
-  }
-  Step::Admission seen{.sampling = request.sampling, .biases = request.biases, .prompt = request.prompt};
-  while (std::ssize(reply.tokens) < request.max_tokens && reply.finish != FinishReason::stop) {
-    const int position = static_cast<int>(request.prompt.size() + reply.tokens.size());
-    reply.tokens.push_back(fake_readout(context, seen, position, {.top_logprobs = request.top_logprobs}));
-    const Token token = seen.output.emplace_back(reply.tokens.back().token);
-    context = random_bits(context, token);
-    if (std::ranges::count(request.stop_tokens, token) > 0) reply.finish = FinishReason::stop;
-  }
-  return reply;
-}
-
+// Runs the fake model by the rules of runtime/step.h.
 class FakeExecutor final : public Executor {
  public:
+  double accuracy = 0.7;  // of each draft of its drafter
+
   FakeExecutor(const Capacity& capacity, bool recurrent, std::function<void(const Step&)> on_submit = {})
       : check_(capacity, kFakeVocabulary, recurrent),
         recurrent_(recurrent),
         on_submit_(std::move(on_submit)),
-        slots_(capacity.slots),
-        cache_(size_t{kPageTokens} * capacity.pages) {}
+        slots_(capacity.slots + capacity.host_slots),
+        cache_(size_t{kPageTokens} * (capacity.pages + capacity.host_pages)) {}
 
   void submit(const Step& step) override {
     if (on_submit_) on_submit_(step);
-    if (results_.size() >= kStepsInFlight) fail("too many steps are in flight");
+    if (results_.size() >= kStepsInFlight || awaits_masks_) fail("a step came too soon");
     check_(step);
-    for (const Step::Copy& copy : step.state_copies) slots_[copy.to].state = slots_[copy.from].state;
-    for (const Step::Copy& copy : step.page_copies) {
-      std::copy_n(&cache_[copy.from * kPageTokens], kPageTokens, &cache_[copy.to * kPageTokens]);
-    }
-    for (const Step::Admission& admission : step.admissions) {
-      Slot& slot = slots_[admission.slot];
-      slot = {.seen = admission, .state = admission.position > 0 ? slot.state : 0};
-    }
-    for (const Step::PageAssignment& page : step.pages) slots_[page.slot].pages[page.index] = page.page;
-
-    std::vector<std::vector<uint64_t>> contexts;
-    const Token* token = step.tokens.data();
+    step_ = step;
+    update_slots();
+    starts_.clear();
+    Token* row = step_.tokens.data();
     for (const Step::Sequence& sequence : step.sequences) {
-      Slot& slot = slots_[sequence.slot];
-      uint64_t context = 0;
-      contexts.emplace_back();
-      for (int position = 0; position < sequence.position + sequence.rows; ++position) {
-        const bool has_state = recurrent_ || position > slot.seen.position;
-        if (position == sequence.position && has_state && context != slot.state) {
-          fail("a slot's state and its pages hold different tokens");
-        }
-        Token& cached = cache_[slot.pages[position / kPageTokens] * kPageTokens + position % kPageTokens];
-        if (position >= sequence.position) cached = *token == kLastSampled ? slot.seen.output.back() : *token;
-        context = random_bits(context, cached);
-        if (position < sequence.position) continue;
-        contexts.back().push_back(context);
-        ++token;
-      }
-      slot.state = context;
+      const Slot& slot = slots_[sequence.slot];
+      if (*row == kLastSampled) *row = slot.seen.output.back();
+      starts_.push_back(recall(sequence));
+      draft(sequence, {row, static_cast<size_t>(sequence.rows)});
+      row += sequence.rows;
     }
+    awaits_masks_ = std::ranges::any_of(step.readouts, &Step::Readout::masked);
+    if (!awaits_masks_) run({});
+  }
 
-    std::vector<ScoredToken>& results = results_.emplace_back();
-    for (const Step::Readout& readout : step.readouts) {
-      const Step::Sequence& sequence = step.sequences[readout.sequence];
-      Step::Admission& seen = slots_[sequence.slot].seen;
-      const int position = sequence.position + readout.row + 1;
-      results.push_back(fake_readout(contexts[readout.sequence][readout.row], seen, position, readout));
-      if (readout.token == kSample) seen.output.push_back(results.back().token);
+  std::vector<Token> await_drafts() override {
+    if (!awaits_masks_ || !results_.empty()) fail("drafts were awaited out of turn");
+    return step_.tokens;
+  }
+
+  void supply_masks(std::span<const uint32_t> masks) override {
+    if (!std::exchange(awaits_masks_, false) || !results_.empty()) fail("masks came out of turn");
+    if (masks.size() != Mask().size() * std::ranges::count(step_.readouts, true, &Step::Readout::masked)) {
+      fail("each masked readout needs a mask");
     }
+    run(masks);
   }
 
   std::vector<ScoredToken> collect() override {
@@ -125,14 +67,92 @@ class FakeExecutor final : public Executor {
   struct Slot {
     Step::Admission seen;
     std::map<int, int> pages;
+    int length = 0;
     uint64_t state = 0;
   };
+
+  Token& cached(const Slot& slot, int position) {
+    return cache_[slot.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens];
+  }
+
+  void update_slots() {
+    for (const Step::Copy& copy : step_.state_copies) slots_.at(copy.to).state = slots_.at(copy.from).state;
+    for (const Step::Copy& copy : step_.page_copies) {
+      std::copy_n(&cache_.at(copy.from * kPageTokens), kPageTokens, &cache_.at(copy.to * kPageTokens));
+    }
+    for (const Step::Admission& admission : step_.admissions) {
+      Slot& slot = slots_[admission.slot];
+      slot = {.seen = admission, .length = admission.position, .state = admission.position > 0 ? slot.state : 0};
+    }
+    for (const Step::PageAssignment& page : step_.pages) slots_[page.slot].pages[page.index] = page.page;
+  }
+
+  FakeContext recall(const Step::Sequence& sequence) {
+    const Slot& slot = slots_[sequence.slot];
+    if (sequence.position < slot.length || sequence.position > slot.length + (sequence.decodes() ? kMaxDrafts : 0)) {
+      fail("a sequence's position is no bound of where its slot ended");
+    }
+    FakeContext context;
+    while (context.length < slot.length) context.push(cached(slot, context.length));
+    if ((recurrent_ || slot.length > slot.seen.position) && context.hash != slot.state) {
+      fail("a slot's state and its pages hold different tokens");
+    }
+    return context;
+  }
+
+  void draft(const Step::Sequence& sequence, std::span<Token> rows) const {
+    if (sequence.drafts == 0) return;
+    FakeContext context = starts_.back();
+    Step::Admission seen = slots_[sequence.slot].seen;
+    const bool guessed = sequence.guess.at(context.length) == rows[0];
+    for (int i = 1; i <= sequence.drafts; ++i) {
+      context.push(rows[i - 1]);
+      rows[i] = rows[i - 1];
+      if (guessed && sequence.guess.at(context.length) != kDraft) {
+        rows[i] = sequence.guess.at(context.length);
+      } else if (i <= sequence.drafted) {
+        const int miss = happens(accuracy, random_bits(context.hash, 1234)) ? 0 : 1;
+        rows[i] = (fake_readout(context, seen, {}).token + miss) % kFakeVocabulary;
+      }
+      seen.output.push_back(rows[i]);
+    }
+  }
+
+  void run(std::span<const uint32_t> masks) {
+    std::vector<ScoredToken>& results = results_.emplace_back();
+    const Token* token = step_.tokens.data();
+    auto readout = step_.readouts.begin();
+    for (int index = 0; index < std::ssize(step_.sequences); ++index) {
+      const Step::Sequence& sequence = step_.sequences[index];
+      Slot& slot = slots_[sequence.slot];
+      const auto stops = [&](Token which) { return std::ranges::count(slot.seen.stops, which) > 0; };
+      FakeContext context = starts_[index];
+      bool kept = true;
+      for (int row = 0; row < sequence.rows; ++row, ++token) {
+        if (row > 0 && sequence.drafts > 0)
+          kept &= *token == results.back().token && !stops(*token) && !stops(token[-1]);
+        cached(slot, starts_[index].length + row) = *token;
+        if (kept) context.push(*token);
+        if (readout == step_.readouts.end() || readout->sequence != index || readout->row != row) continue;
+        results.push_back({kRejected});
+        if (kept) results.back() = fake_readout(context, slot.seen, *readout, readout->masked ? masks.data() : nullptr);
+        if (kept && readout->token == kSample) slot.seen.output.push_back(results.back().token);
+        if (readout++->masked) masks = masks.subspan(Mask().size());
+      }
+      check_.reject(sequence.slot, starts_[index].length + sequence.rows - context.length);
+      slot.length = context.length;
+      slot.state = context.hash;
+    }
+  }
 
   reference::StepCheck check_;
   bool recurrent_;
   std::function<void(const Step&)> on_submit_;
   std::vector<Slot> slots_;
   std::vector<Token> cache_;
+  Step step_;                        // the last, with its tokens resolved
+  std::vector<FakeContext> starts_;  // of its sequences
+  bool awaits_masks_ = false;
   std::deque<std::vector<ScoredToken>> results_;
 };
 
@@ -161,12 +181,5 @@ struct FakeBackend final : Backend {
     return std::make_unique<FakeExecutor>(capacity, false, on_submit);
   }
 };
-
-inline Model fake_model() {
-  Model model{.max_positions = 4096};
-  model.program.ops.push_back(
-      {"embed", op::Embed{synthetic_matrix("table", WeightFormat::f32, kFakeVocabulary, 16, 1)}});
-  return model;
-}
 
 }  // namespace sluice::test

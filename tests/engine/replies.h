@@ -5,7 +5,7 @@
 #include <random>
 #include <tuple>
 
-#include "engine/request.h"
+#include "fake_model.h"
 
 namespace sluice::test {
 
@@ -18,6 +18,8 @@ inline void extend(Update& reply, const Update& update) {
   reply.finish = update.finish;
   reply.error = update.error;
   reply.cached_tokens = update.cached_tokens;
+  reply.queue_seconds = update.queue_seconds;
+  reply.prefill_seconds = update.prefill_seconds;
 }
 
 inline std::vector<std::tuple<Token, int, float, size_t>> comparable(const std::vector<ScoredToken>& tokens) {
@@ -64,6 +66,13 @@ class Dice {
     if (one_in(2)) request.top_logprobs = between(0, 2);
     if (one_in(3)) request.prompt_top_logprobs = between(0, 2);
     if (one_in(3)) request.priority = between(-1, 1);
+    if (one_in(2)) request.sampling.min_p = 0.9F;
+    if (one_in(12)) request.stop_tokens = tokens(kMaxStops + 4, vocab_size);
+    if (one_in(3)) {
+      const auto constraint = std::make_shared<FakeConstraint>();
+      if (one_in(4)) constraint->allows_nothing_at = between(0, 30);
+      request.constraint = constraint;
+    }
     return request;
   }
 

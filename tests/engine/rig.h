@@ -5,14 +5,16 @@
 #include "engine/scheduler.h"
 #include "fake_backend.h"
 #include "replies.h"
+#include "runtime/traffic.h"
 
 namespace sluice::test {
 
-// Drives a scheduler as the engine does, a step at a time, with two in flight unless told otherwise.
+// Drives a scheduler as the engine does, a step at a time, with two in flight unless told otherwise. Time
+// passes only while a step runs, for as long as `cost` says.
 class Rig {
  public:
   explicit Rig(const Capacity& capacity, const SchedulingOptions& options = {}, std::unique_ptr<Executor> executor = {})
-      : scheduler(capacity, options), capacity_(capacity), executor_(std::move(executor)) {
+      : scheduler(capacity, completed(options)), capacity_(capacity), executor_(std::move(executor)) {
     const bool recurrent = !options.prefix_caching || options.prefix_caching->recurrent();
     if (!executor_) executor_ = std::make_unique<FakeExecutor>(capacity, recurrent);
   }
@@ -36,8 +38,15 @@ class Rig {
     if (step != nullptr) {
       executor_->submit(steps.emplace_back(*step));
       for (const Step::Sequence& sequence : step->sequences) rows.push_back(sequence.rows);
+      ends_.push_back((ends_.empty() ? now : std::max(now, ends_.back())) + cost(*step));
+      scheduler.supply_masks(*executor_);
     }
-    if (scheduler.steps_in_flight() > (step != nullptr && runs_ahead ? 1 : 0)) scheduler.complete(executor_->collect());
+    if (scheduler.steps_in_flight() > (step != nullptr && runs_ahead ? 1 : 0)) {
+      now = std::max(now, ends_.front());
+      ends_.pop_front();
+      scheduler.complete(executor_->collect());
+      scheduler.supply_masks(*executor_);
+    }
     for (const Delivery& delivery : scheduler.take_deliveries()) extend(replies[delivery.id], delivery.update);
     return rows;
   }
@@ -76,6 +85,10 @@ class Rig {
     }
   }
 
+  FakeExecutor& fake() { return dynamic_cast<FakeExecutor&>(*executor_); }
+
+  double now = 0;
+  std::function<double(const Step&)> cost = [](const Step& /*step*/) { return 0.01; };
   Scheduler scheduler;
   bool runs_ahead = true;
   std::vector<Request> requests;
@@ -83,6 +96,12 @@ class Rig {
   std::vector<Step> steps;
 
  private:
+  SchedulingOptions completed(SchedulingOptions options) {
+    options.vocab_size = kFakeVocabulary;
+    options.clock = [this] { return now; };
+    return options;
+  }
+
   void relate(Request& request, Dice& dice) const {
     const int count = static_cast<int>(requests.size());
     const int earlier = dice.between(std::max(0, count - 4), count - 1);
@@ -95,8 +114,14 @@ class Rig {
 
   Capacity capacity_;
   std::unique_ptr<Executor> executor_;
+  std::deque<double> ends_;  // of the steps in flight
   Dice dice_{1};
 };
+
+// As in a 27B hybrid, whose state weighs as much as 36 pages.
+inline SchedulingOptions caching(bool recurrent = true) {
+  return {.prefix_caching = PrefixCosts{.page_bytes = 1, .state_bytes = recurrent ? 36 : 0}};
+}
 
 // Too small for the requests that it will get.
 inline Capacity small_capacity(Dice& dice) {
@@ -109,7 +134,7 @@ inline Capacity small_capacity(Dice& dice) {
 
 inline std::optional<StallLimit> any_stall_limit(Dice& dice) {
   if (dice.one_in(2)) return std::nullopt;
-  return StallLimit{dice.between(1, 200), dice.between(1, 200)};
+  return StallLimit{dice.between(1, 200), dice.between(1, 200), dice.between(0, 2) * 0.01};
 }
 
 }  // namespace sluice::test

@@ -50,11 +50,81 @@ TEST(Scheduler, ChunksShrinkWithTheirCostOnlyWhileAStreamWaits) {
           {StallLimit{.rows = 900, .attention_span = 1000}});
   rig.add(6000, 1);
   EXPECT_THAT(rig.advance(), ElementsAre(2000));
+  EXPECT_THAT(rig.advance(), ElementsAre());  // nothing is queued behind so long a step
   rig.add(5, 100);
-  EXPECT_THAT(rig.advance(), ElementsAre(1995, 5));
-  // At position 3995 a row costs five times as much as at 0.
-  EXPECT_THAT(rig.advance(), ElementsAre(1, ::testing::AllOf(::testing::Ge(170), ::testing::Le(180))));
+  // At position 2000 a row costs three times as much as at 0, so about 300 fit, and these are cut to whole tiles.
+  EXPECT_THAT(rig.advance(), ElementsAre(251, 5));
+  EXPECT_THAT(rig.advance(), ElementsAre(1, 255));
+  rig.scheduler.cancel(1);
+  EXPECT_THAT(rig.advance(), ElementsAre(2000));
   rig.finish_and_check();
+}
+
+TEST(Scheduler, WhileALongPromptIsReadStreamsWaitAsLongAsTheLimitSaysOnAnyDevice) {
+  for (const double row_seconds : {30e-6, 60e-6, 130e-6}) {
+    Rig rig({.slots = 3, .pages = 1700, .context = 102'400, .rows = 8192, .readouts = 3},
+            {StallLimit{.rows = 830, .attention_span = 100'000, .seconds = 0.12}});
+    std::vector<double> waits;
+    rig.cost = [&](const Step& step) {
+      double seconds = 0.007;  // and attention is slower than the limit takes it to be
+      for (const Step::Sequence& part : step.sequences) seconds += row_seconds * part.rows * (1 + part.position / 6e4);
+      return waits.emplace_back(seconds);
+    };
+    rig.add(10, 2000);
+    rig.advance();
+    const RequestId book = rig.add(100'000, 1);
+    for (int i = 0; i < 20; ++i) rig.advance();
+    const RequestId question = rig.add(50, 1);
+    while (!rig.replies[book].finish) rig.advance();
+    EXPECT_LE(std::ranges::max(waits), 0.15);
+    EXPECT_GE(waits[waits.size() / 2], 0.1);
+    EXPECT_LE(rig.replies[question].queue_seconds + rig.replies[question].prefill_seconds, 0.3);
+  }
+}
+
+TEST(Scheduler, TellsHowLongARequestQueuedAndHowLongItsPromptTook) {
+  Rig rig({.slots = 1, .pages = 9, .context = 500, .rows = 100, .readouts = 1});
+  rig.runs_ahead = false;
+  rig.add(10, 3);
+  const RequestId second = rig.add(150, 5);
+  rig.finish();
+  EXPECT_NEAR(rig.replies[second].queue_seconds, 0.03, 1e-9);
+  EXPECT_NEAR(rig.replies[second].prefill_seconds, 0.02, 1e-9);
+  const EngineStats stats = rig.scheduler.stats();
+  EXPECT_THAT((std::vector{stats.steps, stats.step_rows, stats.steps_by_rows[0], stats.steps_by_rows[7]}),
+              ElementsAre(9, 166, 6, 1));
+}
+
+TEST(Scheduler, AFailingConstraintEndsItsOwnRequestAlone) {
+  Rig rig(kRoomy);
+  const auto failing = std::make_shared<test::FakeConstraint>();
+  failing->throws_at = 3;
+  rig.add({.prompt = {1}, .constraint = failing});
+  const RequestId other = rig.add({.prompt = {2}, .constraint = std::make_shared<test::FakeConstraint>()});
+  rig.finish();
+  EXPECT_EQ(rig.replies[0].finish, FinishReason::error);
+  EXPECT_THAT(rig.replies[0].error, ::testing::HasSubstr("it was told to"));
+  EXPECT_EQ(rig.replies[0].tokens.size(), 3);
+  test::expect_same(rig.replies[other], test::fake_reply(rig.requests[other]));
+}
+
+TEST(Scheduler, ASlowConstraintCostsOthersLittle) {
+  struct Slow final : Constraint {
+    explicit Slow(double& clock) : now(clock) {}
+    std::unique_ptr<Constraint> clone() const override { return std::make_unique<Slow>(now); }
+    bool accept(Token /*token*/) override { return true; }
+    void roll_back(int /*count*/) override {}
+    bool fill(std::span<uint32_t> /*mask*/) override { return (now += 0.2) < 0; }
+    double& now;
+  };
+  Rig rig(kRoomy);
+  const RequestId slow = rig.add({.prompt = {1}, .max_tokens = 100, .constraint = std::make_shared<Slow>(rig.now)});
+  const RequestId other = rig.add(5, 1000);
+  while (!rig.replies[other].finish) rig.advance();
+  EXPECT_LE(rig.now, 1.35 * 10);
+  EXPECT_GE(rig.replies[slow].tokens.size(), 5);
+  rig.finish();
+  EXPECT_EQ(rig.replies[slow].tokens.size(), 100);
 }
 
 TEST(Scheduler, ScoresAPromptInSlicesBesideAStream) {
