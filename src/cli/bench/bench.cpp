@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "base/json.h"
-#include "checkpoint/config.h"
+#include "checkpoint/model_files.h"
 #include "cli/bench/child.h"
 #include "cli/bench/measures.h"
 #include "cli/bench/profile.h"
@@ -14,6 +15,8 @@ namespace {
 
 // No vocabulary in common use is smaller.
 constexpr int kSmallestVocabulary = 32000;
+
+constexpr const char* kSpeculationFlag = "--speculative-config";
 
 // Text appears as each measure ends, so that a run cut short still tells something. JSON comes whole at the end.
 class Report {
@@ -77,13 +80,40 @@ bool asks_for(const std::vector<Measure>& measures, Measure::Kind kind) {
   return std::ranges::count(measures, kind, &Measure::kind) > 0;
 }
 
+bool has_flag(const Bench& command, std::string_view name) {
+  return std::ranges::any_of(command.serve_flags,
+                             [&](const std::string& flag) { return flag.substr(0, flag.find('=')) == name; });
+}
+
+// Neighbours in the list that one loaded model can serve.
+struct Session {
+  std::string speculation;
+  std::vector<Measure> measures;
+};
+
+std::vector<Session> sessions_of(const Bench& command, const std::vector<Measure>& measures) {
+  std::vector<Session> sessions;
+  for (const Measure& measure : measures) {
+    const std::string speculation = speculation_for(measure, has_flag(command, kSpeculationFlag));
+    if (sessions.empty() || sessions.back().speculation != speculation) sessions.push_back({speculation});
+    sessions.back().measures.push_back(measure);
+  }
+  return sessions;
+}
+
 void profile(const Bench& command, const std::vector<Measure>& measures, Report& report) {
   if (!command.url.empty()) fail("--profile loads the model itself, so it takes no --url");
-  for (const Measure::Kind kind : {Measure::Kind::agent, Measure::Kind::serve, Measure::Kind::start}) {
-    if (asks_for(measures, kind)) fail("--profile takes only decode-N and prefill-N");
+  for (const Measure& measure : measures) {
+    if (measure.kind != Measure::Kind::decode && measure.kind != Measure::Kind::prefill) {
+      fail("--profile takes only decode-N, mtpK-N and prefill-N");
+    }
   }
-  Profiler profiler(command, measures);
-  for (const Measure& measure : measures) report.add(measure, profiler.run(measure));
+  for (const Session& session : sessions_of(command, measures)) {
+    Bench settings = command;
+    if (!session.speculation.empty()) settings.model.engine.speculation = parse_speculation(session.speculation);
+    Profiler profiler(settings, session.measures);
+    for (const Measure& measure : session.measures) report.add(measure, profiler.run(measure));
+  }
 }
 
 void take_measures(const Bench& command, const std::vector<Measure>& measures, const Client& client, Prompts& prompts,
@@ -117,20 +147,30 @@ Clock::time_point first_token(Child& server, const Client& client, const std::ve
 
 void measure_own_server(const Bench& command, const std::vector<Measure>& measures, Report& report) {
   const std::filesystem::path folder = model_folder(command.model);  // a download is no part of the start
-  const int vocab_size = text_config(Config(folder / "config.json", command.model.hf_overrides)).size("vocab_size");
+  const ModelFiles files(folder);
+  const int vocab_size = text_config(files.config("config.json", command.model.hf_overrides)).size("vocab_size");
   Prompts prompts(command.vocab_size.value_or(vocab_size), command.sampling.seed);
 
-  const ReservedPort port;
-  const Endpoint endpoint{.host = "127.0.0.1", .port = std::to_string(port.number()), .api_key = command.api_key};
-  std::vector<std::string> arguments{"serve", "--model", folder, "--host", endpoint.host, "--port", endpoint.port};
-  arguments.insert(arguments.end(), command.serve_flags.begin(), command.serve_flags.end());
-  if (!exists(folder / "tokenizer.json")) arguments.emplace_back("--skip-tokenizer-init");
+  bool first = true;
+  for (const Session& session : sessions_of(command, measures)) {
+    const ReservedPort port;
+    const Endpoint endpoint{.host = "127.0.0.1", .port = std::to_string(port.number()), .api_key = command.api_key};
+    std::vector<std::string> arguments{"serve", "--model", folder, "--host", endpoint.host, "--port", endpoint.port};
+    for (const std::string& flag : command.serve_flags) {
+      if (session.speculation.empty() || !flag.starts_with(kSpeculationFlag)) arguments.push_back(flag);
+    }
+    if (!session.speculation.empty()) arguments.insert(arguments.end(), {kSpeculationFlag, session.speculation});
+    if (!files.has("tokenizer.json") && !has_flag(command, "--tokenizer")) {
+      arguments.emplace_back("--skip-tokenizer-init");
+    }
 
-  const Client client(endpoint, folder, command.sampling);
-  const Clock::time_point launch = Clock::now();
-  Child server(arguments);
-  report.add({"start", seconds_between(launch, first_token(server, client, prompts.next(8))), "s"});
-  take_measures(command, measures, client, prompts, report);
+    const Client client(endpoint, folder, command.sampling);
+    const Clock::time_point launch = Clock::now();
+    Child server(arguments);
+    const double seconds = seconds_between(launch, first_token(server, client, prompts.next(8)));
+    if (std::exchange(first, false)) report.add({"start", seconds, "s"});
+    take_measures(command, session.measures, client, prompts, report);
+  }
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "cli/bench/client.h"
 
+#include <cstdlib>
+#include <sstream>
 #include <utility>
 
 #include "base/json.h"
@@ -7,13 +9,17 @@
 namespace sluice::cli::bench {
 namespace {
 
-std::string first_model(const Endpoint& endpoint) {
+std::string get(const Endpoint& endpoint, std::string_view path) {
   std::string body;
-  exchange(endpoint, "/v1/models", {}, [&](std::string_view piece) {
+  exchange(endpoint, path, {}, [&](std::string_view piece) {
     body += piece;
     return true;
   });
-  const Json list = parse_json(body, "the server's list of models");
+  return body;
+}
+
+std::string first_model(const Endpoint& endpoint) {
+  const Json list = parse_json(get(endpoint, "/v1/models"), "the server's list of models");
   const Json::json_pointer id("/data/0/id");
   if (!list.contains(id) || !list[id].is_string()) fail("the server lists no model: name one after `sluice bench`");
   return list[id];
@@ -46,35 +52,39 @@ Client::Client(Endpoint endpoint, std::string model, const SamplingFlags& sampli
 Timeline Client::complete(const std::vector<Token>& prompt, int tokens,
                           const std::function<bool(const Timeline&)>& keep_going) const {
   // Every sampling field is given, so that the model's own defaults play no part.
-  const std::string body = to_text({{"model", model_},
-                                    {"prompt", prompt},
-                                    {"max_tokens", tokens},
-                                    {"ignore_eos", true},
-                                    {"stream", true},
-                                    {"stream_options", {{"include_usage", true}}},
-                                    {"return_token_ids", true},
-                                    {"temperature", sampling_.temperature},
-                                    {"top_k", sampling_.top_k},
-                                    {"top_p", sampling_.top_p},
-                                    {"min_p", sampling_.min_p},
-                                    {"presence_penalty", sampling_.presence_penalty},
-                                    {"repetition_penalty", sampling_.repetition_penalty}});
+  Json body({{"model", model_},
+             {"prompt", prompt},
+             {"max_tokens", tokens},
+             {"ignore_eos", true},
+             {"stream", true},
+             {"stream_options", {{"include_usage", true}}},
+             {"return_token_ids", true},
+             {"temperature", sampling_.temperature},
+             {"top_k", sampling_.top_k},
+             {"top_p", sampling_.top_p},
+             {"min_p", sampling_.min_p},
+             {"presence_penalty", sampling_.presence_penalty},
+             {"repetition_penalty", sampling_.repetition_penalty}});
+  if (!schema_.empty()) body["structured_outputs"]["json"] = parse_json(schema_, "the schema");
+  const std::string text = to_text(body);
   Timeline timeline{.sent = Clock::now()};
   std::string unread;
   bool wanted = true;
-  exchange(endpoint_, "/v1/completions", body, [&](std::string_view piece) {
+  int events = 0;
+  exchange(endpoint_, "/v1/completions", text, [&](std::string_view piece) {
     const Clock::time_point now = Clock::now();
     int count = timeline.tokens();
     unread += piece;
     for (size_t end = unread.find('\n'); end != std::string::npos; end = unread.find('\n')) {
       const std::string_view line(unread.data(), end);
       if (const size_t brace = line.find('{'); line.starts_with("data:") && brace != std::string_view::npos) {
-        count = read_event(parse_json(line.substr(brace), "an event from the server"), count, timeline);
+        const int after = read_event(parse_json(line.substr(brace), "an event from the server"), count, timeline);
+        events += after > std::exchange(count, after) ? 1 : 0;
       }
       unread.erase(0, end + 1);
     }
     if (count > timeline.tokens()) {
-      timeline.arrivals.push_back({now, count});
+      timeline.arrivals.push_back({now, count, events});
       wanted = !keep_going || keep_going(timeline);
     }
     return wanted;
@@ -84,6 +94,20 @@ Timeline Client::complete(const std::vector<Token>& prompt, int tokens,
          timeline.tokens(), tokens, prompt.size() + tokens);
   }
   return timeline;
+}
+
+Client Client::with_schema(std::string schema) const {
+  Client client = *this;
+  client.schema_ = std::move(schema);
+  return client;
+}
+
+double Client::metric(std::string_view name) const {
+  std::istringstream lines(get(endpoint_, "/metrics"));
+  for (std::string line; std::getline(lines, line);) {
+    if (line.substr(0, line.find_first_of("{ ")) == name) return std::strtod(&line[line.rfind(' ') + 1], nullptr);
+  }
+  fail("the server's /metrics lacks {}", name);
 }
 
 }  // namespace sluice::cli::bench

@@ -16,6 +16,7 @@ struct Timeline {
   struct Arrival {
     Clock::time_point time;
     int tokens = 0;  // so far
+    int events = 0;  // that brought them
   };
 
   Clock::time_point sent;
@@ -37,10 +38,17 @@ class Client {
   Timeline complete(const std::vector<Token>& prompt, int tokens,
                     const std::function<bool(const Timeline&)>& keep_going = {}) const;
 
+  // One whose replies must match a JSON schema.
+  Client with_schema(std::string schema) const;
+
+  // The value of a series at /metrics.
+  double metric(std::string_view name) const;
+
  private:
   Endpoint endpoint_;
   std::string model_;
   SamplingParams sampling_;
+  std::string schema_;
 };
 
 }  // namespace sluice::cli::bench

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <future>
 #include <mutex>
+#include <numeric>
 
 namespace sluice::cli::bench {
 namespace {
@@ -33,10 +34,12 @@ std::vector<std::vector<Token>> draw(Prompts& prompts, int count, int tokens) {
 }
 
 // The steps during which every stream decodes. The stream that starts last opens the window after its warm-up, and
-// closes it when it has had enough steps; then all hang up, so no time is spent on tokens that do not count.
+// closes it when it has had enough steps; then all hang up, so no time is spent on tokens that do not count. A step is
+// one of the stream's tokens or events, as `steps_of` says.
 class DecodeWindow {
  public:
-  DecodeWindow(int streams, int steps) : streams_(streams), steps_(steps) {}
+  DecodeWindow(int streams, int steps, int Timeline::Arrival::*steps_of)
+      : streams_(streams), steps_(steps), steps_of_(steps_of) {}
 
   // Returns whether the stream should go on.
   bool observe(int stream, const Timeline& timeline) {
@@ -44,8 +47,8 @@ class DecodeWindow {
     if (timeline.arrivals.size() == 1 && ++started_ == streams_) last_stream_ = stream;
     if (stream == last_stream_) {
       const Timeline::Arrival& latest = timeline.arrivals.back();
-      if (!opened_ && latest.tokens > kWarmUpSteps) opened_ = latest;
-      if (opened_ && latest.tokens >= opened_->tokens + steps_) closed_ = latest;
+      if (!opened_ && latest.*steps_of_ > kWarmUpSteps) opened_ = latest;
+      if (opened_ && latest.*steps_of_ >= *opened_.*steps_of_ + steps_) closed_ = latest;
     }
     return !closed_;
   }
@@ -64,12 +67,13 @@ class DecodeWindow {
 
   double seconds_per_step() const {
     const Timeline::Arrival first = opened_.value(), last = closed_.value();
-    return seconds_between(first.time, last.time) / (last.tokens - first.tokens);
+    return seconds_between(first.time, last.time) / (last.*steps_of_ - first.*steps_of_);
   }
 
  private:
   std::mutex mutex_;
   int streams_, steps_;
+  int Timeline::Arrival::*steps_of_;
   int started_ = 0;
   int last_stream_ = -1;
   std::optional<Timeline::Arrival> opened_, closed_;
@@ -79,9 +83,10 @@ Result decode(const Measure& measure, const Bench& settings, const Client& clien
   // The first stream decodes a token for each chunk of the others' prompts, and chunks are rarely below 256 tokens.
   // The rest is for a client thread that starts or wakes late.
   const int64_t head_start = int64_t{measure.size - 1} * ceil_div(settings.prompt_tokens, 256) + 256;
-  const auto tokens = static_cast<int>(head_start + kWarmUpSteps + settings.steps);
+  const auto tokens = static_cast<int>((head_start + kWarmUpSteps + settings.steps) * (1 + measure.drafts));
   const auto drawn = draw(prompts, measure.size, settings.prompt_tokens);
-  DecodeWindow window(measure.size, settings.steps);
+  DecodeWindow window(measure.size, settings.steps,
+                      measure.drafts > 0 ? &Timeline::Arrival::events : &Timeline::Arrival::tokens);
   run_jobs(measure.size, measure.size, [&](int i) {
     Timeline timeline =
         client.complete(drawn[i], tokens, [&](const Timeline& so_far) { return window.observe(i, so_far); });
@@ -89,11 +94,26 @@ Result decode(const Measure& measure, const Bench& settings, const Client& clien
     return timeline;
   });
   const double seconds = window.seconds_per_step();
-  return {measure.name, 1e3 * seconds, "ms/step", {{"tokens_per_second", measure.size / seconds}}};
+  Result result{measure.name, 1e3 * seconds, "ms/step"};
+  // Random prompts say nothing of how many drafts real text would accept.
+  if (measure.drafts == 0) result.details.emplace_back("tokens_per_second", measure.size / seconds);
+  return result;
+}
+
+// No reply gets to the end of so long a list.
+Result json(const Measure& measure, const Bench& settings, const Client& client, Prompts& prompts) {
+  const Client constrained = client.with_schema(R"({"type": "array", "minItems": 200, "items": {"type": "object",
+      "properties": {"name": {"type": "string"}, "count": {"type": "integer"}}, "required": ["name", "count"]}})");
+  constrained.complete(prompts.next(8), 1);  // compiles the schema
+  const double free_text = decode(measure, settings, client, prompts).value;
+  Result result = decode(measure, settings, constrained, prompts);
+  result.details.emplace_back("percent_slower_than_free_text", 100 * (result.value / free_text - 1));
+  return result;
 }
 
 Result prefill(const Measure& measure, const Bench& settings, const Client& client, Prompts& prompts) {
-  client.complete(prompts.next(measure.size), 1);
+  constexpr int kLongestWarmUp = 16384;
+  client.complete(prompts.next(std::min(measure.size, kLongestWarmUp)), 1);
   std::vector<double> times(settings.repeats);
   for (double& time : times) time = client.complete(prompts.next(measure.size), 1).seconds_to_first_token();
   const double seconds = quantile(times, 0.5);
@@ -125,30 +145,94 @@ Result agent(const Measure& measure, const Bench& settings, const Client& client
   return result;
 }
 
-Result serve(const Measure& measure, const Bench& settings, const Client& client, Prompts& prompts) {
-  // One real prompt among short ones that end one by one meets every batch size, at a fraction of a round's cost.
-  const int clients = std::min(settings.concurrency, settings.requests);
+// The milliseconds between a stream's arrivals, for those that overlap the time from `start` to `end`.
+std::vector<double> gaps_of(const std::vector<Timeline>& timelines, Clock::time_point start, Clock::time_point end) {
+  std::vector<double> gaps;
+  for (const Timeline& timeline : timelines) {
+    for (size_t i = 1; i < timeline.arrivals.size(); ++i) {
+      const Clock::time_point from = timeline.arrivals[i - 1].time, to = timeline.arrivals[i].time;
+      if (to > start && from < end) gaps.push_back(1e3 * seconds_between(from, to));
+    }
+  }
+  return gaps;
+}
+
+// Some streams decode while one long prompt is read, and short requests come one after the other.
+Result stall(const Measure& measure, const Bench& settings, const Client& client, Prompts& prompts) {
+  constexpr int kStreams = 4, kShortPrompt = 32, kSmallestChunk = 32;
+  const int tokens = measure.size / kSmallestChunk + 256;
+  client.complete(prompts.next(settings.prompt_tokens), 2);
+  const auto drawn = draw(prompts, kStreams, settings.prompt_tokens);
+  const std::vector<Token> book = prompts.next(measure.size);
+
+  std::atomic<int> started = 0;
+  std::atomic<bool> over = false;
+  auto streams = std::async(std::launch::async, [&] {
+    return run_jobs(kStreams, kStreams, [&](int i) {
+      return client.complete(drawn[i], tokens, [&](const Timeline& so_far) {
+        started += so_far.arrivals.size() == 1 ? 1 : 0;
+        return !over;
+      });
+    });
+  });
+  const auto is_ready = [](auto& future, int ms) {
+    return future.wait_for(std::chrono::milliseconds(ms)) == std::future_status::ready;
+  };
+  while (started < kStreams && !is_ready(streams, 1)) continue;
+
+  auto reading = std::async(std::launch::async, [&] { return client.complete(book, 1); });
+  std::vector<double> waits;
+  while (!is_ready(reading, 200)) {
+    waits.push_back(1e3 * client.complete(prompts.next(kShortPrompt), 1).seconds_to_first_token());
+  }
+  over = true;
+  const Timeline read = reading.get();
+  const std::vector<double> gaps = gaps_of(streams.get(), read.sent, read.arrivals.front().time);
+  Result result{measure.name,
+                quantile(gaps, 1),
+                "ms",
+                {{"median_gap_ms", quantile(gaps, 0.5)}, {"prompt_ms", 1e3 * read.seconds_to_first_token()}}};
+  if (!waits.empty()) result.details.emplace_back("slowest_short_request_ms", quantile(waits, 1));
+  return result;
+}
+
+// One real prompt among short ones that end one by one meets every batch size, at a fraction of a round's cost.
+void warm_up_for(int clients, const Bench& settings, const Client& client, Prompts& prompts) {
   auto drawn = draw(prompts, clients, std::min(settings.prompt_tokens, 16));
   drawn.back() = prompts.next(settings.prompt_tokens);
   run_jobs(clients, clients, [&](int i) { return client.complete(drawn[i], std::min(2 + i, settings.output_tokens)); });
+}
 
-  drawn = draw(prompts, settings.requests, settings.prompt_tokens);
+// With a number of clients of its own, each sends two requests.
+Result serve(const Measure& measure, const Bench& settings, const Client& client, Prompts& prompts) {
+  const int requests = measure.size > 0 ? 2 * measure.size : settings.requests;
+  const int clients = measure.size > 0 ? measure.size : std::min(settings.concurrency, requests);
+  warm_up_for(clients, settings, client, prompts);
+
+  const auto drawn = draw(prompts, requests, settings.prompt_tokens);
+  const auto busy_seconds = [&] {
+    return measure.kind == Measure::Kind::busy ? client.metric("vllm:engine_busy_seconds_total") : 0;
+  };
+  const double busy_before = busy_seconds();
   const Clock::time_point start = Clock::now();
   const std::vector<Timeline> timelines =
-      run_jobs(settings.requests, clients, [&](int i) { return client.complete(drawn[i], settings.output_tokens); });
-  const double seconds = seconds_between(start, Clock::now());
-
-  std::vector<double> waits, gaps;
-  for (const Timeline& timeline : timelines) {
-    waits.push_back(1e3 * timeline.seconds_to_first_token());
-    for (size_t i = 1; i < timeline.arrivals.size(); ++i) {
-      gaps.push_back(1e3 * seconds_between(timeline.arrivals[i - 1].time, timeline.arrivals[i].time));
-    }
+      run_jobs(requests, clients, [&](int i) { return client.complete(drawn[i], settings.output_tokens); });
+  const Clock::time_point end = Clock::now();
+  const double seconds = seconds_between(start, end);
+  const double speed = static_cast<double>(requests) * settings.output_tokens / seconds;
+  if (measure.kind == Measure::Kind::busy) {
+    return {measure.name, 100 * (busy_seconds() - busy_before) / seconds, "%", {{"tokens_per_second", speed}}};
   }
+
+  std::vector<double> waits(timelines.size());
+  std::ranges::transform(timelines, waits.begin(), &Timeline::seconds_to_first_token);
+  const std::vector<double> gaps = gaps_of(timelines, start, end);
+  const double all_gaps = std::accumulate(gaps.begin(), gaps.end(), 0.0);
   return {measure.name,
-          static_cast<double>(settings.requests) * settings.output_tokens / seconds,
+          speed,
           "tokens/s",
-          {{"median_first_token_ms", quantile(waits, 0.5)},
+          {{"median_first_token_ms", 1e3 * quantile(waits, 0.5)},
+           {"mean_token_ms", all_gaps / requests / std::max(1, settings.output_tokens - 1)},
            {"median_gap_ms", quantile(gaps, 0.5)},
            {"longest_gap_ms", quantile(gaps, 1)}}};
 }
@@ -157,8 +241,10 @@ Result serve(const Measure& measure, const Bench& settings, const Client& client
 
 Result take_measure(const Measure& measure, const Bench& settings, const Client& client, Prompts& prompts) {
   if (measure.kind == Measure::Kind::decode) return decode(measure, settings, client, prompts);
+  if (measure.kind == Measure::Kind::json) return json(measure, settings, client, prompts);
   if (measure.kind == Measure::Kind::prefill) return prefill(measure, settings, client, prompts);
   if (measure.kind == Measure::Kind::agent) return agent(measure, settings, client, prompts);
+  if (measure.kind == Measure::Kind::stall) return stall(measure, settings, client, prompts);
   return serve(measure, settings, client, prompts);
 }
 

@@ -40,21 +40,24 @@ Profiler::Profiler(const Bench& settings, const std::vector<Measure>& measures)
       hardware_(prepared_.backend->hardware()),
       capacity_(capacity_for(prepared_, measures)),
       executor_(prepared_.backend->load(prepared_.model.program, prepared_.precision, capacity_)),
-      scheduler_(capacity_, {}),
+      scheduler_(capacity_, {.speculation = prepared_.options.speculation,
+                             .most_drafted = prepared_.model.program.drafter ? capacity_.drafts : 0}),
       prompts_(prepared_.model.program.vocab_size(), settings.sampling.seed) {}
 
 Profile Profiler::run(const Measure& measure) {
-  return measure.kind == Measure::Kind::decode ? decode(measure.size) : prefill(measure.size);
+  return measure.kind == Measure::Kind::decode ? decode(measure) : prefill(measure.size);
 }
 
 // Sequences stay from one decode to the next, so a list of batch sizes reads each prompt once.
-Profile Profiler::decode(int sequences) {
+Profile Profiler::decode(const Measure& measure) {
+  const int sequences = measure.size;
   keep_requests(sequences);
   while (std::ssize(requests_) < sequences) add_request(settings_.prompt_tokens, capacity_.context);
   const auto submit_whole_batch = [&] {
     const StepShape shape = submit();
-    if (shape.readouts < sequences) {
-      fail("the context or the KV cache is too small for decode-{}: lower --prompt-tokens or --steps", sequences);
+    if (shape.decodes() < sequences || shape.draft_rows < sequences * measure.drafts) {
+      fail("the context, the KV cache or a step is too small for {}: lower N, --prompt-tokens or --steps",
+           measure.name);
     }
     return shape;
   };

@@ -26,7 +26,7 @@ class Profiler {
   Profile run(const Measure& measure);
 
  private:
-  Profile decode(int sequences);
+  Profile decode(const Measure& measure);
   Profile prefill(int tokens);
   void add_request(int prompt_tokens, int max_tokens);
   void keep_requests(int count);

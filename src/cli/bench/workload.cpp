@@ -6,21 +6,36 @@
 
 #include "base/error.h"
 #include "cli/values.h"
+#include "runtime/step.h"
 
 namespace sluice::cli::bench {
 namespace {
 
+constexpr int kMostClients = 4096, kMostTokens = 1 << 24;
+
+int size_of(const std::string& name, int most) {
+  return static_cast<int>(parse_count("N of --measure " + name, name.substr(name.find('-') + 1), {.most = most}));
+}
+
 Measure parse_measure(const std::string& name) {
   using enum Measure::Kind;
-  const auto size = [&](int64_t most) {
-    return static_cast<int>(parse_count("N of --measure " + name, name.substr(name.find('-') + 1), {.most = most}));
-  };
-  if (name.starts_with("decode-")) return {name, decode, size(4096)};
-  if (name.starts_with("prefill-")) return {name, prefill, size(1 << 24)};
-  if (name.starts_with("agent-")) return {name, agent, size(1 << 24)};
+  if (name.starts_with("decode-")) return {name, decode, size_of(name, kMostClients)};
+  if (name.starts_with("json-")) return {name, json, size_of(name, kMostClients)};
+  if (name.starts_with("prefill-")) return {name, prefill, size_of(name, kMostTokens)};
+  if (name.starts_with("agent-")) return {name, agent, size_of(name, kMostTokens)};
+  if (name.starts_with("stall-")) return {name, stall, size_of(name, kMostTokens)};
+  if (name.starts_with("serve-")) return {name, serve, size_of(name, kMostClients)};
+  if (name.starts_with("busy-")) return {name, busy, size_of(name, kMostClients)};
   if (name == "serve") return {name, serve};
   if (name == "start") return {name, start};
-  fail("--measure: '{}' is not a measure; use decode-N, prefill-N, agent-N, serve or start", name);
+  if (const size_t dash = name.find('-'); name.starts_with("mtp") && dash != std::string::npos) {
+    const int64_t drafts = parse_count("K of --measure " + name, name.substr(3, dash - 3), {.most = kMaxDrafts});
+    return {name, decode, size_of(name, kMostClients), static_cast<int>(drafts)};
+  }
+  fail(
+      "--measure: '{}' is not a measure; use decode-N, mtpK-N, json-N, prefill-N, agent-N, stall-N, serve, serve-N, "
+      "sweep-N, busy-N or start",
+      name);
 }
 
 }  // namespace
@@ -28,9 +43,23 @@ Measure parse_measure(const std::string& name) {
 std::vector<Measure> parse_measures(const std::string& list) {
   std::vector<Measure> measures;
   std::istringstream items(list);
-  for (std::string name; std::getline(items >> std::ws, name, ',');) measures.push_back(parse_measure(name));
+  for (std::string name; std::getline(items >> std::ws, name, ',');) {
+    if (name.starts_with("sweep-")) {
+      const int most = size_of(name, kMostClients);
+      for (int clients = 1; clients < 2 * most; clients *= 2) {
+        measures.push_back(parse_measure(sluice::format("serve-{}", std::min(clients, most))));
+      }
+    } else {
+      measures.push_back(parse_measure(name));
+    }
+  }
   if (measures.empty()) fail("--measure needs a list such as decode-1,prefill-1024");
   return measures;
+}
+
+std::string speculation_for(const Measure& measure, bool chosen) {
+  if (measure.drafts > 0) return sluice::format(R"({{"method":"mtp","num_speculative_tokens":{}}})", measure.drafts);
+  return chosen ? "" : "none";
 }
 
 Prompts::Prompts(int vocab_size, std::optional<uint64_t> seed)

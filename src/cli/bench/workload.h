@@ -21,15 +21,19 @@ inline double seconds_between(Clock::time_point start, Clock::time_point end) {
 constexpr int kWarmUpSteps = 4;
 
 struct Measure {
-  enum class Kind { decode, prefill, agent, serve, start };
+  enum class Kind { decode, json, prefill, agent, stall, serve, busy, start };
 
   std::string name;
   Kind kind = Kind::decode;
-  int size = 0;  // sequences of a decode, tokens of a prefill or of an agent's conversation
+  int size = 0;    // the N of its name: sequences, clients or tokens
+  int drafts = 0;  // from the MTP head, in each step of a decode
 };
 
 // Reads a list such as "decode-8,prefill-1024,serve".
 std::vector<Measure> parse_measures(const std::string& list);
+
+// The --speculative-config that a measure is taken with. Empty if the user has `chosen` one and the measure allows it.
+std::string speculation_for(const Measure& measure, bool chosen);
 
 // Random prompts that hit no cache.
 class Prompts {
