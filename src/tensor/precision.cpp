@@ -14,8 +14,14 @@ namespace {
 // The dtypes that a device has kernels for. The first is the default.
 std::vector<DType> choices(Device device, Role role) {
   using enum DType;
-  // f16 halves what attention reads, with three more bits than bf16 has.
-  if (device == Device::cpu) return role == Role::kv_cache ? std::vector{f16, f32} : std::vector{f32};
+  if (device == Device::cpu) {
+    switch (role) {
+      case Role::kv_cache: return {f16, f32};  // f16 halves what attention reads, with three more bits than bf16 has
+      case Role::quantised_product: return {int8, f32};
+      case Role::batched_product: return {bf16, f32};
+      default: return {f32};
+    }
+  }
   switch (role) {
     case Role::gdn_output:
     case Role::logits: return {bf16, f32};

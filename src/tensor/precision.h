@@ -27,14 +27,16 @@ enum class Role : uint8_t {
   conv_state,
   ssm_state,
   logits,
-  fp8_prefill,    // what FP8 weights are multiplied in when a step has many rows, if their checkpoint rounds inputs
-  nvfp4_prefill,  // the same for NVFP4 weights, where fp8 rounds both them and their inputs
+  fp8_prefill,        // what FP8 weights are multiplied in when a step has many rows, if their checkpoint rounds inputs
+  nvfp4_prefill,      // the same for NVFP4 weights, where fp8 rounds both them and their inputs
+  quantised_product,  // the activations, as they meet weights of integer levels: GGUF's, AWQ's, GPTQ's and FP4
+  batched_product,    // both operands of a product of several rows, if the processor has instructions for this dtype
 };
 
-constexpr std::array<std::string_view, 16> kRoleNames{
-    "residual",  "linear_input",   "linear_output", "activation",   "router_logits", "attention_activation",
-    "gdn_input", "gdn_activation", "gdn_gates",     "gdn_output",   "kv_cache",      "conv_state",
-    "ssm_state", "logits",         "fp8_prefill",   "nvfp4_prefill"};
+constexpr std::array<std::string_view, 18> kRoleNames{
+    "residual",  "linear_input",   "linear_output", "activation",    "router_logits",     "attention_activation",
+    "gdn_input", "gdn_activation", "gdn_gates",     "gdn_output",    "kv_cache",          "conv_state",
+    "ssm_state", "logits",         "fp8_prefill",   "nvfp4_prefill", "quantised_product", "batched_product"};
 
 constexpr std::string_view name_of(Role role) { return kRoleNames[static_cast<size_t>(role)]; }
 

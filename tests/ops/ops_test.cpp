@@ -21,11 +21,14 @@ constexpr BackendKind kCpuAvx2{"cpu_avx2", Device::cpu, [] {
                                  return cpu::make_backend({.threads = 3, .instruction_set = cpu::InstructionSet::avx2});
                                }};
 
+// Has the default precision. The other CPU kinds multiply in f32, which holds them to far tighter limits.
+constexpr BackendKind kCpuNarrow{"cpu_narrow", Device::cpu, kCpu.make};
+
 using Param = std::tuple<Case, BackendKind>;
 
-std::vector<Param> on_every_backend(const Cases& cases) {
-  std::vector kinds{kCpu, kCpuPortable, kCuda, kCudaPortable};
-  if (cpu::supports(cpu::InstructionSet::avx512)) kinds.push_back(kCpuAvx2);  // otherwise kCpu runs it
+std::vector<Param> on_every_backend(const Cases& cases, std::vector<BackendKind> kinds = {}) {
+  kinds.insert(kinds.end(), {kCpu, kCpuPortable, kCuda, kCudaPortable});
+  if (cpu::instruction_sets().back() > cpu::InstructionSet::avx2) kinds.push_back(kCpuAvx2);  // otherwise kCpu runs it
   std::vector<Param> params;
   for (const Case& c : cases) {
     for (const BackendKind& kind : kinds) {
@@ -64,18 +67,21 @@ class Ops : public OnBackend<Param> {
 
 TEST_P(Ops, MatchTheReference) {
   const Solved& solved = solve(std::get<Case>(GetParam()));
-  const Precision dtypes =
-      precision(kind().device == Device::cuda ? solved.scenario.gpu_precision : solved.scenario.cpu_precision);
-  const std::string report = differences(backend(), dtypes, solved.scenario, solved.expected);
+  PrecisionOverrides dtypes =
+      kind().device == Device::cuda ? solved.scenario.gpu_precision : solved.scenario.cpu_precision;
+  if (kind().device == Device::cpu && kind().name != kCpuNarrow.name) {
+    dtypes[Role::quantised_product] = dtypes[Role::batched_product] = DType::f32;
+  }
+  const std::string report = differences(backend(), precision(dtypes), solved.scenario, solved.expected);
   if (!report.empty()) ADD_FAILURE() << report;
 }
 
-INSTANTIATE_TEST_SUITE_P(Linear, Ops, ::testing::ValuesIn(on_every_backend(linear_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Linear, Ops, ::testing::ValuesIn(on_every_backend(linear_cases(), {kCpuNarrow})), param_name);
 INSTANTIATE_TEST_SUITE_P(Attention, Ops, ::testing::ValuesIn(on_every_backend(attention_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Delta, Ops, ::testing::ValuesIn(on_every_backend(delta_cases())), param_name);
-INSTANTIATE_TEST_SUITE_P(Moe, Ops, ::testing::ValuesIn(on_every_backend(moe_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Moe, Ops, ::testing::ValuesIn(on_every_backend(moe_cases(), {kCpuNarrow})), param_name);
 INSTANTIATE_TEST_SUITE_P(Head, Ops, ::testing::ValuesIn(on_every_backend(head_cases())), param_name);
-INSTANTIATE_TEST_SUITE_P(Stack, Ops, ::testing::ValuesIn(on_every_backend(stack_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Stack, Ops, ::testing::ValuesIn(on_every_backend(stack_cases(), {kCpuNarrow})), param_name);
 INSTANTIATE_TEST_SUITE_P(Drafts, Ops, ::testing::ValuesIn(on_every_backend(draft_cases())), param_name);
 
 }  // namespace

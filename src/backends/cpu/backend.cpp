@@ -46,26 +46,11 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-const Kernels* kernels_for(InstructionSet instruction_set) {
-#ifdef __x86_64__
-  // Every processor with these has F16C too.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (instruction_set == InstructionSet::avx2 && avx2) return &avx2_kernels();
-  if (instruction_set == InstructionSet::avx512 && avx2 && __builtin_cpu_supports("avx512f")) return &avx512_kernels();
-#endif
-  return instruction_set == InstructionSet::portable ? &portable_kernels() : nullptr;
-}
-
-bool supports(InstructionSet instruction_set) { return kernels_for(instruction_set) != nullptr; }
-
 std::unique_ptr<Backend> make_backend(const Options& options) {
-  using enum InstructionSet;
   if (options.threads < 0 || options.threads > kMostThreads) {
     fail("--threads must be between 1 and {}, not {}", kMostThreads, options.threads);
   }
-  const Kernels* kernels = kernels_for(options.instruction_set.value_or(supports(avx512) ? avx512
-                                                                        : supports(avx2) ? avx2
-                                                                                         : portable));
+  const Kernels* kernels = kernels_for(options.instruction_set.value_or(instruction_sets().back()));
   if (kernels == nullptr) fail("this processor lacks the instruction set that was asked for");
   return std::make_unique<CpuBackend>(*kernels, options.threads > 0 ? options.threads : inspect_machine().cores);
 }

@@ -2,15 +2,20 @@
 
 #include <memory>
 #include <optional>
+#include <string_view>
+#include <vector>
 
 #include "runtime/backend.h"
 
 namespace sluice::cpu {
 
 // From the slowest to the fastest.
-enum class InstructionSet : uint8_t { portable, avx2, avx512 };
+enum class InstructionSet : uint8_t { portable, neon, avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16, amx };
 
-bool supports(InstructionSet instruction_set);
+// Those that this processor has, in the same order.
+std::vector<InstructionSet> instruction_sets();
+
+std::string_view name_of(InstructionSet instruction_set);
 
 struct Options {
   int threads = 0;                                // 0 takes every core that the affinity mask and the cgroup allow

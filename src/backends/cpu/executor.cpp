@@ -19,7 +19,7 @@ class CpuExecutor final : public Executor {
         team_(planner_->threads, planner_->scratch_bytes()),
         frame_{.kernels = planner_->kernels,
                .team = team_,
-               .gemm = {planner_->kernels, team_, planner_->most_jobs()},
+               .gemm = {planner_->kernels, planner_->precision, team_, planner_->most_jobs()},
                .pages = {pages_.data(), planner_->needs().per_page},
                .states = {states_.data(), planner_->needs().per_slot},
                .batcher = {planner_->program, planner_->capacity}} {

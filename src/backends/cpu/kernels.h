@@ -10,7 +10,7 @@
 // Every length is a multiple of kBlockCols.
 namespace sluice::cpu {
 
-// Rows of activations in the order in which `multiply` reads them.
+// Rows of activations in the order and the dtype in which a Multiplier reads them.
 struct Staged {
   float* data = nullptr;
   int rows = 0;
@@ -25,6 +25,30 @@ struct Product {
   int64_t stride = 0;                // of y and addend
   const float* addend = nullptr;     // may be y, or absent
   const std::byte* ahead = nullptr;  // memory laid out like weights.data, which is prefetched at the pace of the work
+};
+
+constexpr int kMostBlockRows = 256;
+
+// One way to compute a Product.
+struct Multiplier {
+  int tile_rows = 1;       // `multiply` is fastest for multiples of this, and may read staged rows up to one
+  int block_elements = 0;  // this many staged activations stay in the second-level cache
+
+  // Copies x, normalised if there is a norm, into a row of `to`.
+  void (*stage)(const float* x, const op::RmsNorm* norm, const Staged& to, int row) = nullptr;
+  void (*multiply)(const Product& product) = nullptr;  // of at most kMostBlockRows rows
+  int (*tile_panels)(int rows) = nullptr;              // `multiply` takes any multiple of this many panels
+};
+
+// Decodes `cols` columns of each panel, without the row scales, into neighbouring panels of f32 or of bf16.
+using Expander = void (*)(const Group& weights, int cols, std::byte* to);
+
+// Instructions that multiply pairs of bf16. They need a multiple of 32 columns.
+struct Bf16Kernels {
+  Multiplier multiplier;
+  Expander expand = nullptr;
+  // From how many rows on they are the fastest choice, for weights of bf16, of FP8, and of integer levels.
+  int bf16_rows = 0, fp8_rows = 0, integer_rows = 0;
 };
 
 // One query row's softmax over the keys seen so far (Milakov and Gimelshein, arXiv 1805.02867).
@@ -70,16 +94,16 @@ struct Recurrence {
 constexpr int64_t log_entry_floats(int key_dim, int value_dim) { return value_dim + key_dim + kBlockCols; }
 
 struct Kernels {
-  std::string_view name;
-  int tile_rows;  // `multiply` is fastest for multiples of this
+  std::string_view name;  // set by kernels_for
+  Multiplier floats;
+  Expander expand;
+  const FormatTable<Multiplier>* integers;  // round activations to int8, for the formats with integer levels
+  const Bf16Kernels* bf16;                  // or none
 
-  // Copies x, normalised if there is a norm, into a row of `to`.
-  void (*stage)(const float* x, const op::RmsNorm* norm, const Staged& to, int row);
-  void (*multiply)(const Product& product);
-  int (*tile_panels)(int rows);  // `multiply` takes any multiple of this many panels
-
-  // Decodes `cols` columns of a panel into [cols, kPanelRows] floats, without their row scales.
-  void (*expand)(WeightFormat format, const std::byte* panel, int cols, float* to);
+  void stage(const float* x, const op::RmsNorm* norm, const Staged& to, int row) const {
+    floats.stage(x, norm, to, row);
+  }
+  void multiply(const Product& product) const { floats.multiply(product); }
 
   void (*normalise)(const float* x, const op::RmsNorm& norm, float* y);
   void (*gate_with_silu)(const float* x, const float* gates, int count, float* y);
@@ -101,10 +125,6 @@ struct Kernels {
   double (*exponentiate)(const float* x, float shift, float factor, int count,
                          float* y);  // sum of exp((x - shift) factor)
 };
-
-const Kernels& portable_kernels();
-const Kernels& avx2_kernels();
-const Kernels& avx512_kernels();
 
 // Nothing if this processor lacks the instruction set.
 const Kernels* kernels_for(InstructionSet instruction_set);

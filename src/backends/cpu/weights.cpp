@@ -1,20 +1,22 @@
 #include "backends/cpu/weights.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <vector>
 
 #include "base/error.h"
 #include "base/progress.h"
+#include "tensor/rows.h"
 
 namespace sluice::cpu {
 namespace {
 
 constexpr int64_t kTaskBytes = 4 << 20;
 
-int64_t row_bytes(const MatrixView& matrix) { return int64_t{matrix.cols} * code_bits(matrix.format) / 8; }
+// A task's buffers.
+struct Scratch {
+  RowBuffer rows, synthetic;
+  std::vector<Chunk> chunks;
+};
 
 template <WeightFormat kFormat>
 void synthesise_row(MatrixView matrix, int row, std::byte* codes) {
@@ -29,6 +31,14 @@ void synthesise_row(MatrixView matrix, int row, std::byte* codes) {
     for (int i = 0; i < 8; ++i) words[i * kBits / 32] |= matrix.code(row, first + i) << (i * kBits % 32);
     memcpy(codes + int64_t{first} / 8 * kBits, words.data(), sizeof words);
   }
+}
+
+template <WeightFormat kFormat>
+const std::byte* stored_codes(const MatrixView& rows, RowBuffer& buffer) {
+  if (!rows.synthetic()) return rows.codes;
+  buffer.resize(rows.code_bytes());
+  for (int row = 0; row < rows.rows; ++row) synthesise_row<kFormat>(rows, row, &buffer[row * rows.row_bytes()]);
+  return buffer.data();
 }
 
 // `codes` are `rows` rows as a checkpoint stores them.
@@ -48,35 +58,62 @@ void interleave(const std::byte* codes, int rows, int cols, std::byte* panel) {
 }
 
 template <WeightFormat kFormat>
-void pack_panel(const PackedMatrix& packed, int first_row, std::vector<std::byte>& scratch) {
-  const MatrixView& matrix = *packed.source;
-  const int rows = std::min(kPanelRows, matrix.rows - first_row);
-  std::byte* panel = packed.panel_of(first_row);
-  if (matrix.synthetic()) {
-    scratch.resize(rows * row_bytes(matrix));
-    for (int row = 0; row < rows; ++row)
-      synthesise_row<kFormat>(matrix, first_row + row, &scratch[row * row_bytes(matrix)]);
+void pack_floats(const MatrixView& rows, std::byte* panel, Scratch& scratch) {
+  interleave<kFormat>(stored_codes<kFormat>(rows, scratch.synthetic), rows.rows, rows.cols, panel);
+  for (int col = 0; kFormat == WeightFormat::fp8_block && col < rows.cols; col += kBlockCols) {
+    const float scale = rows.group_scale(0, col);
+    memcpy(panel + panel_bytes(kFormat, col) + block_code_bytes(kFormat), &scale, sizeof scale);
   }
-  interleave<kFormat>(matrix.synthetic() ? scratch.data() : matrix.codes + first_row * row_bytes(matrix), rows,
-                      matrix.cols, panel);
-
-  for (int col = 0; col < matrix.cols; col += kBlockCols) {
-    std::byte* scales = panel + panel_bytes(kFormat, col) + block_code_bytes(kFormat);
-    if constexpr (kFormat == WeightFormat::nvfp4) {
-      for (int row = 0; row < rows; ++row) scales[row] = std::byte{matrix.nvfp4_scale(first_row + row, col)};
-    } else if constexpr (kFormat == WeightFormat::fp8_block) {
-      const float scale = matrix.group_scale(first_row, col);
-      memcpy(scales, &scale, sizeof scale);
-    }
-  }
-  const float shortfall = code_bits(kFormat) <= 8 ? kE4m3Shortfall : 1;
-  for (int row = first_row; row < first_row + rows; ++row) packed.row_scales()[row] = matrix.row_scale(row) * shortfall;
 }
 
-// Unmaps the pages from this process. They stay in the page cache, and a later read maps them again.
-void drop_pages(const std::byte* start, int64_t bytes) {
-  const uintptr_t lead = reinterpret_cast<uintptr_t>(start) % sysconf(_SC_PAGESIZE);
-  madvise(const_cast<std::byte*>(start - lead), lead + bytes, MADV_DONTNEED);
+// The group scales of these chunks are E4M3.
+void unpack_nvfp4(const MatrixView& rows, const std::byte* codes, int row, std::vector<Chunk>& chunks) {
+  codes += row * rows.row_bytes();
+  int col = 0;
+  for (Chunk& chunk : chunks) {
+    const auto pairs = load_unaligned<std::array<uint8_t, kChunkCols / 2>>(codes + col / 2);
+    for (size_t i = 0; i < pairs.size(); ++i) {
+      chunk.codes[2 * i] = pairs[i] & 15;
+      chunk.codes[2 * i + 1] = pairs[i] >> 4;
+    }
+    for (int8_t& scale : chunk.group_scales) {
+      scale = static_cast<int8_t>(rows.nvfp4_scale(row, std::exchange(col, col + kNvfp4Group)));
+    }
+  }
+}
+
+void pack_levels(const MatrixView& rows, const CodedLayout& layout, std::byte* panel, Scratch& scratch) {
+  const int count = rows.cols / kChunkCols;
+  scratch.chunks.resize(count);
+  const std::byte* nvfp4 = is_coded(rows.format) ? nullptr : stored_codes<WeightFormat::nvfp4>(rows, scratch.synthetic);
+  for (int row = 0; row < rows.rows; ++row) {
+    if (nvfp4 != nullptr) {
+      unpack_nvfp4(rows, nvfp4, row, scratch.chunks);
+    } else {
+      unpack_chunks(rows, row, 0, count, scratch.chunks.data());
+    }
+    layout.pack_row(scratch.chunks.data(), count, row, panel);
+  }
+}
+
+// What the row scales make up for: kernels read E4M3 too small, and E2M1 doubled.
+float shortfall(WeightFormat format) {
+  using enum WeightFormat;
+  return format == nvfp4 ? kE4m3Shortfall / 2 : format == fp8 || format == fp8_block ? kE4m3Shortfall : 1;
+}
+
+void pack_panel(const PackedMatrix& packed, int first_row, Scratch& scratch) {
+  const MatrixView rows =
+      read_rows(*packed.source, first_row, std::min(kPanelRows, packed.rows() - first_row), scratch.rows);
+  std::byte* panel = packed.panel_of(first_row);
+  if (packed.coded) {
+    pack_levels(rows, *packed.coded, panel, scratch);
+  } else {
+    with_float_format(rows.format, [&]<WeightFormat kFormat>() { pack_floats<kFormat>(rows, panel, scratch); });
+  }
+  for (int row = 0; row < rows.rows; ++row) {
+    packed.row_scales()[first_row + row] = rows.row_scale(row) * shortfall(rows.format);
+  }
 }
 
 struct PackTask {
@@ -86,27 +123,21 @@ struct PackTask {
 };
 
 void pack(const PackTask& task) {
-  const Matrix& matrix = *task.packed->source;
-  std::vector<std::byte> scratch;
-  with_format(matrix.format, [&]<WeightFormat kFormat>() {
-    for (int row = 0; row < task.rows; row += kPanelRows)
-      pack_panel<kFormat>(*task.packed, task.first_row + row, scratch);
-  });
-  if (!matrix.file_backed) return;
-  drop_pages(matrix.codes + task.first_row * row_bytes(matrix), task.rows * row_bytes(matrix));
-  if (matrix.format == WeightFormat::nvfp4) {
-    const int64_t row_scales = matrix.cols / kNvfp4Group;
-    drop_pages(matrix.scales + task.first_row * row_scales, task.rows * row_scales);
-  }
+  Scratch scratch;
+  for (int row = 0; row < task.rows; row += kPanelRows) pack_panel(*task.packed, task.first_row + row, scratch);
+  release_rows(*task.packed->source, task.first_row, task.rows);
 }
 
 }  // namespace
 
 const PackedMatrix* Weights::add(const Matrix& matrix) {
-  if (matrix.cols % kBlockCols != 0) {
-    fail("{} has {} columns; the CPU kernels need a multiple of {}", matrix.name, matrix.cols, kBlockCols);
+  const bool coded = has_integer_levels(matrix.format);
+  if (const int multiple = coded ? kChunkCols : kBlockCols; matrix.cols % multiple != 0) {
+    fail("{} has {} columns; the CPU kernels need a multiple of {}", matrix.name, matrix.cols, multiple);
   }
-  bytes_ += matrices_.emplace_back(PackedMatrix{&matrix}).bytes();
+  PackedMatrix& packed = matrices_.emplace_back(PackedMatrix{&matrix});
+  if (coded) packed.coded.emplace(matrix);
+  bytes_ += packed.bytes();
   return &matrices_.back();
 }
 
@@ -125,7 +156,7 @@ void Weights::load(ThreadPool& pool) {
   ProgressBar progress("Loading weights", code_bytes);
   pool.run(static_cast<int>(tasks.size()), [&](int task, int /*thread*/) {
     pack(tasks[task]);
-    progress.advance(tasks[task].rows * row_bytes(*tasks[task].packed->source));
+    progress.advance(tasks[task].rows * tasks[task].packed->source->row_bytes());
   });
 }
 

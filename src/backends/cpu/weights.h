@@ -3,7 +3,7 @@
 #include <deque>
 #include <optional>
 
-#include "backends/cpu/panels.h"
+#include "backends/cpu/coded_panels.h"
 #include "backends/cpu/thread_pool.h"
 
 namespace sluice::cpu {
@@ -12,12 +12,13 @@ namespace sluice::cpu {
 // second ones, so that walking the groups reads a few long streams. The row scales come last.
 struct PackedMatrix {
   const Matrix* source = nullptr;
+  std::optional<CodedLayout> coded;
   std::byte* data = nullptr;  // set by Weights::load
 
   int rows() const { return source->rows; }
   int cols() const { return source->cols; }
   int groups() const { return ceil_div(rows(), kGroupRows); }
-  int64_t panel_bytes() const { return cpu::panel_bytes(source->format, cols()); }
+  int64_t panel_bytes() const { return coded ? coded->panel_bytes(cols()) : cpu::panel_bytes(source->format, cols()); }
   int64_t stream_bytes() const { return round_up(groups() * panel_bytes(), kCacheLineBytes); }
   int64_t bytes() const { return kGroupPanels * stream_bytes() + int64_t{4} * kGroupRows * groups(); }
   float* row_scales() const { return reinterpret_cast<float*>(data + kGroupPanels * stream_bytes()); }
@@ -27,7 +28,8 @@ struct PackedMatrix {
   }
 
   Group group_of(int first_row, int panels) const {
-    return {source->format, panel_of(first_row), stream_bytes(), panels, row_scales() + first_row};
+    return {source->format, panel_of(first_row),      stream_bytes(),
+            panels,         row_scales() + first_row, coded ? &*coded : nullptr};
   }
 };
 
@@ -37,7 +39,6 @@ class Weights {
   // Only makes room, so that planning reads no weights.
   const PackedMatrix* add(const Matrix& matrix);
 
-  const PackedMatrix& first() const { return matrices_.front(); }
   int64_t bytes() const { return bytes_; }
 
   // Packs them all, and drops each page of a mapped checkpoint once it is read.

@@ -89,9 +89,7 @@ TEST(ThreadPool, SleepsWhenIdle) {
 
 std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> all;
-  for (const InstructionSet set : {InstructionSet::portable, InstructionSet::avx2, InstructionSet::avx512}) {
-    if (supports(set)) all.push_back(kernels_for(set));
-  }
+  for (const InstructionSet set : instruction_sets()) all.push_back(kernels_for(set));
   return all;
 }
 

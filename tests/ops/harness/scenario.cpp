@@ -22,6 +22,7 @@ double rounding_error(DType dtype) {
     case DType::f32: return 0x1p-18;
     case DType::f16: return 0x1p-11;
     case DType::bf16: return 0x1p-8;
+    case DType::int8: return 0x1p-7;
     default: return 0x1p-4;
   }
 }
@@ -234,8 +235,11 @@ Trace play_on_reference(const Program& program, const Script& script) {
 std::string differences(const Backend& backend, const Precision& precision, const Scenario& scenario,
                         const Trace& expected) {
   const auto compare = [&](const Trace& got, const Trace& want, const Tolerance& tolerance) {
-    const double limit = tolerance.roundings * std::max(rounding_error(precision[Role::linear_input]),
-                                                        rounding_error(precision[tolerance.coarsest]));
+    double rounding = 0;
+    for (const Role role : {Role::linear_input, Role::quantised_product, Role::batched_product, tolerance.coarsest}) {
+      rounding = std::max(rounding, rounding_error(precision[role]));
+    }
+    const double limit = tolerance.roundings * rounding;
     std::string report;
     std::vector<std::string> wrong_steps;
     for (size_t i = 0; i < want.size(); ++i) {

@@ -13,7 +13,7 @@ namespace sluice::test {
 // mean square. Over a whole step, a third of that is allowed.
 struct Tolerance {
   double roundings = 4;
-  Role coarsest = Role::linear_input;  // the rounding error is that of this role or of linear_input
+  Role coarsest = Role::linear_input;  // the rounding error is that of this role or of a product's input
   bool elementwise = false;            // relative to the element's own size alone
   bool exact_logits = false;           // so tokens and ranks must be equal, not only log probabilities close
 };

@@ -9,9 +9,8 @@ void plan_op(Planner& planner, const Op& /*op*/, const op::Embed& embed) {
   planner.add_whole("embed", [=, &embed](Frame& frame) {
     frame.team.run(frame.row_count(), [&](int row, std::byte* scratch) {
       const Token token = frame.rows[row].token;
-
       float* weights = panel.in(scratch);
-      frame.kernels.expand(embed.table.format, table->panel_of(token), table->cols(), weights);
+      frame.kernels.expand(table->group_of(token, 1), table->cols(), reinterpret_cast<std::byte*>(weights));
       const float scale = table->row_scales()[token];
       float* y = frame[embed.output] + row * width;
       for (int64_t col = 0; col < width; ++col) y[col] = weights[col * kPanelRows + token % kPanelRows] * scale;

@@ -1,44 +1,5 @@
-// The one GEMM skeleton. Lanes run over a panel's rows and activations are broadcast, so no sum ever crosses lanes, and
-// one row, a few rows and a prompt differ only in how many rows share each decoded weight.
-
-constexpr int kPanelVectors = kPanelRows / kLanes;
-
-// Where column `col` of a row lies among the codes of a block.
-constexpr int64_t unit_offset(WeightFormat format, int64_t row, int64_t col) {
-  return (col * code_bits(format) / 8 / unit_bytes(format) * kPanelRows + row) * unit_bytes(format);
-}
-
-// The weights of rows [row, row + kLanes) in column `col`, counted from `codes`, which lie in `block`.
-template <WeightFormat kFormat>
-SLUICE_INLINE Floats decode(const std::byte* block, const std::byte* codes, int row, int col) {
-  using enum WeightFormat;
-  const std::byte* units = codes + unit_offset(kFormat, row, col);
-  const std::byte* scales = block + block_code_bytes(kFormat);
-  if constexpr (kFormat == f32) return load(units);
-  if constexpr (kFormat == f16) return load_f16(units);
-  if constexpr (kFormat == bf16) {
-    return as<Floats>(col % 2 == 0 ? load<Words>(units) << 16 : load<Words>(units) & 0xFFFF0000U);
-  }
-  if constexpr (kFormat == fp8) return load_e4m3(units);
-  if constexpr (kFormat == fp8_block) return load_e4m3(units) * load<float>(scales);
-  if constexpr (kFormat == nvfp4) return decode_e2m1(load<Words>(units) >> (col % 8 * 4)) * load_e4m3(scales + row);
-}
-
-template <WeightFormat kFormat>
-void expand_panel(const std::byte* block, int cols, float* to) {
-  for (int first = 0; first < cols; first += kBlockCols, block += block_bytes(kFormat)) {
-    Floats weights[kBlockCols];
-    for (int row = 0; row < kPanelRows; row += kLanes) {
-      SLUICE_UNROLL for (int col = 0; col < kBlockCols; ++col) weights[col] = decode<kFormat>(block, block, row, col);
-      SLUICE_UNROLL for (int64_t col = 0; col < kBlockCols; ++col)
-          store(to + (first + col) * kPanelRows + row, weights[col]);
-    }
-  }
-}
-
-void expand(WeightFormat format, const std::byte* panel, int cols, float* to) {
-  with_format(format, [&]<WeightFormat kFormat>() { expand_panel<kFormat>(panel, cols, to); });
-}
+// Products in f32. Lanes run over a panel's rows and activations are broadcast, so no sum ever crosses lanes, and one
+// row, a few rows and a prompt differ only in how many rows share each decoded weight.
 
 // Staged rows lie in tiles whose heights differ by at most one. Within a tile the rows take turns, kBlockCols columns
 // at a time.
@@ -60,11 +21,8 @@ StagedRow locate(const Staged& staged, int row) {
 void stage(const float* x, const op::RmsNorm* norm, const Staged& to, int row) {
   const StagedRow staged = locate(to, row);
   const int cols = to.cols;
-  const float* scales = norm != nullptr ? norm->scale.data() : nullptr;
-  const float factor = norm != nullptr ? inverse_rms(x, cols, norm->eps) : 1;
-  for (int i = 0; i < cols; i += kLanes) {
-    store(staged.at(i), scales != nullptr ? load(x + i) * factor * load(scales + i) : load(x + i));
-  }
+  const InputRow input = read_input(x, norm, cols);
+  for (int i = 0; i < cols; i += kLanes) store(staged.at(i), input.at(i));
 }
 
 // Walks along Product::ahead, so as to cover a panel in all the passes over one.
@@ -73,8 +31,8 @@ struct Prefetcher {
   int64_t step;
 };
 
-// Columns in one turn of the inner loop.
-constexpr int turn_cols(WeightFormat format) { return format == WeightFormat::nvfp4 ? 8 : 2; }
+// Columns in one turn of the inner loop, which prefetches a line of each panel.
+constexpr int turn_cols(WeightFormat format) { return code_bits(format) == 8 ? 4 : 2; }
 
 // A tile takes as many panels at once as leave it a quarter of the registers. All heights that can share a product
 // count as the tallest.
@@ -160,7 +118,10 @@ void multiply_tiles(const Product& product, std::integer_sequence<int, kLowerRow
 }
 
 void multiply(const Product& product) {
-  with_format(product.weights.format, [&]<WeightFormat kFormat>() {
+  with_float_format(product.weights.format, [&]<WeightFormat kFormat>() {
     multiply_tiles<kFormat>(product, std::make_integer_sequence<int, kTileRows>());
   });
 }
+
+constexpr Multiplier kFloats{
+    .tile_rows = kTileRows, .block_elements = 64 << 10, .stage = stage, .multiply = multiply, .tile_panels = tile_panels};

@@ -4,21 +4,24 @@
 //   fma(a, b, c)           a * b + c
 //   accumulate(sum, a, b)  sum += a * b
 //   load_f16, store_f16    kLanes halves
-//   load_e4m3              kLanes bytes, divided by kE4m3Shortfall
-//   decode_e2m1            the low nibble of each word
+//   load_int8, store_int8  kLanes bytes
+//   load_e4m3(column, row) kLanes of a panel's bytes, divided by kE4m3Shortfall
+//   look_up(table, codes)  for each byte, one of the table's 16
+//
+// and what integers.inc needs.
 
 // clang-format off
+#include "backends/cpu/simd/operands.inc"
 #include "backends/cpu/simd/rows.inc"
+#include "backends/cpu/simd/expand.inc"
+#include "backends/cpu/simd/integers.inc"
 #include "backends/cpu/simd/gemm.inc"
 #include "backends/cpu/simd/mixers.inc"
 // clang-format on
 
-constexpr Kernels kKernels{.name = kName,
-                           .tile_rows = kTileRows,
-                           .stage = stage,
-                           .multiply = multiply,
-                           .tile_panels = tile_panels,
-                           .expand = expand,
+constexpr Kernels kKernels{.floats = kFloats,
+                           .expand = expand<WeightFormat::f32>,
+                           .integers = &kIntegers,
                            .normalise = normalise,
                            .gate_with_silu = gate_with<silu>,
                            .gate_with_sigmoid = gate_with<sigmoid>,

@@ -4,15 +4,11 @@
 namespace sluice::cpu {
 namespace {
 
-constexpr std::string_view kName = "portable";
 constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
 constexpr int kTileRows = 3;
 
 #include "backends/cpu/simd/vectors.inc"
-
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 SLUICE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 SLUICE_INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
@@ -38,14 +34,37 @@ SLUICE_INLINE void store_f16(uint16_t* to, Floats x) {
   store(to, __builtin_convertvector(value | (as<Words>(x) & kSignBit) >> 16, Halves));
 }
 
-SLUICE_INLINE Floats load_e4m3(const std::byte* from) {
-  const Words bits = __builtin_convertvector(load<Bytes>(from), Words);
+SLUICE_INLINE Ints load_int8(const std::byte* from) { return __builtin_convertvector(load<Bytes>(from), Ints); }
+SLUICE_INLINE void store_int8(int8_t* to, Ints x) { store(to, __builtin_convertvector(x, Bytes)); }
+
+SLUICE_INLINE Floats load_e4m3(const std::byte* column, int64_t row) {
+  const auto bits = as<Words>(load_int8(column + row));
   return decode_f16((bits & 0x80U) << 8 | (bits & 0x7FU) << 7);
 }
 
-SLUICE_INLINE Floats decode_e2m1(Words nibbles) {
-  return decode_f16((nibbles & 8U) << 12 | (nibbles & 7U) << 9) * 0x1p14F;
+[[gnu::noinline]] Words look_up(const uint8_t* table, Words codes) {
+  auto bytes = as<std::array<uint8_t, sizeof codes>>(codes);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return as<Words>(bytes);
 }
+
+constexpr bool kPairsInt16 = false;
+constexpr bool kSignedLevels = false;
+
+struct Dot {
+  Ints total;
+
+  // A product of two bytes fits in 16 bits.
+  SLUICE_INLINE void add(Words levels, const int8_t* x, int quad, int /*run*/) {
+    using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+    const auto activations = as<Words>(splat_quad(x, quad));
+    for (const int shift : {0, 8}) {
+      const auto products =
+          as<Words>(as<Shorts>(levels >> shift & 0x00FF00FFU) * (as<Shorts>(activations << (8 - shift)) >> 8));
+      total += (as<Ints>(products << 16) >> 16) + (as<Ints>(products) >> 16);
+    }
+  }
+};
 
 #include "backends/cpu/simd/kernels.inc"
 

@@ -9,12 +9,14 @@
 #include <limits>
 #include <utility>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/coded_panels.h"
+#include "backends/cpu/simd/tables.h"
 #include "runtime/step.h"
 
 #define SLUICE_PRAGMA(text) _Pragma(#text)
 #define SLUICE_UNROLL SLUICE_PRAGMA(GCC unroll 16)
 #define SLUICE_INLINE __attribute__((always_inline)) inline
+#define SLUICE_LAMBDA __attribute__((always_inline))
 
 #ifdef __clang__
 #define SLUICE_BEGIN_TARGET(features) \

@@ -19,26 +19,10 @@ SLUICE_INLINE Floats exp(Floats x) {
 SLUICE_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
 SLUICE_INLINE Floats silu(Floats x) { return x / (1.0F + exp(-x)); }
 
-float sum_of_squares(const float* x, int count) {
-  Floats sums[kBlockCols / kLanes]{};
-  for (int i = 0; i < count; i += kBlockCols) {
-    SLUICE_UNROLL for (int j = 0; j < kBlockCols; j += kLanes) {
-      sums[j / kLanes] = fma(load(x + i + j), load(x + i + j), sums[j / kLanes]);
-    }
-  }
-  SLUICE_UNROLL for (int j = 1; j < kBlockCols / kLanes; ++j) sums[0] += sums[j];
-  return reduce<add>(sums[0]);
-}
-
-float inverse_rms(const float* x, int count, float eps) {
-  return 1 / std::sqrt(sum_of_squares(x, count) / static_cast<float>(count) + eps);
-}
-
 void normalise(const float* x, const op::RmsNorm& norm, float* y) {
   const int count = static_cast<int>(norm.scale.size());
-  const float* scales = norm.scale.data();
-  const float factor = inverse_rms(x, count, norm.eps);
-  for (int i = 0; i < count; i += kLanes) store(y + i, load(x + i) * factor * load(scales + i));
+  const InputRow input = read_input(x, &norm, count);
+  for (int i = 0; i < count; i += kLanes) store(y + i, input.at(i));
 }
 
 template <Floats (*kGate)(Floats)>

@@ -3,6 +3,8 @@
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 
 constexpr uint32_t kSignBit = 0x80000000U;
 
@@ -29,6 +31,8 @@ SLUICE_INLINE Floats splat(float x) { return x - Floats{}; }
 SLUICE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 SLUICE_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 
+SLUICE_INLINE Floats abs(Floats x) { return as<Floats>(as<Words>(x) & ~kSignBit); }
+
 SLUICE_INLINE Ints lane_indices() {
   constexpr int32_t kIndices[]{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kIndices);
@@ -51,3 +55,6 @@ SLUICE_INLINE float reduce(Floats x) {
         kCombine(x, swap_lanes<kDistance>(x, std::make_integer_sequence<int, kLanes>())));
   }
 }
+
+// Four bytes, in every lane.
+SLUICE_INLINE Ints splat_quad(const int8_t* x, int64_t quad) { return load<int32_t>(x + 4 * quad) - Ints{}; }

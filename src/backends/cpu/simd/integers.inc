@@ -1,0 +1,164 @@
+// Products of integer levels and int8 activations. A group of weights is unpacked into registers once, and all rows of
+// activations pass by it while their sums wait in the first-level cache. So one kernel serves any number of rows, and a
+// row's result does not depend on the others. The instruction set defines:
+//
+//   Dot            sums of products of a quad of levels in each lane with one quad of activations
+//   kPairsInt16    the instruction adds each pair of products in 16 bits, with saturation
+//   kSignedLevels  it takes levels as int8 and not as uint8
+
+constexpr int kLargestActivation = 127;
+
+// How many pairs of products add up within 16 bits.
+constexpr int pairs_in_int16(const Packing& packing) {
+  return std::numeric_limits<int16_t>::max() / (2 * kLargestActivation * ((1 << packing.level_bits) - 1));
+}
+
+// Where not even one would, activations are scaled so that the sum of each pair is within int8 too. That costs a third
+// of a bit, which groups of half the length win back. Moving the signs across instead is a quarter slower.
+constexpr bool bounds_pairs(const Packing& packing) { return kPairsInt16 && pairs_in_int16(packing) == 0; }
+constexpr int rounded_cols(const Packing& packing) { return bounds_pairs(packing) ? 16 : packing.group_cols; }
+
+// Staged activations are [cols / kCols, rows] of these.
+template <int kCols>
+struct Rounded {
+  int8_t values[kCols];
+  float scale;
+  float minus_sum;  // of the values
+};
+
+template <int kCols, bool kBoundsPairs>
+void round_row(const float* x, const op::RmsNorm* norm, const Staged& to, int row) {
+  constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer at the end of the mantissa
+  const Staged staged = to;
+  const InputRow input = read_input(x, norm, staged.cols);
+  auto* rounded = reinterpret_cast<Rounded<kCols>*>(staged.data) + row;
+  for (int first = 0; first < staged.cols; first += kCols, rounded += staged.rows) {
+    Floats values[kCols / kLanes];
+    Floats bound = splat(0x1p-100F);
+    SLUICE_UNROLL for (int i = 0; i < kCols / kLanes; ++i) {
+      values[i] = input.at(first + i * kLanes);
+      bound = max(abs(values[i]), bound);
+      if constexpr (kBoundsPairs) {
+        bound = max(abs(values[i] + swap_lanes<1>(values[i], std::make_integer_sequence<int, kLanes>())), bound);
+      }
+    }
+    const float largest = reduce<max>(bound);
+    const Floats factor = splat(kLargestActivation / largest);
+    Floats sum{};
+    SLUICE_UNROLL for (int i = 0; i < kCols / kLanes; ++i) {
+      const Floats value = fma(values[i], factor, splat(kRounder));
+      store_int8(rounded->values + i * kLanes, as<Ints>(value));
+      sum -= value - kRounder;
+    }
+    rounded->scale = largest * (1.0F / kLargestActivation);
+    rounded->minus_sum = reduce<add>(sum);
+  }
+}
+
+// kVectors times kLanes rows of weights, in the columns of one Rounded.
+template <Packing kPacking, int kVectors>
+struct HeldGroup {
+  static constexpr int kCols = rounded_cols(kPacking);
+  static constexpr int kQuads = kCols / kQuadCols;
+  static constexpr int kRun = static_cast<int>(std::bit_floor<unsigned>(std::clamp(pairs_in_int16(kPacking), 1, kQuads)));
+
+  Words levels[kVectors][kQuads];
+  GroupScales scales[kVectors];
+
+  SLUICE_INLINE HeldGroup(const ChunkReader<kPacking>& reader, int64_t skip, int row, int col) {
+    SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      scales[v] = reader.scales(skip, row + v * kLanes, col);
+      constexpr bool kLowered = kSignedLevels && kPacking.level_bits == 8;
+      if constexpr (kLowered) scales[v].shift -= 128.0F;
+      SLUICE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+        levels[v][quad] = reader.levels(skip, row + v * kLanes, col / kQuadCols + quad) ^ (kLowered ? 0x80808080U : 0);
+      }
+    }
+  }
+
+  template <int kRows>
+  SLUICE_INLINE void add_products(const Rounded<kCols>* x, float* sums) const {
+    Dot dots[kRows][kVectors]{};
+    SLUICE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+      SLUICE_UNROLL for (int r = 0; r < kRows; ++r) {
+        SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v].add(levels[v][quad], x[r].values, quad, kRun);
+      }
+    }
+    SLUICE_UNROLL for (int64_t r = 0; r < kRows; ++r) {
+      const Floats minus_sum = splat(x[r].minus_sum);
+      const Floats scale = splat(x[r].scale);
+      SLUICE_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
+        float* sum = sums + r * kPanelRows + v * kLanes;
+        const Floats dot = to_floats(dots[r][v].total);
+        if constexpr (kPacking.offsets) {
+          store(sum, fma(fma(dot, scales[v].scale, minus_sum * scales[v].shift), scale, load(sum)));
+        } else {
+          store(sum, fma(fma(minus_sum, scales[v].shift, dot), scales[v].scale * scale, load(sum)));
+        }
+      }
+    }
+  }
+};
+
+constexpr int kFewRows = 16;
+
+int integer_tile_panels(int rows) { return rows <= kFewRows ? kGroupPanels : 1; }
+
+template <Packing kPacking, bool kOneRow>
+void multiply_panels(const Product& product, int first_panel, int panels) {
+  // Weights take at most half of the registers, and four sums are under way at once.
+  constexpr int kCols = rounded_cols(kPacking);
+  constexpr int kVectors = std::min({kPanelVectors, kRegisters / 2 / (kCols / kQuadCols), 2});
+  using Held = HeldGroup<kPacking, kVectors>;
+  constexpr int kRows = (kPairsInt16 && kRegisters == 16 && Held::kRun > 1 && Held::kRun < Held::kQuads ? 2 : 4) / kVectors;
+
+  const int64_t rows = kOneRow ? 1 : product.x.rows;
+  const int64_t panel_stride = product.weights.panel_stride;
+  const int64_t lead = product.ahead - product.weights.data;
+  const CodedLayout layout = *product.weights.coded;
+  ChunkReader<kPacking> reader(layout, product.weights.data + first_panel * panel_stride);
+  alignas(kLineBytes) float sums[kMostBlockRows * kPanelRows];  // [panels, rows, kPanelRows]
+  for (int64_t i = 0; i < panels * rows * kPanelRows; i += kLanes) store(sums + i, Floats{});
+
+  const auto* x = reinterpret_cast<const Rounded<kCols>*>(product.x.data);
+  for (int cols = product.x.cols; cols > 0; cols -= kChunkCols, x += kChunkCols / kCols * rows, reader.next()) {
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      prefetch_lines(reader.position() + panel * panel_stride + lead, kPacking.chunk_bytes() + 1);
+      SLUICE_UNROLL for (int col = 0; col < kChunkCols; col += kCols) {
+        for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
+          const Held held(reader, panel * panel_stride, row, col);
+          const Rounded<kCols>* next = x + col / kCols * rows;
+          float* sum = sums + panel * rows * kPanelRows + row;
+          int64_t left = rows;
+          for (; kRows > 1 && left >= kRows; left -= kRows, next += kRows, sum += int64_t{kRows} * kPanelRows) {
+            held.template add_products<kRows>(next, sum);
+          }
+          for (; left > 0; --left, ++next, sum += kPanelRows) held.template add_products<1>(next, sum);
+        }
+      }
+    }
+  }
+  for (int64_t panel = 0; panel < panels; ++panel) {
+    write_panel(product, first_panel + panel, 0, static_cast<int>(rows), sums + panel * rows * kPanelRows);
+  }
+}
+
+template <Packing kPacking>
+void multiply_integers(const Product& product) {
+  const int panels = integer_tile_panels(product.x.rows);
+  for (int panel = 0; panel < product.weights.panels; panel += panels) {
+    (product.x.rows == 1 ? multiply_panels<kPacking, true> : multiply_panels<kPacking, false>)(product, panel, panels);
+  }
+}
+
+constexpr FormatTable<Multiplier> kIntegers = for_each_format([]<WeightFormat kFormat>() -> Multiplier {
+  if constexpr (has_integer_levels(kFormat)) {
+    constexpr Packing kPacking = packing_of(kFormat);
+    return {.tile_rows = 4,
+            .block_elements = 192 << 10,
+            .stage = round_row<rounded_cols(kPacking), bounds_pairs(kPacking)>,
+            .multiply = multiply_integers<kPacking>,
+            .tile_panels = integer_tile_panels};
+  }
+  return {};
+});
