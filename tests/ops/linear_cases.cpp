@@ -143,6 +143,44 @@ Scenario mlp(const Storage& storage, int hidden, int width) {
   return swept(b, {.roundings = 16}, few_row_counts());
 }
 
+Matrix with_fp8_inputs(Matrix matrix) {
+  matrix.input_rounding = InputRounding::fp8_token;
+  return matrix;
+}
+
+// FP8 holds one-hot inputs exactly, so a wrong column or scale cannot hide in the rounding.
+Scenario fp8_single_weights(const Storage& storage) {
+  Builder b;
+  b.linear({b.embed(b.one_hot_table(384, 384, 3))}, with_fp8_inputs(b.matrix(storage, 400, 384)));
+  return swept(b, {.roundings = 3}, {300, 1100});
+}
+
+Scenario fp8_zero_block() {
+  const MatrixView view{.format = fp8_block, .scale_dtype = DType::bf16, .rows = 128, .cols = 384};
+  std::vector<uint8_t> codes(view.code_bytes());
+  for (size_t i = 0; i < codes.size(); ++i) codes[i] = static_cast<uint8_t>(0x30 + i % 23);
+  Builder b;
+  b.linear({b.embed(b.one_hot_table(384, 384))},
+           with_fp8_inputs(b.raw_matrix(view, codes, {0x80, 0x3F, 0, 0, 0x40, 0xBE})));
+  return swept(b, {.roundings = 3}, {3, 1100});
+}
+
+// A delta net's projections, whose gates stay bf16, then an MLP.
+Scenario fp8_layer(const Storage& storage, int hidden, int width) {
+  Builder b;
+  const auto matrix = [&](int rows, int cols) { return with_fp8_inputs(b.matrix(storage, rows, cols)); };
+  const Value x = b.embed(11, hidden);
+  b.linears(b.normed(x), {{{matrix(384, hidden)}, Role::gdn_input},
+                          {{matrix(128, hidden)}, Role::gdn_output},
+                          {{b.matrix(kBf16, 6, hidden), b.matrix(kBf16, 6, hidden)}, Role::gdn_gates}});
+  const Value inner = b.swiglu(b.normed(x), matrix(width, hidden), matrix(width, hidden));
+  b.linear(b.normed(b.add_linear(x, {inner}, matrix(hidden, width))), b.matrix(kBf16, 64, hidden));
+  const bool lossy = storage.format == nvfp4;
+  Scenario scenario = swept(b, {.roundings = lossy ? 8.0 : 6.0, .coarsest = Role::fp8_prefill}, {64, 130, 300, 1100});
+  if (lossy) scenario.gpu_precision = {{Role::nvfp4_prefill, DType::fp8}};
+  return scenario;
+}
+
 }  // namespace
 
 Cases linear_cases() {
@@ -156,6 +194,7 @@ Cases linear_cases() {
       {"every_nvfp4_scale", [] { return every_nvfp4_scale(0); }},
       {"every_negative_nvfp4_scale", [] { return every_nvfp4_scale(0x80); }},
       {"every_fp8_code", every_fp8_code},
+      {"fp8_inputs_zero_block", fp8_zero_block},
       {"swiglu_without_norm", [] { return swiglu(kBf16, kBf16, 64, false); }},
       {"swiglu_of_two_formats", [] { return swiglu(kNvfp4, kFp8, 192); }},
       {"swiglu_saturated", saturated_swiglu},
@@ -171,6 +210,15 @@ Cases linear_cases() {
   }
   for (const WeightFormat format : {f32, f16, bf16, fp8, fp8_block, nvfp4}) add("plain", synthetic(format), plain);
   for (const Storage& storage : {kF32, kF16, kBf16, synthetic(bf16)}) add("embed", storage, embedding);
+  for (const Storage& storage : {kFp8, kFp8Rows, kFp8BlocksBf16})
+    add("fp8_inputs_one_hot", storage, fp8_single_weights);
+  for (const Storage& storage : {kFp8Rows, kFp8Blocks, kNvfp4}) {
+    add(
+        "fp8_inputs", storage, [](const Storage& s) { return fp8_layer(s, 256, 640); }, true);
+    add(
+        "fp8_inputs_5120x17408", synthetic(storage.format), [](const Storage& s) { return fp8_layer(s, 5120, 17408); },
+        true);
+  }
   for (const Storage& storage : kCommonStorages) {
     add("residual", storage, residual);
     add("shard_scales", storage, shard_scales);

@@ -25,6 +25,7 @@ struct Mixture {
   bool residual = true;
   Routing routing = Routing::uniform;
   int vocab = 97;
+  bool fp8_inputs = false;
 };
 
 // Tokens whose last chosen expert leads the next by so much that no rounding can swap them.
@@ -53,6 +54,11 @@ Scenario mixture(const Mixture& m) {
   if (m.shared) moe.shared = b.expert(*m.shared, m.hidden, m.shared_width);
   if (m.shared && m.shared_gate) moe.shared_gate = b.matrix(kBf16, 1, m.hidden);
   if (m.residual) moe.residual = x;
+  for (op::Moe::Expert& expert : moe.experts) {
+    for (Matrix* matrix : {&expert.gate, &expert.up, &expert.down}) {
+      if (m.fp8_inputs) matrix->input_rounding = InputRounding::fp8_token;
+    }
+  }
 
   std::vector<Token> tokens = clearly_routed(b, moe);
   if (m.routing == Routing::skewed) tokens.resize(10 * tokens.size(), Token{tokens.front()});
@@ -61,6 +67,7 @@ Scenario mixture(const Mixture& m) {
   const Value y = b.add(moe);
   if (m.residual) b.linear(b.normed(y), b.matrix(kBf16, 64, m.hidden));
   Scenario scenario{b.program, Script(tokens), {.roundings = 12}};
+  if (m.fp8_inputs) scenario.tolerance = {.roundings = 4, .coarsest = Role::fp8_prefill};
   scenario.script.sweep(all_row_counts());
   return scenario;
 }
@@ -87,6 +94,11 @@ Cases moe_cases() {
          .shared = large,
          .shared_width = 512,
          .vocab = 41},
+        true);
+  }
+  for (const Storage& storage : {kFp8Rows, kFp8Blocks}) {
+    add(format("{}_fp8_inputs", storage.name),
+        {.storage = storage, .hidden = 256, .width = 128, .shared = storage, .shared_width = 128, .fp8_inputs = true},
         true);
   }
   add("shared_bf16_beside_nvfp4", {.storage = kNvfp4, .shared = kBf16, .shared_width = 192});

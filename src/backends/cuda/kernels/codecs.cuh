@@ -47,23 +47,29 @@ struct Codec<Packing::bf16> {
   }
 };
 
-// A word holds a pair of each row: the first row's in its odd bytes.
+// A word holds one row's four codes of a step: columns 2t + 8, 2t, 2t + 9 and 2t + 1. Two steps are then also one
+// fragment of an FP8 product, given inputs whose columns are in that order.
 template <bool kBlockScaled>
 struct Fp8Codec {
   static constexpr Packing kPacking = kBlockScaled ? Packing::fp8_block : Packing::fp8;
   static constexpr float kRowScale = kBlockScaled ? 0x1p8F : 1;  // leaves room for block scales up to 2^15
 
   static __device__ void encode(std::byte* tile, const RowPair& rows) {
-    for (int step = 0; step < 4; ++step) {
-      for (int index = 0; index < 4; index += 2) {
-        reinterpret_cast<uint32_t*>(tile)[(step / 2 * 32 + lane_index()) * 4 + step % 2 * 2 + index / 2] =
-            rows.code(step, index + 1, 0) | rows.code(step, index, 0) << 8 | rows.code(step, index + 1, 1) << 16 |
-            rows.code(step, index, 1) << 24;
+    float scales[2];
+    for (int row = 0; row < 2; ++row) {
+      scales[row] = rows.group_scale(0, row);
+      // Sums are divided by block scales, so a zero goes into the codes.
+      const bool zero = kBlockScaled && fabsf(scales[row]) < 0x1p-60F;
+      if (zero) scales[row] = 1;
+      for (int step = 0; step < 4; ++step) {
+        reinterpret_cast<uint32_t*>(tile)[(step / 2 * 32 + lane_index()) * 4 + step % 2 * 2 + row] =
+            zero ? 0
+                 : rows.code(step, row + 2, 0) | rows.code(step, row, 0) << 8 | rows.code(step, row + 2, 1) << 16 |
+                       rows.code(step, row, 1) << 24;
       }
     }
     if (kBlockScaled && lane_index() < 4) {
-      const uint32_t factors = pack_bf16(rows.group_scale(0, 0) * 0x1p112F, rows.group_scale(0, 1) * 0x1p112F);
-      reinterpret_cast<uint32_t*>(tile + 1024)[lane_index()] = factors;
+      reinterpret_cast<uint32_t*>(tile + 1024)[lane_index()] = pack_bf16(scales[0] * 0x1p112F, scales[1] * 0x1p112F);
     }
   }
 
@@ -85,9 +91,20 @@ struct Fp8Codec {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint32_t word = step % 2 == 0 ? (i == 0 ? words.x : words.y) : (i == 0 ? words.z : words.w);
-      a[2 * i] = multiply_pair((word & kSigns) | (word >> 4 & kMagnitudes), __low2bfloat162(factors));
-      a[2 * i + 1] = multiply_pair((word << 8 & kSigns) | (word << 4 & kMagnitudes), __high2bfloat162(factors));
+      const __nv_bfloat162 factor = i == 0 ? __low2bfloat162(factors) : __high2bfloat162(factors);
+      a[i] = multiply_pair((word & kSigns) | (word >> 4 & kMagnitudes), factor);
+      a[i + 2] = multiply_pair((word << 8 & kSigns) | (word << 4 & kMagnitudes), factor);
     }
+  }
+
+  // The codes of a tile's first or second half, and what the products of each row are to be multiplied by.
+  static __device__ __forceinline__ void raw(Fragment& a, const Share& share, int half) {
+    a[0] = share.words[half].x, a[1] = share.words[half].y, a[2] = share.words[half].z, a[3] = share.words[half].w;
+  }
+
+  static __device__ __forceinline__ float2 raw_factors(const Share& share) {
+    const float2 factors = unpack_bf16(share.factors);
+    return {factors.x * 0x1p-120F, factors.y * 0x1p-120F};
   }
 };
 

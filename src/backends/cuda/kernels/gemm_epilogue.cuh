@@ -10,7 +10,7 @@ namespace sluice::cuda {
 // K.
 //
 // With few rows the epilogue is on the step's critical path, so what a pass needs is loaded before its sums exist.
-template <bool kWgmma, int kTokens, int kStrips, int kChunk>
+template <int kTokens, int kStrips>
 class GemmEpilogue {
  public:
   using Sums = float[kStrips][kTokens / 8][4];
@@ -38,16 +38,6 @@ class GemmEpilogue {
     pin(live_tokens_, stride_, output_, laid_, taken_);
   }
 
-  // A large step's residual has left L2 by now.
-  static __device__ __forceinline__ void prefetch_residual(const Gemm& gemm, const GemmItem& item) {
-    const int token = fresh_thread_index();
-    if (!gemm.residual || token >= item.group.count) return;
-    const Bf16* row =
-        gemm.residual + int64_t{item.group.first + token} * gemm.segments[0].stride + item.first_strip * kStripRows;
-    for (int strip = 0; strip < item.strips; strip += 4)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + strip * kStripRows));
-  }
-
   __device__ __forceinline__ void load_residuals() {
     if (gemm_.residual) load_residuals(0);
   }
@@ -72,12 +62,12 @@ class GemmEpilogue {
   }
 
  private:
+  static constexpr int kChunk = mma_chunk_tokens(kTokens, kStrips);
   static constexpr int kThreads = 32 * kGemmWarps;
   static constexpr int kSquares = InputSquares<kTokens>::kCount;
   static constexpr int kRounds = kTokens == 8 ? 1 : kTokens == 16 ? 2 : 4;
 
-  // With wgmma these are constants, and so are nearly all addresses.
-  __device__ __forceinline__ int strip_warp_bits() const { return kWgmma ? 3 : tiling_.strip_warp_bits; }
+  __device__ __forceinline__ int strip_warp_bits() const { return tiling_.strip_warp_bits; }
   __device__ __forceinline__ int token_lane_bits() const {
     return strip_warp_bits() + 2 + (kStrips > 2 ? 2 : kStrips - 1);
   }
@@ -91,7 +81,7 @@ class GemmEpilogue {
   }
 
   __device__ __forceinline__ bool has(int first, int round) const {
-    return token(first, round) < (kWgmma ? live_tokens_ : min(live_tokens_, first + kChunk));
+    return token(first, round) < min(live_tokens_, first + kChunk);
   }
 
   // A residual and a staged copy are laid out as the one output is.
@@ -138,9 +128,7 @@ class GemmEpilogue {
     const int parts = kGemmWarps >> strip_warp_bits(), last = (kTokens == 8 ? tiling_.tokens : kChunk) - 1;
 
     const auto part = [&](int index, int round) {
-      return *at_shared<float4>(taken_ + index * part_bytes() +
-                                (kWgmma ? token(first % kChunk, round) : min(token(first % kChunk, round), last)) *
-                                    row_bytes());
+      return *at_shared<float4>(taken_ + index * part_bytes() + min(token(first % kChunk, round), last) * row_bytes());
     };
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) totals[round] = part(0, round);
@@ -167,7 +155,7 @@ class GemmEpilogue {
       return false;
     }
 
-    constexpr int kBatch = (kTokens > 32 && kStrips == 1) || kTokens == 128 ? 1 : 2;  // splits awaited at once
+    constexpr int kBatch = kTokens > 32 ? 1 : 2;  // splits awaited at once
     const float4 empty = {__uint_as_float(kNoSum), __uint_as_float(kNoSum), __uint_as_float(kNoSum),
                           __uint_as_float(kNoSum)};
 #pragma unroll 1

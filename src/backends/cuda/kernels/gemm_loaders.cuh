@@ -21,55 +21,71 @@ __device__ __forceinline__ void prefetch_while_stalled(const Gemm& gemm, const C
   }
 }
 
-// Needs nothing from the previous launch, unless that chose the experts.
-__device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps& maps, Ring ring, uint64_t* stamp) {
-  const GemmTiling& tiling = gemm.tiling;
-  const bool once = gemm.groups ? tiling.tokens <= 32 : gemm.rows <= tiling.tokens;
-  Ring oldest = ring;
-  int in_flight = 0;
-  GemmWork work(gemm, stamp);
-  for (GemmItem item; work.next(item);) {
-    const GemmSegment& segment = gemm.segments[item.segment];
-    if (work.at_first() && gemm.turn) {
-      while (*static_cast<const volatile unsigned*>(gemm.turn) == 0) __nanosleep(100);
-    }
-    const float* row_scales = segment.weights[item.group.expert].row_scales + item.first_strip * kStripRows;
-    if (lane_index() < 2 * item.strips) asm volatile("prefetch.global.L1 [%0];" ::"l"(row_scales + 8 * lane_index()));
-    const int bytes = tile_bytes(segment.weights.packing), strip_bytes = tiling.stage_tiles * bytes;
-    const int box_bytes = uniform(segment.item_strips * strip_bytes);
-    for (int tile = item.first_tile; tile < item.end_tile; tile += tiling.stage_tiles, ring.advance()) {
-      const uint32_t target = ring.data() + tiling.stage_input_bytes();
-      if (in_flight == tiling.window) {
-        oldest.await_full(kWeights);
-        oldest.advance();
-      } else {
-        ++in_flight;
-      }
-      if (gemm.prefetch_cycles > 0 && work.at_first() && tile == item.first_tile + tiling.stages * tiling.stage_tiles) {
-        prefetch_while_stalled(gemm, maps.weights[item.segment], item, tile, ring);
-      }
-      ring.await_free();
+__device__ __forceinline__ void prefetch_maps(const Gemm& gemm, const GemmMaps& maps) {
+  const int warp = warp_index();
+  if (gemm.tiling.tensor_maps && warp < gemm.segment_count && is_elected()) prefetch_map(maps.weights[warp]);
+  if (warp < gemm.segment_count && gemm.maps_output(gemm.segments[warp]) && is_elected())
+    prefetch_map(maps.outputs[warp]);
+  if (gemm.maps_input() && warp == kGemmWarps && is_elected()) prefetch_map(maps.input);
+}
 
-      if (tiling.tensor_maps) {
+// One warp that streams the weights of item after item. It needs nothing from the previous launch.
+class WeightLoader {
+ public:
+  __device__ __forceinline__ WeightLoader(const Gemm& gemm, const GemmMaps& maps, const Ring& ring)
+      : gemm_(gemm), tiling_(gemm.tiling), maps_(maps), ring_(ring), oldest_(ring) {}
+
+  __device__ __forceinline__ void load(const GemmItem& item) {
+    const GemmSegment& segment = gemm_.segments[item.segment];
+    const bool first = in_flight_ == 0, once = gemm_.groups ? tiling_.tokens <= 64 : gemm_.rows <= tiling_.tokens;
+    if (first && gemm_.turn) {
+      while (*static_cast<const volatile unsigned*>(gemm_.turn) == 0) __nanosleep(100);
+    }
+    const int bytes = tile_bytes(segment.weights.packing), strip_bytes = tiling_.stage_tiles * bytes;
+    const int box_bytes = uniform(segment.item_strips * strip_bytes);
+    for (int tile = item.first_tile; tile < item.end_tile; tile += tiling_.stage_tiles, ring_.advance()) {
+      const uint32_t target = ring_.data() + tiling_.stage_input_bytes();
+      if (in_flight_ == tiling_.window) {
+        oldest_.await_full(kWeights);
+        oldest_.advance();
+      } else {
+        ++in_flight_;
+      }
+      if (gemm_.prefetch_cycles > 0 && first && tile == item.first_tile + tiling_.stages * tiling_.stage_tiles) {
+        prefetch_while_stalled(gemm_, maps_.weights[item.segment], item, tile, ring_);
+      }
+      ring_.await_free();
+
+      if (tiling_.tensor_maps) {
         if (is_elected()) {
-          copy_box(target, maps.weights[item.segment], {tile, item.first_strip, item.group.expert}, box_bytes,
-                   ring.full(kWeights), once);
+          copy_box(target, maps_.weights[item.segment], {tile, item.first_strip, item.group.expert}, box_bytes,
+                   ring_.full(kWeights), once);
         }
         continue;
       }
       const PackedMatrix weights = segment.weights[item.group.expert];
       for (int strip = 0; strip < item.strips; ++strip) {
         const std::byte* source = weights.tiles + (item.first_strip + strip) * weights.strip_bytes() + tile * bytes;
-        for (int at = 16 * lane_index(); at < min(tiling.stage_tiles, item.end_tile - tile) * bytes; at += 16 * 32) {
+        for (int at = 16 * lane_index(); at < min(tiling_.stage_tiles, item.end_tile - tile) * bytes; at += 16 * 32) {
           copy_async(target + strip * strip_bytes + at, source + at);
         }
       }
-      ring.full(kWeights).arrive_after_copies();
+      ring_.full(kWeights).arrive_after_copies();
     }
   }
-  if (blockIdx.x == 0 && gemm.next_turn) *static_cast<volatile unsigned*>(gemm.next_turn) = 1;
-  await_all_copies();
-}
+
+  __device__ __forceinline__ void finish() const {
+    if (blockIdx.x == 0 && gemm_.next_turn) *static_cast<volatile unsigned*>(gemm_.next_turn) = 1;
+    await_all_copies();
+  }
+
+ private:
+  const Gemm& gemm_;
+  const GemmTiling& tiling_;
+  const GemmMaps& maps_;
+  Ring ring_, oldest_;
+  int in_flight_ = 0;
+};
 
 // Copies one item's input rows by cp.async, which can gather. Eight lanes copy one token's row of a panel.
 template <int kTokens, int kWarps>
@@ -79,7 +95,7 @@ class RowCopier {
       : gemm_(gemm), first_(4 * warp + lane_index() / 8), count_(group.count) {
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      rows_[i] = input_row(gemm, group, min(token(i), count_ - 1)) * gemm.segments[0].weights.k_tiles * 8;
+      rows_[i] = input_row(gemm, group, max(min(token(i), count_ - 1), 0)) * gemm.input_panels() * 8;
     }
   }
 
@@ -107,30 +123,5 @@ class RowCopier {
   int count_;
   uint32_t rows_[kRounds];  // offsets in pieces of 16 bytes
 };
-
-template <int kTokens, int kWarps>
-__device__ __forceinline__ void stream_inputs(const Gemm& gemm, const GemmMaps& maps, Ring ring, int warp,
-                                              uint64_t* stamp) {
-  const GemmTiling& tiling = gemm.tiling;
-  const bool mapped = gemm.maps_input();
-  if (mapped && warp > 0) return;
-  GemmWork work(gemm, stamp);
-  for (GemmItem item; work.next(item);) {
-    const RowCopier<kTokens, kWarps> copier(gemm, item.group, warp);
-    if (work.at_first()) await_predecessor(stamp);
-    for (int tile = item.first_tile; tile < item.end_tile; tile += tiling.stage_tiles, ring.advance()) {
-      ring.await_free();
-      if (mapped) {
-        if (is_elected())
-          copy_box(ring.data(), maps.input, {item.group.first, tile, 0}, tiling.stage_input_bytes(), ring.full(kInputs),
-                   false);
-      } else {
-        copier.copy(ring.data(), tile, min(tiling.stage_tiles, item.end_tile - tile));
-        ring.full(kInputs).arrive_after_copies();
-      }
-    }
-  }
-  await_all_copies();
-}
 
 }  // namespace sluice::cuda

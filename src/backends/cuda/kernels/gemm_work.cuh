@@ -17,6 +17,17 @@ __device__ __forceinline__ int input_row(const Gemm& gemm, const TokenGroup& gro
   return gemm.gather ? __ldcg(gemm.gather + group.inputs + token) : group.first + token;
 }
 
+__device__ __forceinline__ float inverse_rms(const Staging& norm, double squares) {
+  return fast_rsqrt(static_cast<float>(squares) * norm.inverse_width + norm.eps);
+}
+
+// What the products of an input row are multiplied by.
+__device__ __forceinline__ float input_factor(const Gemm& gemm, int row) {
+  const Staging& norm = gemm.input_norm;
+  const float scale = gemm.input_scales ? __ldcg(gemm.input_scales + row) : 1;
+  return scale * inverse_rms(norm, norm.squares ? __ldcg(norm.squares + row * norm.squares_stride) : 0);
+}
+
 // The sums of squares of a group's input rows. Lane i % 32 has token i's, so that a few loads serve a whole warp.
 template <int kTokens>
 struct InputSquares {
@@ -34,7 +45,7 @@ struct InputSquares {
 
   // 1 / rms of this lane's token among the `block`th 32.
   __device__ __forceinline__ float factors(const Gemm& gemm, int block) const {
-    return fast_rsqrt(static_cast<float>(sums[block]) * gemm.input_norm.inverse_width + gemm.input_norm.eps);
+    return inverse_rms(gemm.input_norm, sums[block]);
   }
 };
 
@@ -75,10 +86,8 @@ class GemmWork {
     if (!gemm_.groups) {
       const int count = load_count();
 
-      // Items that run together cover a band of groups and a run of strips, so that both are shared through L2.
-      constexpr int kBand = 8;
-      const int band = output / (kBand * gemm_.items) * kBand, in_band = output - band * gemm_.items;
-      const int band_groups = min(kBand, ceil_div(count, tiling.tokens) - band);
+      const int band = output / (kBandGroups * gemm_.items) * kBandGroups, in_band = output - band * gemm_.items;
+      const int band_groups = min(kBandGroups, ceil_div(count, tiling.tokens) - band);
       if (in_band < band_groups * gemm_.items) {
         const int first = (band + in_band % band_groups) * tiling.tokens;
         group = {0, first, min(tiling.tokens, count - first), first};

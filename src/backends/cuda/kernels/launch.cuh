@@ -11,6 +11,7 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   int shared_bytes = 0;
+  unsigned cluster_blocks = 1;
 };
 
 // Launches kKernel(arguments..., stamp).
@@ -31,14 +32,18 @@ void enqueue(const Queue& queue, const Grid& grid, const Arguments&... arguments
   }();
   if (grid.shared_bytes > most_shared_bytes) check(cudaErrorLaunchOutOfResources, "sizing shared memory");
 
-  cudaLaunchAttribute overlap{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[]{{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                   {.id = cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = queue.overlap;
+  attributes[1].val.clusterDim = {grid.cluster_blocks, 1, 1};
   const cudaLaunchConfig_t config{.gridDim = grid.blocks,
                                   .blockDim = grid.threads,
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = queue.stream,
-                                  .attrs = &overlap,
-                                  .numAttrs = queue.overlap ? 1U : 0U};
+                                  .attrs = attributes,
+                                  .numAttrs = grid.cluster_blocks > 1 ? 2U
+                                              : queue.overlap         ? 1U
+                                                                      : 0U};
   check(cudaLaunchKernelEx(&config, kKernel, arguments..., queue.stamp), "launching a kernel");
 }
 

@@ -10,6 +10,8 @@ void launch(const BeginStep& arguments, const Queue& queue);
 void launch(const Embed& arguments, const Queue& queue);
 void launch(const Stage& arguments, const Queue& queue);
 void launch(const Gemm& arguments, const Queue& queue);
+void launch(const RoundInputs& arguments, const Queue& queue);
+void launch(const RoundWeights& arguments, const Queue& queue);
 void launch(const Route& arguments, const Queue& queue);
 void launch(const Combine& arguments, const Queue& queue);
 void launch(const AttentionDecode& arguments, const Queue& queue);

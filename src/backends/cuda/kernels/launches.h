@@ -66,7 +66,7 @@ struct Route {
   bool shared = false;
   bool shared_gated = false;
   bool shared_grouped = false;  // it runs with the others, as expert number `experts`
-  int group_bits = 0;           // log2 of the tokens in a group
+  int group_tokens = 1;
 
   Choice* choices = nullptr;  // [rows, top_k + shared]
   int* gather = nullptr;      // [experts + 1, rows]
@@ -240,7 +240,7 @@ struct Sample {
   float* candidates = nullptr;  // [readout][vocab_size]
 };
 
-using Kernel = std::variant<BeginStep, Embed, Stage, Gemm, Route, Combine, AttentionDecode, AttentionMerge,
-                            AttentionPrepare, AttentionPrefill, GdnDecode, GdnPrefill, Sample>;
+using Kernel = std::variant<BeginStep, Embed, Stage, Gemm, RoundInputs, RoundWeights, Route, Combine, AttentionDecode,
+                            AttentionMerge, AttentionPrepare, AttentionPrefill, GdnDecode, GdnPrefill, Sample>;
 
 }  // namespace sluice::cuda

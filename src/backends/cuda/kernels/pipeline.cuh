@@ -48,6 +48,41 @@ __device__ __forceinline__ void prefetch_to_l2(const void* start, int bytes) {
 #endif
 }
 
+// The same place in another block of the cluster.
+__device__ __forceinline__ uint32_t in_block(uint32_t address, int block) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+#endif
+  return address;
+}
+
+// Stores to another block, and counts the 16 bytes at its `barrier`.
+__device__ __forceinline__ void send(uint32_t target, const float (&values)[4], uint32_t barrier) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(target),
+      "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
+      : "memory");
+#endif
+}
+
+__device__ __forceinline__ void synchronise_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::
+                   : "memory");
+#endif
+}
+
+// Publishes what the block wrote before its last barrier.
+__device__ __forceinline__ void count_up(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ __forceinline__ void await_count(const unsigned* counter, unsigned count) {
+  for (unsigned seen = 0; seen < count;)
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+}
+
 // An mbarrier.
 struct Barrier {
   uint32_t address;
@@ -60,10 +95,32 @@ struct Barrier {
     asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address) : "memory");
   }
 
-  // One arrival for the whole warp, unless the barrier is null.
+  // One arrival for the whole warp. A branch here would cost the loop around it its uniform registers.
   __device__ void arrive_as_warp() const {
     __syncwarp();
-    if (is_elected() && address != 0) arrive();
+    asm volatile(
+        "{ .reg .pred p; .reg .b64 state; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
+            address),
+        "r"(int{is_elected()})
+        : "memory");
+  }
+
+  // The same, here and in the other block of a cluster of two.
+  __device__ void arrive_in_pair() const {
+    __syncwarp();
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, 2; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+                     in_block(address, lane_index() % 2)),
+                 "r"(lane_index())
+                 : "memory");
+#endif
+  }
+
+  // Arrives, and holds the phase open until `bytes` of bulk copies have landed.
+  __device__ void expect(int bytes) const {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+#endif
   }
 
   // Arrives once this thread's copy_async calls so far have landed.
@@ -100,23 +157,29 @@ class Ring {
   static constexpr int kBarrierBytes = 32;
 
   __device__ Ring(const void* memory, int stages, int stage_bytes)
-      : stages_(stages),
-        stage_bytes_(stage_bytes),
-        data_(shared_address(memory)),
-        barriers_(data_ + stages * stage_bytes) {}
+      : Ring(shared_address(memory), shared_address(memory) + stages * stage_bytes, stages, stage_bytes) {}
+
+  // With the barriers elsewhere.
+  __device__ Ring(uint32_t data, uint32_t barriers, int stages, int stage_bytes)
+      : stages_(stages), stage_bytes_(stage_bytes), data_(data), barriers_(barriers) {}
 
   // Called by the whole block, at the first stage.
   __device__ void initialise(int reading_warps, int first_arrivals, int second_arrivals = 1) const {
+    prepare(reading_warps, first_arrivals, second_arrivals);
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x < 32) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    __syncthreads();
+  }
+
+  // The same, if another ring's `initialise` follows.
+  __device__ void prepare(int reading_warps, int first_arrivals, int second_arrivals = 1) const {
     if (threadIdx.x < stages_) {
       const uint32_t barriers = barriers_ + kBarrierBytes * threadIdx.x;
       Barrier{barriers}.initialise(reading_warps);
       Barrier{barriers + 8}.initialise(first_arrivals);
       Barrier{barriers + 16}.initialise(second_arrivals);
-#if __CUDA_ARCH__ >= 900
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
     }
-    __syncthreads();
   }
 
   __device__ uint32_t data() const { return data_; }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cuda_bf16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 
@@ -54,7 +55,7 @@ __device__ __forceinline__ bool is_elected() {
 }
 
 __device__ __forceinline__ void record_time(uint64_t* stamp) {
-  if ((threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
+  if ((threadIdx.x | threadIdx.y | blockIdx.x | blockIdx.y | blockIdx.z) == 0) {
     uint64_t nanoseconds;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
     *stamp = nanoseconds;
@@ -83,6 +84,12 @@ __device__ __forceinline__ uint32_t pack_bf16(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// Four E4M3 bytes, saturating.
+__device__ __forceinline__ uint32_t pack_fp8(float4 x) {
+  return __nv_cvt_float2_to_fp8x2({x.x, x.y}, __NV_SATFINITE, __NV_E4M3) |
+         uint32_t{__nv_cvt_float2_to_fp8x2({x.z, x.w}, __NV_SATFINITE, __NV_E4M3)} << 16;
 }
 
 __device__ __forceinline__ Bf16 narrow(float value) { return static_cast<Bf16>(pack_bf16(value, 0)); }
@@ -176,6 +183,21 @@ __device__ __forceinline__ T lanes_sum(T value) {
 #pragma unroll
   for (int bit = kLow; bit < kHigh; bit *= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
   return value;
+}
+
+// kCount sums over kLanes for hardly more than the price of one: lane i gets sum i % kCount.
+template <int kLanes, int kCount>
+__device__ __forceinline__ float lanes_sums(float (&values)[kCount]) {
+#pragma unroll
+  for (int bit = kCount / 2; bit > 0; bit /= 2) {
+    const bool upper = lane_index() & bit;
+#pragma unroll
+    for (int i = 0; i < bit; ++i) {
+      values[i] =
+          (upper ? values[i + bit] : values[i]) + __shfl_xor_sync(kAllLanes, upper ? values[i] : values[i + bit], bit);
+    }
+  }
+  return lanes_sum<kCount, kLanes>(values[0]);
 }
 
 template <int kLow = 1, int kHigh = 32, typename T>

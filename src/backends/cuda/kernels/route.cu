@@ -132,8 +132,8 @@ __global__ void __maxnreg__(56) route_kernel(const __grid_constant__ Route route
   __syncthreads();
   if (!alone && !__syncthreads_or(threadIdx.x < 32 && warp_arrives_last(route.counters + 1, gridDim.x))) return;
 
-  const int tokens = 1 << route.group_bits;
-  const auto groups_of = [&](int count) { return count + tokens - 1 >> route.group_bits; };
+  const int tokens = route.group_tokens;
+  const auto groups_of = [&](int count) { return static_cast<int>(ceil_div<unsigned>(count, tokens)); };
   const int count = alone ? own_counters[threadIdx.x] : atomicExch(route.counters + threadIdx.x * kCounterStride, 0);
   const int shared_groups = route.shared_grouped ? groups_of(rows) : 0;
   const int2 before = exclusive_scan({count, groups_of(count)}, warp_totals);

@@ -105,48 +105,71 @@ struct WarpCore {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-#define SLUICE_C4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define SLUICE_C16(i) SLUICE_C4(i), SLUICE_C4(i + 1), SLUICE_C4(i + 2), SLUICE_C4(i + 3)
+#define SLUICE_TILE(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define SLUICE_2_TILES(i) SLUICE_TILE(i), SLUICE_TILE(i + 1)
+#define SLUICE_4_TILES(i) SLUICE_2_TILES(i), SLUICE_2_TILES(i + 2)
 #define SLUICE_A "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-#define SLUICE_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define SLUICE_FIRST_32 SLUICE_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define SLUICE_FIRST_64                                                               \
-  SLUICE_FIRST_32                                                                     \
-  ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51," \
-  "%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SLUICE_WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "
+
+// The sums of a product with N columns, as operands and as their names.
+#define SLUICE_SUMS_32 SLUICE_4_TILES(0)
+#define SLUICE_SUMS_48 SLUICE_SUMS_32, SLUICE_2_TILES(4)
+#define SLUICE_SUMS_64 SLUICE_SUMS_48, SLUICE_2_TILES(6)
+#define SLUICE_SUMS_96 SLUICE_SUMS_64, SLUICE_4_TILES(8)
+#define SLUICE_SUMS_128 SLUICE_SUMS_96, SLUICE_4_TILES(12)
+#define SLUICE_SUMS_144 SLUICE_SUMS_128, SLUICE_2_TILES(16)
+#define SLUICE_SUMS_176 SLUICE_SUMS_144, SLUICE_4_TILES(18)
+#define SLUICE_SUMS_208 SLUICE_SUMS_176, SLUICE_4_TILES(22)
+#define SLUICE_SUMS_256 SLUICE_SUMS_208, SLUICE_4_TILES(26), SLUICE_2_TILES(30)
+#define SLUICE_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define SLUICE_NAMES_48 SLUICE_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define SLUICE_NAMES_64 SLUICE_NAMES_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define SLUICE_NAMES_96 SLUICE_NAMES_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define SLUICE_NAMES_128 SLUICE_NAMES_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SLUICE_NAMES_144 SLUICE_NAMES_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define SLUICE_NAMES_176 SLUICE_NAMES_144 ",%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87"
+#define SLUICE_NAMES_208 SLUICE_NAMES_176 ",%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103"
+#define SLUICE_NAMES_256                                                                                        \
+  SLUICE_NAMES_208                                                                                              \
+  ",%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%" \
+  "125,%126,%127"
+
+#define SLUICE_WGMMA(n, types) "wgmma.mma_async.sync.aligned.m64n" #n types " {" SLUICE_NAMES_##n "}, "
+#define SLUICE_BF16_WGMMA(n) SLUICE_WGMMA(n, "k16.f32.bf16.bf16")
+#define SLUICE_PRODUCT(n, operands)                                                                                \
+  if constexpr (8 * kTiles == n && kFp8)                                                                           \
+    asm volatile(SLUICE_WGMMA(n, "k32.f32.e4m3.e4m3") operands ", 1, 1, 1;" : SLUICE_SUMS_##n : SLUICE_A, "l"(b)); \
+  if constexpr (8 * kTiles == n && !kFp8)                                                                          \
+  asm volatile(SLUICE_BF16_WGMMA(n) operands ", 1, 1, 1, 0;" : SLUICE_SUMS_##n : SLUICE_A, "l"(b))
 
 // The `wgmma` core: the same products by four warps at once, asynchronously. Panels are aligned to 1 KiB. Products
 // stand between begin and commit; after await, settle the sums before reading them.
 struct GroupCore {
-  template <int kTiles>
+  // With kFp8, `a` and the panel hold E4M3, and a step is 32 columns.
+  template <int kTiles, bool kFp8 = false>
   static __device__ __forceinline__ void multiply(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
+    static_assert(kTiles == 4 || kTiles == 6 || kTiles == 8 || kTiles == 12 || kTiles == 16 || kTiles == 18 ||
+                  kTiles == 22 || kTiles == 26 || kTiles == 32);
     const uint64_t b = descriptor(panel, 32 * step);
-    if constexpr (kTiles == 4) {
-      asm volatile(SLUICE_WGMMA(32) "{" SLUICE_FIRST_16 "}, {%16,%17,%18,%19}, %20, 1, 1, 1, 0;"
-                   : SLUICE_C16(0)
-                   : SLUICE_A, "l"(b));
-    } else if constexpr (kTiles == 8) {
-      asm volatile(SLUICE_WGMMA(64) "{" SLUICE_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 0;"
-                   : SLUICE_C16(0), SLUICE_C16(4)
-                   : SLUICE_A, "l"(b));
-    } else {
-      static_assert(kTiles == 16);
-      asm volatile(SLUICE_WGMMA(128) "{" SLUICE_FIRST_64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 0;"
-                   : SLUICE_C16(0), SLUICE_C16(4), SLUICE_C16(8), SLUICE_C16(12)
-                   : SLUICE_A, "l"(b));
-    }
+    SLUICE_PRODUCT(32, "{%16,%17,%18,%19}, %20");
+    SLUICE_PRODUCT(48, "{%24,%25,%26,%27}, %28");
+    SLUICE_PRODUCT(64, "{%32,%33,%34,%35}, %36");
+    SLUICE_PRODUCT(96, "{%48,%49,%50,%51}, %52");
+    SLUICE_PRODUCT(128, "{%64,%65,%66,%67}, %68");
+    SLUICE_PRODUCT(144, "{%72,%73,%74,%75}, %76");
+    SLUICE_PRODUCT(176, "{%88,%89,%90,%91}, %92");
+    SLUICE_PRODUCT(208, "{%104,%105,%106,%107}, %108");
+    SLUICE_PRODUCT(256, "{%128,%129,%130,%131}, %132");
   }
 
   static __device__ __forceinline__ void multiply_rows(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
-    asm volatile(SLUICE_WGMMA(64) "{" SLUICE_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
-                 : SLUICE_C16(0), SLUICE_C16(4)
+    asm volatile(SLUICE_BF16_WGMMA(64) "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
+                 : SLUICE_SUMS_64
                  : SLUICE_A, "l"(descriptor(panel, 2048 * step)));
   }
 
   static __device__ __forceinline__ void multiply_panels(float (*c)[4], uint32_t left, uint32_t right, int step) {
-    asm volatile(SLUICE_WGMMA(64) "{" SLUICE_FIRST_32 "}, %32, %33, 1, 1, 1, 0, 0;"
-                 : SLUICE_C16(0), SLUICE_C16(4)
+    asm volatile(SLUICE_BF16_WGMMA(64) "%32, %33, 1, 1, 1, 0, 0;"
+                 : SLUICE_SUMS_64
                  : "l"(descriptor(left, 32 * step)), "l"(descriptor(right, 32 * step)));
   }
 
@@ -166,7 +189,7 @@ struct GroupCore {
   template <int kTiles>
   static __device__ __forceinline__ void settle(float (&c)[kTiles][4]) {
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) asm volatile("" : SLUICE_C4(tile)::"memory");
+    for (int tile = 0; tile < kTiles; ++tile) asm volatile("" : SLUICE_TILE(tile)::"memory");
   }
 
   template <int kCount>
@@ -181,14 +204,6 @@ struct GroupCore {
     return uint64_t{1} << 62 | uint64_t{64} << 32 | ((panel >> 4) + ((64U << 16) + offset / 16));
   }
 };
-
-#undef SLUICE_C4
-#undef SLUICE_C16
-#undef SLUICE_A
-#undef SLUICE_FIRST_16
-#undef SLUICE_FIRST_32
-#undef SLUICE_FIRST_64
-#undef SLUICE_WGMMA
 
 // In a block of three warpgroups, the one that loads gives its registers to the two that multiply.
 __device__ __forceinline__ void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 56;"); }

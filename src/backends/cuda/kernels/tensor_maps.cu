@@ -35,16 +35,30 @@ GemmMaps make_maps(const Gemm& gemm) {
                               {weights.k_tiles, bytes, tiling.stage_tiles},
                               {weights.strips, weights.strip_bytes(), gemm.segments[i].item_strips},
                               {weights.count, weights.bytes(), 1}});
+    const GemmSegment& segment = gemm.segments[i];
+    if (!gemm.maps_output(segment)) continue;
+    const int box_rows = wgmma_box_tokens(tiling.tokens), columns = gemm.output_box_columns();
+    const int64_t row_bytes = 2 * segment.stride;
+    maps.outputs[i] = encode(segment.output - box_rows * row_bytes, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                             columns == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                             {{segment.width, 2, columns},
+                              {box_rows, row_bytes, box_rows},
+                              {gemm.rows + 1, row_bytes, 1},
+                              {1, row_bytes, 1}});
   }
   if (gemm.maps_input()) {
-    const int64_t k_tiles = gemm.segments[0].weights.k_tiles, row_bytes = k_tiles * kTileCols * 2;
+    const int64_t panels = gemm.input_panels(), row_bytes = panels * kTileCols * 2;
     maps.input = encode(gemm.input, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, CU_TENSOR_MAP_SWIZZLE_128B,
                         {{kTileCols, 2, kTileCols},
                          {gemm.rows, row_bytes, tiling.tokens},
-                         {k_tiles, kTileCols * 2, tiling.stage_tiles},
+                         {panels, kTileCols * 2, tiling.fp8 ? 1 : tiling.stage_tiles},
                          {1, gemm.rows * row_bytes, 1}});
   }
   return maps;
+}
+
+void launch(const Gemm& gemm, const Queue& queue) {
+  (!gemm.tiling.wgmma ? launch_mma_gemm : gemm.tiling.fp8 ? launch_fp8_gemm : launch_bf16_gemm)(gemm, queue);
 }
 
 }  // namespace sluice::cuda

@@ -21,10 +21,16 @@ CUtensorMap encode(const void* base, CUtensorMapDataType type, CUtensorMapSwizzl
 
 struct GemmMaps {
   CUtensorMap weights[kMaxGemmSegments];  // [expert][strip][tile][word]
+  CUtensorMap outputs[kMaxGemmSegments];  // see store_box
   CUtensorMap input;                      // [tile][row][column]
 };
 
 GemmMaps make_maps(const Gemm& gemm);
+
+// The three kinds of GEMM, which are compiled apart.
+void launch_mma_gemm(const Gemm& gemm, const Queue& queue);
+void launch_bf16_gemm(const Gemm& gemm, const Queue& queue);
+void launch_fp8_gemm(const Gemm& gemm, const Queue& queue);
 
 __device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
 #if __CUDA_ARCH__ >= 900
@@ -44,6 +50,44 @@ __device__ __forceinline__ void copy_box(uint32_t target, const CUtensorMap& map
       "r"(bytes), "r"(target), "l"(&map), "r"(0), "r"(corner.x), "r"(corner.y), "r"(corner.z),
       "l"(once ? kEvictFirst : kEvictNormal)
       : "memory");
+#endif
+}
+
+// Called by one lane. With `to_pair`, the box and its signal go to the same places in both blocks of the cluster.
+__device__ __forceinline__ void copy_input_box(uint32_t target, const CUtensorMap& map, int row, int panel,
+                                               Barrier landed, bool to_pair) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define SLUICE_COPY(qualifier, mask)                                                                   \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" qualifier \
+               " [%1], [%2, {%3, %4, %5, %3}], [%0]" mask ";" ::"r"(landed.address),                   \
+               "r"(target), "l"(&map), "r"(0), "r"(row), "r"(panel), "h"(uint16_t{3})                  \
+               : "memory")
+  if (to_pair) {
+    SLUICE_COPY(".multicast::cluster", ", %6");
+  } else {
+    SLUICE_COPY("", "");
+  }
+#undef SLUICE_COPY
+#endif
+}
+
+// Called by one lane, to store the first `rows` of a box of `box_rows`. The map has two dimensions that both step by a
+// row. The inner one is as long as a box, so starting late in it cuts the box off, and the outer one makes up for that.
+__device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t source, int column, int row, int rows,
+                                          int box_rows) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1]; "
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(source), "r"(column), "r"(box_rows - rows), "r"(row + rows), "r"(0)
+      : "memory");
+#endif
+}
+
+// Until this thread's store_box calls have read their sources.
+__device__ __forceinline__ void await_stored_boxes() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 #endif
 }
 

@@ -22,9 +22,6 @@ struct Costs {
 const Costs& costs_of(const GemmTiling& tiling) {
   static constexpr Costs kFewRows{40, 65, 10, 20, 26, 918, 46, 862, 0, 2228, 71};
   static constexpr Costs kMma{13, 10, 18, 26, 126, 745, 58, 42, 324, 803, 82};
-  static constexpr Costs kWgmma{31, 38, 15, 9, 147, 921, 62, 156, 121, 1551, 86};
-  static constexpr Costs kManyRows{164, 175, 165, 1, 33, 1789, 0, 119, 99, 0, 197};
-  if (tiling.wgmma) return tiling.tokens == 128 ? kManyRows : kWgmma;
   return tiling.tokens <= 8 ? kFewRows : kMma;
 }
 
@@ -33,9 +30,73 @@ double soft_max(double a, double b, double power) {
   return std::pow(std::pow(a, power) + std::pow(b, power), 1 / power);
 }
 
-}  // namespace
+double weight_bytes(const GemmProblem& problem) {
+  double bytes = 0;
+  for (const PackedMatrix& segment : problem.segments) bytes += static_cast<double>(segment.bytes());
+  return bytes * std::clamp(problem.groups, 1, problem.segments.front().count);
+}
 
-double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
+// The same for `wgmma`. A quad is a warpgroup's four tiles, and a sum one output of one item.
+struct WgmmaCosts {
+  double product, fp8_product;        // of a quad, per token
+  double decode4, decode8, decode16;  // of a quad, by the bits of a weight
+  double by_token;                    // what products add to that
+  double two_groups;                  // the factor by which two warpgroups decode more slowly than four
+  double two_strips;                  // and by which products of two strips by fewer tokens are slower
+  double stage;
+  double bytes;                             // that reach a block in a nanosecond
+  double ending, ending_sum, residual_sum;  // of an item
+  double part, part_sum, join;              // of splitting K through memory
+  double cluster;                           // and within a cluster
+  double start;
+};
+
+constexpr WgmmaCosts kWgmma{.product = 1.15,
+                            .fp8_product = 0.7,
+                            .decode4 = 66.5,
+                            .decode8 = 91,
+                            .decode16 = 30,
+                            .by_token = 0.5,
+                            .two_groups = 1.21,
+                            .two_strips = 1.06,
+                            .stage = 96.5,
+                            .bytes = 60,
+                            .ending = 134,
+                            .ending_sum = 0.05,
+                            .residual_sum = 0.04,
+                            .part = 1730,
+                            .part_sum = 0.208,
+                            .join = 1300,
+                            .cluster = 900,
+                            .start = 3240};
+
+double wgmma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
+  const WgmmaCosts& costs = kWgmma;
+  const int bytes = tile_bytes(problem.largest_segment().packing), pair = tiling.paired ? 2 : 1;
+  const int stages = ceil_div(problem.largest_segment().k_tiles / tiling.stage_tiles, tiling.joined);
+  const double decode = bytes < 1024 ? costs.decode4 : bytes < 2048 ? costs.decode8 : costs.decode16;
+  const double products = tiling.tokens * (tiling.fp8 ? costs.fp8_product : costs.product) *
+                          (tiling.warp_strips == 2 ? costs.two_strips : 1);
+  const double issuing = (decode + tiling.tokens * costs.by_token) * (tiling.item_strips() == 8 ? costs.two_groups : 1);
+  const double quad = tiling.fp8 ? products : soft_max(products, issuing, 6);
+  const double loaded = tiling.item_strips() * bytes + 1.0 * tiling.stage_input_bytes() / tiling.stage_tiles / pair;
+  const double stage =
+      tiling.stage_tiles * soft_max(tiling.item_strips() * quad / 4, loaded / costs.bytes, 6) + costs.stage;
+  const int sums = tiling.item_strips() * kStripRows * tiling.tokens, rest = tiling.split_outputs;
+  const double ending = costs.ending + sums * (costs.ending_sum + (problem.residual ? costs.residual_sum : 0));
+
+  const auto waves = static_cast<double>(ceil_div(output_items(problem, tiling) / pair - rest, tiling.teams));
+  double busy = costs.start + waves * (stages * stage + ending) + (tiling.joined > 1 ? costs.cluster : 0);
+  if (rest > 0) {
+    const int sharers = std::min(tiling.teams, rest * std::min(tiling.splits, stages));
+    const bool even = sharers % rest == 0;
+    busy += ceil_div(rest * stages, sharers) * stage + (even ? 1 : 2) * costs.part + costs.join +
+            costs.part_sum * sums * (even ? sharers : sharers + rest) / tiling.teams;
+  }
+  return 1e-9 * soft_max(1e9 * weight_bytes(problem) / gpu.bytes_per_second, busy, 6);
+}
+
+double mma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
   const Costs& costs = costs_of(tiling);
   const PackedMatrix& weights = problem.largest_segment();
   const int64_t outputs = output_items(problem, tiling);
@@ -44,7 +105,7 @@ double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmT
                         : weights.packing == Packing::bf16 ? costs.bf16
                                                            : costs.fp8;
   const double round = 2 * (tiling.warp_strips * decode + fragments * costs.product);  // two warps share a scheduler
-  const bool preloaded = problem.group_tokens == 0 && outputs <= tiling.blocks && tiling.splits == 1 &&
+  const bool preloaded = problem.group_tokens == 0 && outputs <= tiling.blocks() && tiling.splits == 1 &&
                          tiling.stages * tiling.stage_tiles >= weights.k_tiles;
   const double stages_in_flight = std::max(std::min<double>(tiling.window, tiling.stages - 0.75), 0.5);
 
@@ -57,17 +118,21 @@ double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmT
     return soft_max(stages * costs.stage + rounds * round, loading, 4) + costs.ending + costs.fragment * fragments +
            join;
   };
-  const auto waves = static_cast<double>(ceil_div(outputs - tiling.split_outputs, tiling.blocks));
+  const auto waves = static_cast<double>(ceil_div(outputs - tiling.split_outputs, tiling.blocks()));
   const double busy = waves * item(1) + (tiling.splits > 1 ? item(tiling.splits) : 0);
 
-  double bytes = 0;
-  for (const PackedMatrix& segment : problem.segments) bytes += static_cast<double>(segment.bytes());
-  const double memory = 1e9 * bytes * std::clamp(problem.groups, 1, weights.count) / gpu.bytes_per_second;
+  const double memory = 1e9 * weight_bytes(problem) / gpu.bytes_per_second;
   const double drain =
       preloaded ? 0 : costs.drain * tiling.stage_tiles * tiling.item_strips() * tile_bytes(weights.packing) / 1024;
   // How many experts are reached varies, so the last wave of several is on average half empty.
-  const double ragged = problem.group_tokens > 0 && outputs > 0.9 * tiling.blocks ? 0.3 * item(1) : 0;
+  const double ragged = problem.group_tokens > 0 && outputs > 0.9 * tiling.blocks() ? 0.3 * item(1) : 0;
   return 1e-9 * (soft_max(memory, busy, 3) + drain + ragged);
+}
+
+}  // namespace
+
+double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
+  return (tiling.wgmma ? wgmma_seconds : mma_seconds)(gpu, problem, tiling);
 }
 
 }  // namespace sluice::cuda

@@ -25,37 +25,102 @@ constexpr double kLaunchSeconds = 1.6e-6;
 // Of one block's weights. Less starves memory; more only makes every other access queue.
 constexpr double kBytesInFlight = 48 * 1024;
 
-int residents(const Gpu& gpu, const GemmTiling& tiling) {
-  return gpu.hopper ? gemm_blocks_per_multiprocessor(tiling.wgmma, tiling.tokens, tiling.warp_strips) : 1;
+int residents(const Gpu& gpu, const GemmTiling& tiling) { return gpu.hopper && !tiling.wgmma ? 2 : 1; }
+
+// Stands for the most splits at which no block has pieces of two outputs.
+constexpr int kEvenSplits = 100;
+
+// Sets the outputs whose K is split. False if the tiling cannot split as it says.
+bool settle_splits(const GemmProblem& problem, GemmTiling& tiling) {
+  if (tiling.splits == 1) return true;
+  const int64_t outputs = output_items(problem, tiling);
+  if (tiling.wgmma) {
+    tiling.split_outputs = tiling.split_outputs_of(static_cast<int>(outputs / (tiling.paired ? 2 : 1)));
+    if (tiling.split_outputs == 0 || problem.group_tokens > 0) return false;
+    if (tiling.splits == kEvenSplits) tiling.splits = std::min(tiling.teams / tiling.split_outputs, 8);
+    return tiling.splits > 1;
+  }
+  tiling.split_outputs = static_cast<int>(outputs % tiling.blocks());
+  return tiling.split_outputs > 0 && problem.group_tokens == 0 &&
+         tiling.splits * tiling.stage_tiles <= problem.segments.front().k_tiles &&
+         tiling.split_outputs * tiling.splits <= tiling.blocks();
 }
 
 // Fills in the number of stages, if the tiling can run.
 std::optional<GemmTiling> completed(const Gpu& gpu, const GemmProblem& problem, GemmTiling tiling) {
   const int k_tiles = problem.segments.front().k_tiles;
-  tiling.stage_tiles = std::min(tiling.stage_tiles, k_tiles);
-  if (tiling.splits > 1) {
-    const int64_t outputs = tiling.split_outputs = static_cast<int>(output_items(problem, tiling) % tiling.blocks);
-    if (outputs == 0 || problem.group_tokens > 0 || tiling.splits * tiling.stage_tiles > k_tiles ||
-        outputs * tiling.splits > tiling.blocks) {
+  tiling.tensor_maps = gpu.hopper;
+  tiling.teams = gpu.multiprocessors / tiling.team_size();
+  if (tiling.joined > 1) {
+    // One wave of clusters. Those of more than two leave gaps in the groups of multiprocessors that they must lie in.
+    tiling.teams = static_cast<int>(output_items(problem, tiling));
+    const int room = tiling.joined == 2 ? gpu.multiprocessors : gpu.multiprocessors * 5 / 6;
+    if (tiling.blocks() > room || tiling.joined * tiling.stage_tiles > k_tiles || problem.group_tokens > 0 ||
+        tiling.tokens > kMostJoinedTokens)
       return std::nullopt;
-    }
   }
+  if (tiling.wgmma && k_tiles % tiling.stage_tiles != 0) return std::nullopt;
+  tiling.stage_tiles = std::min(tiling.stage_tiles, k_tiles);
+  if (!settle_splits(problem, tiling)) return std::nullopt;
 
   int weight_bytes = 0;  // for each tile along K
   for (const PackedMatrix& segment : problem.segments) {
     weight_bytes = std::max(weight_bytes, item_strips(problem, tiling, segment) * tile_bytes(segment.packing));
   }
   tiling.stage_bytes = round_up(tiling.stage_input_bytes() + tiling.stage_tiles * weight_bytes, 1024);
-  tiling.buffers_sums = !tiling.wgmma || tiling.splits > 1 || problem.residual;
   tiling.stages = 0;
   const int room = gpu.shared_bytes_per_block(residents(gpu, tiling)) - kSharedGranule - tiling.shared_bytes();
   tiling.stages = std::min(room / tiling.stage_bytes, kMaxGemmStages);
-  const bool one_stage_in_all = tiling.stage_tiles == k_tiles && output_items(problem, tiling) <= tiling.blocks;
-  const bool smallest_stage = tiling.stage_tiles * tiling.strip_warps() <= kGemmWarps;
+  const bool one_stage_in_all = tiling.stage_tiles == k_tiles && output_items(problem, tiling) <= tiling.blocks();
+  const bool smallest_stage = !tiling.wgmma && tiling.stage_tiles * tiling.strip_warps() <= kGemmWarps;
   if (tiling.stages < (one_stage_in_all ? 1 : smallest_stage ? 2 : 3)) return std::nullopt;
-  const int window = static_cast<int>(std::lround(kBytesInFlight / (tiling.stage_tiles * weight_bytes)));
-  tiling.window = tiling.tensor_maps ? std::min(std::max(window, 2), tiling.stages) : tiling.stages;
+  const int window =
+      static_cast<int>(std::lround((tiling.wgmma ? 2 : 1) * kBytesInFlight / (tiling.stage_tiles * weight_bytes)));
+  tiling.window =
+      tiling.tensor_maps && tiling.tokens <= 64 ? std::min(std::max(window, 2), tiling.stages) : tiling.stages;
   return tiling;
+}
+
+void add_mma_outlines(const GemmProblem& problem, std::vector<GemmTiling>& outlines) {
+  const int whole = static_cast<int>(std::bit_ceil(static_cast<unsigned>(problem.rows)));
+  const int tokens = problem.group_tokens > 0 ? problem.group_tokens : std::min(whole, 64);
+  for (int strips = 1; !problem.fp8 && mma_exists(tokens, strips); ++strips) {
+    for (int bits = 0; 1 << bits <= kGemmWarps; ++bits) {
+      for (const int splits : {1, 2, 3, 4, 5, 6, 8}) {
+        for (const int rounds : {1, 2, 3, 4}) {
+          outlines.push_back({.tokens = tokens,
+                              .warp_strips = strips,
+                              .strip_warp_bits = bits,
+                              .splits = splits,
+                              .stage_tiles = rounds * kGemmWarps >> bits});
+        }
+      }
+    }
+  }
+}
+
+void add_wgmma_outlines(const GemmProblem& problem, std::vector<GemmTiling>& outlines) {
+  for (const WgmmaShape& shape : kWgmmaShapes) {
+    const bool fits = problem.group_tokens > 0
+                          ? shape.tokens == problem.group_tokens
+                          : shape.tokens <= 2 * problem.rows && shape.tokens >= std::min(problem.rows, 64);
+    if (shape.fp8 != problem.fp8 || !fits || (problem.gathers && shape.tokens > kMostGatheredTokens)) continue;
+    for (const int stage_tiles : {1, 2, 4}) {
+      if (shape.fp8 ? stage_tiles != 2 : shape.warpgroups == 4 && stage_tiles == 1) continue;
+      GemmTiling outline{.wgmma = true,
+                         .fp8 = shape.fp8,
+                         .tokens = shape.tokens,
+                         .warp_strips = shape.warp_strips,
+                         .strip_warp_bits = std::countr_zero(4U * shape.warpgroups),
+                         .stage_tiles = stage_tiles};
+      for (const int joined : {2, 4}) outlines.emplace_back(outline).joined = joined;
+      for (const int splits : {1, kEvenSplits, 16}) {
+        outline.splits = splits;
+        outlines.push_back(outline);
+        if (!problem.gathers && shape.fp8 && shape.warpgroups == 2) outlines.emplace_back(outline).paired = true;
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -69,41 +134,31 @@ int64_t output_items(const GemmProblem& problem, const GemmTiling& tiling) {
   for (const PackedMatrix& segment : problem.segments) {
     items += ceil_div(segment.strips, item_strips(problem, tiling, segment));
   }
-  return items * (problem.group_tokens > 0 ? problem.groups : ceil_div(problem.rows, tiling.tokens));
+  return round_up(items, tiling.paired ? 2 : 1) *
+         (problem.group_tokens > 0 ? problem.groups : ceil_div(problem.rows, tiling.tokens));
 }
 
-int expert_group_tokens(const Gpu& gpu, int rows, double mean) {
-  // Two deviations above the mean: few experts then need a second group.
-  const int most = std::min(rows, std::max(8, static_cast<int>(mean + 2 * std::sqrt(mean))));
-  return std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(most))), gpu.hopper ? 128 : 64);
+int expert_group_tokens(const Gpu& gpu, int rows, double mean, bool fp8) {
+  // Two deviations above the mean: few experts then need one group more.
+  const int most = std::min(rows, std::max(fp8 ? 64 : 8, static_cast<int>(mean + 2 * std::sqrt(mean))));
+  if (most <= 32 || !gpu.hopper) return std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(most))), 64);
+  // Decoding an expert's weights for one more group costs as much as multiplying them by this many tokens.
+  constexpr int kGroupCost = 24;
+  const auto cost = [&](int tokens) { return ceil_div(most, tokens) * (tokens + kGroupCost); };
+  int best = 64;
+  for (const WgmmaShape& shape : kWgmmaShapes) {
+    const bool widest = shape.warp_strips * shape.warpgroups == 4;
+    if (shape.fp8 == fp8 && widest && cost(shape.tokens) < cost(best)) best = shape.tokens;
+  }
+  return best;
 }
 
 std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& problem) {
-  const int whole = static_cast<int>(std::bit_ceil(static_cast<unsigned>(problem.rows)));
-  std::vector<int> token_counts{problem.group_tokens > 0 ? problem.group_tokens : std::min(whole, 64)};
-  if (problem.group_tokens == 0 && whole > 64) token_counts.push_back(128);
-
-  std::vector<GemmTiling> tilings;
-  for (const bool wgmma : {false, true}) {
-    for (const int tokens : token_counts) {
-      for (int strips = 1; gemm_exists(wgmma, tokens, strips) && (gpu.hopper || !wgmma); ++strips) {
-        for (int warps = wgmma ? kGemmWarps : 1; warps <= kGemmWarps; warps *= 2) {
-          for (const int splits : {1, 2, 3, 4, 5, 6, 8}) {
-            for (const int rounds : {1, 2, 3, 4}) {
-              const GemmTiling outline{.wgmma = wgmma,
-                                       .tensor_maps = gpu.hopper,
-                                       .tokens = tokens,
-                                       .warp_strips = strips,
-                                       .strip_warp_bits = std::countr_zero(static_cast<unsigned>(warps)),
-                                       .splits = splits,
-                                       .stage_tiles = rounds * kGemmWarps / warps,
-                                       .blocks = gpu.multiprocessors};
-              if (const auto tiling = completed(gpu, problem, outline)) tilings.push_back(*tiling);
-            }
-          }
-        }
-      }
-    }
+  std::vector<GemmTiling> outlines, tilings;
+  add_mma_outlines(problem, outlines);
+  if (gpu.hopper) add_wgmma_outlines(problem, outlines);
+  for (const GemmTiling& outline : outlines) {
+    if (const auto tiling = completed(gpu, problem, outline)) tilings.push_back(*tiling);
   }
   return tilings;
 }
@@ -124,10 +179,22 @@ void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous) {
   }
 }
 
+void prefetch_next(const Gpu& gpu, Gemm& gemm, const GemmProblem& next) {
+  if (!gemm.tiling.wgmma || gemm.groups || gemm.rows > gemm.tiling.tokens || next.group_tokens > 0) return;
+  const PackedMatrix& weights = next.largest_segment();
+  const int pieces = static_cast<int>(weights.bytes() / (int64_t{kPrefetchPieceBytes} * gemm.tiling.blocks()));
+  gemm.next = {.weights = weights.tiles,
+               .bytes = weights.bytes(),
+               .pieces = pieces < 32 ? 0 : 32,
+               .burst = 8,
+               .piece_cycles =
+                   static_cast<int>(kPrefetchPieceBytes * gemm.tiling.blocks() / gpu.bytes_per_second * gpu.clock_hz)};
+}
+
 int cycles_per_stage(const Gpu& gpu, const Gemm& gemm) {
   const GemmTiling& tiling = gemm.tiling;
   const int bytes =
-      std::min(gemm.items * tiling.splits, tiling.blocks) * (tiling.stage_bytes - tiling.stage_input_bytes());
+      std::min(gemm.items * tiling.splits, tiling.blocks()) * (tiling.stage_bytes - tiling.stage_input_bytes());
   return static_cast<int>(bytes / gpu.bytes_per_second * gpu.clock_hz);
 }
 

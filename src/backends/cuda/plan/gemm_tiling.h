@@ -8,9 +8,11 @@
 // Chooses how a GEMM is cut up, from its shape and formats alone.
 namespace sluice::cuda {
 
-// What blocks that split K need to join their sums: the largest item's, for each.
+// What blocks that split K need to join their sums: Gemm::split_sums, the largest item's for each, then Gemm::parts.
+inline int64_t mma_sum_bytes(const Gpu& gpu) { return int64_t{gpu.multiprocessors} * 64 * kGemmWarps * kStripRows * 4; }
+
 inline int64_t split_sum_bytes(const Gpu& gpu) {
-  return int64_t{gpu.multiprocessors} * 128 * 2 * kGemmWarps * kStripRows * 4;
+  return mma_sum_bytes(gpu) + (gpu.hopper ? int64_t{gpu.multiprocessors} * 2 * kMostWgmmaSums * 4 : 0);
 }
 
 struct GemmProblem {
@@ -20,6 +22,8 @@ struct GemmProblem {
   int group_tokens = 0;
   int groups = 0;
   bool residual = false;
+  bool gathers = false;  // the input rows are not consecutive
+  bool fp8 = false;      // the inputs are
 
   const PackedMatrix& largest_segment() const;
 };
@@ -28,7 +32,7 @@ struct GemmProblem {
 int64_t output_items(const GemmProblem& problem, const GemmTiling& tiling);
 
 // The group size for experts that get `mean` of a step's `rows` tokens each.
-int expert_group_tokens(const Gpu& gpu, int rows, double mean);
+int expert_group_tokens(const Gpu& gpu, int rows, double mean, bool fp8);
 
 std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& problem);
 GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem);
@@ -37,6 +41,9 @@ GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem);
 // So a GEMM reserves just over half of the shared memory. One that directly follows such a GEMM takes just under half
 // instead, in order to overlap it, and finds one place on each multiprocessor because even idle blocks stay a while.
 void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous);
+
+// Has a GEMM that streams its weights fetch some of the next one's as it ends.
+void prefetch_next(const Gpu& gpu, Gemm& gemm, const GemmProblem& next);
 
 // What memory takes to fill one stage of every block.
 int cycles_per_stage(const Gpu& gpu, const Gemm& gemm);

@@ -1,4 +1,3 @@
-#include <bit>
 #include <cmath>
 
 #include "backends/cuda/plan/scheduler.h"
@@ -12,7 +11,13 @@ using Expert = op::Moe::Expert;
 // Experts of one shape and format.
 struct Bank {
   PackedMatrix gate_up, down;
-  int width = 0;
+  const Expert* first = nullptr;
+
+  bool takes_fp8(const Scheduler& scheduler) const {
+    // Until an expert has some tens of rows, memory is the limit.
+    return scheduler.bucket().rows() >= 2 * gate_up.count && scheduler.multiplies_in_fp8(first->gate, gate_up) &&
+           scheduler.multiplies_in_fp8(first->down, down);
+  }
 };
 
 Bank pack_bank(const std::vector<const Expert*>& experts, DeviceMemory& memory) {
@@ -21,7 +26,7 @@ Bank pack_bank(const std::vector<const Expert*>& experts, DeviceMemory& memory) 
     gate_up.push_back({&expert->gate, &expert->up});
     down.push_back({&expert->down});
   }
-  return {memory.pack(gate_up, {.interleave = true}), memory.pack(down, {}), experts.front()->gate.rows};
+  return {memory.pack(gate_up, {.interleave = true}), memory.pack(down, {}), experts.front()};
 }
 
 bool alike(const Expert& a, const Expert& b) {
@@ -59,7 +64,7 @@ class MoePlanner {
     grouped.count = route.group_count;
     grouped.just_routed = true;
     grouped.packs_inputs = rows <= kMostPackedRows;
-    const int tokens = 1 << route.group_bits;
+    const int tokens = route.group_tokens;
     const double experts = expected_experts(moe_, rows), per_expert = rows * moe_.top_k / experts;
     const double groups = experts * std::ceil(per_expert / tokens) + (shared_grouped_ ? ceil_div(rows, tokens) : 0);
     plan_bank(routed_, grouped,
@@ -96,24 +101,25 @@ class MoePlanner {
     if (moe_.shared_gate) tally.multiplies(*moe_.shared_gate);
     scheduler.add(gemm, {{router_}, rows}, tally, "router");
 
-    const Route route{.step = scheduler.step(),
-                      .rows = rows,
-                      .logits = logits,
-                      .stride = stride,
-                      .experts = experts,
-                      .top_k = moe_.top_k,
-                      .renormalise = moe_.renormalise,
-                      .shared = moe_.shared.has_value(),
-                      .shared_gated = moe_.shared_gate.has_value(),
-                      .shared_grouped = shared_grouped_,
-                      .group_bits = std::countr_zero<unsigned>(
-                          expert_group_tokens(scheduler.layout().gpu, rows, 1.0 * rows * moe_.top_k / experts)),
-                      .choices = scheduler.scratch<Choice>(places),
-                      .gather = scheduler.scratch<int>(int64_t{rows} * (experts + 1)),
-                      .starts = scheduler.scratch<int>(experts + 1),
-                      .groups = scheduler.scratch<TokenGroup>(places),
-                      .group_count = scheduler.scratch<int>(1),
-                      .counters = scheduler.layout().route_counters};
+    const Route route{
+        .step = scheduler.step(),
+        .rows = rows,
+        .logits = logits,
+        .stride = stride,
+        .experts = experts,
+        .top_k = moe_.top_k,
+        .renormalise = moe_.renormalise,
+        .shared = moe_.shared.has_value(),
+        .shared_gated = moe_.shared_gate.has_value(),
+        .shared_grouped = shared_grouped_,
+        .group_tokens = expert_group_tokens(scheduler.layout().gpu, rows, 1.0 * rows * moe_.top_k / experts,
+                                            routed_.takes_fp8(scheduler)),
+        .choices = scheduler.scratch<Choice>(places),
+        .gather = scheduler.scratch<int>(int64_t{rows} * (experts + 1)),
+        .starts = scheduler.scratch<int>(experts + 1),
+        .groups = scheduler.scratch<TokenGroup>(places),
+        .group_count = scheduler.scratch<int>(1),
+        .counters = scheduler.layout().route_counters};
     scheduler.add("moe_route", route, scheduler.tally().reads(Role::router_logits, logit_count));
     return route;
   }
@@ -127,12 +133,14 @@ class MoePlanner {
       if (shared) tally.multiplies((*moe_.shared).*part);
     };
     const std::string name = routed ? "experts" : "shared";
-    auto* hidden = scheduler.scratch<Bf16>(int64_t{problem.rows} * bank.width);
+    const int width = bank.first->gate.rows;
+    problem.fp8 = bank.takes_fp8(scheduler);
+    auto* hidden = scheduler.scratch<Bf16>(int64_t{problem.rows} * width);
 
     first.swiglu = true;
-    first.segments[0] = {.output = reinterpret_cast<std::byte*>(hidden), .width = bank.width, .stride = bank.width};
+    first.segments[0] = {.output = reinterpret_cast<std::byte*>(hidden), .width = width, .stride = width};
     problem.segments = {bank.gate_up};
-    Tally tally = scheduler.tally().reads(moe_.input.value).writes(Role::activation, live * bank.width);
+    Tally tally = scheduler.tally().reads(moe_.input.value).writes(Role::activation, live * width);
     multiplies(tally, &Expert::gate);
     multiplies(tally, &Expert::up);
     scheduler.add(first, problem, tally, name + ".gate_up");
@@ -140,8 +148,7 @@ class MoePlanner {
     Gemm second{.input = hidden, .count = first.count, .groups = first.groups};
     second.segments[0] = {.output = reinterpret_cast<std::byte*>(outputs), .width = width_, .stride = width_};
     problem.segments = {bank.down};
-    Tally down =
-        scheduler.tally().reads(Role::activation, live * bank.width).writes(Role::linear_output, live * width_);
+    Tally down = scheduler.tally().reads(Role::activation, live * width).writes(Role::linear_output, live * width_);
     multiplies(down, &Expert::down);
     scheduler.add(second, problem, down, name + ".down");
   }

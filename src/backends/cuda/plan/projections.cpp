@@ -38,33 +38,57 @@ OpPlanner place(const op::Embed& embed, Layout& layout) {
 }
 
 OpPlanner place(const op::Linear& linear, Layout& layout) {
-  std::vector<PackedMatrix> weights;
-  std::vector<GemmSegment> segments;
+  struct Run {
+    DeviceMemory::Sources shards;
+    Role role;
+    GemmSegment segment;
+  };
+  std::vector<Run> runs;
   for (const op::Linear::Output& output : linear.outputs) {
-    const int element_bytes = size_of(layout.precision[layout.program.info(output.value).role]);
+    const Role role = layout.program.info(output.value).role;
+    const int element_bytes = size_of(layout.precision[role]);
     std::byte* target = layout.values[output.value.id];
-    for (const DeviceMemory::Sources& run : runs_of(output, linear.residual.has_value())) {
+    for (const DeviceMemory::Sources& shards : runs_of(output, linear.residual.has_value())) {
       int width = 0;
-      for (const Matrix* shard : run) width += shard->rows;
-      weights.push_back(layout.memory.pack({run}, {}));
-      segments.push_back(
-          {.output = target, .width = width, .stride = layout.stride(output.value), .wide = element_bytes == 4});
+      for (const Matrix* shard : shards) width += shard->rows;
+      runs.push_back({shards,
+                      role,
+                      {.weights = layout.memory.pack({shards}, {}),
+                       .output = target,
+                       .width = width,
+                       .stride = layout.stride(output.value),
+                       .wide = element_bytes == 4}});
       target += int64_t{width} * element_bytes;
     }
   }
-  if (segments.size() > kMaxGemmSegments) {
+  if (runs.size() > kMaxGemmSegments) {
     fail("{} is merged from too many formats for the GPU kernels", linear.outputs.front().shards.front().name);
   }
 
-  return [&linear, weights, segments](Scheduler& scheduler) {
-    Gemm gemm = scheduler.gemm_reading(linear.input);
-    Tally tally = scheduler.tally().runs(scheduler.op());
-    std::ranges::copy(segments, gemm.segments);
-    if (linear.residual) {
-      gemm.residual = scheduler.address(*linear.residual);
-      gemm.output_norm = scheduler.staging_of(linear.outputs.front().value, tally);
+  // One launch, or two if only some of the runs take FP8 inputs.
+  return [&linear, runs](Scheduler& scheduler) {
+    const Gemm reading = scheduler.gemm_reading(linear.input);
+    for (const bool fp8 : {false, true}) {
+      Gemm gemm = reading;
+      GemmProblem problem{.rows = scheduler.bucket().rows(), .fp8 = fp8};
+      Tally tally = scheduler.tally().reads(linear.input.value);
+      for (const Run& run : runs) {
+        const auto takes_fp8 = [&](const Matrix* shard) {
+          return scheduler.multiplies_in_fp8(*shard, run.segment.weights);
+        };
+        if (std::ranges::all_of(run.shards, takes_fp8) != fp8) continue;
+        gemm.segments[problem.segments.size()] = run.segment;
+        problem.segments.push_back(run.segment.weights);
+        for (const Matrix* shard : run.shards) tally.multiplies(*shard);
+        tally.writes(run.role, int64_t{scheduler.shape().rows()} * run.segment.width);
+      }
+      if (problem.segments.empty()) continue;
+      if (linear.residual) {
+        gemm.residual = scheduler.address(*linear.residual);
+        gemm.output_norm = scheduler.staging_of(linear.outputs.front().value, tally.reads(*linear.residual));
+      }
+      scheduler.add(gemm, problem, tally);
     }
-    scheduler.add(gemm, {weights, scheduler.bucket().rows()}, tally);
   };
 }
 
@@ -76,7 +100,9 @@ OpPlanner place(const op::SwiGlu& glu, Layout& layout) {
     gemm.segments[0] = {.output = scheduler.address<std::byte>(glu.output),
                         .width = glu.gate.rows,
                         .stride = scheduler.layout().stride(glu.output)};
-    scheduler.add(gemm, {{weights}, scheduler.bucket().rows()}, scheduler.tally().runs(scheduler.op()));
+    const bool fp8 = scheduler.multiplies_in_fp8(glu.gate, weights) && scheduler.multiplies_in_fp8(glu.up, weights);
+    scheduler.add(gemm, {.segments = {weights}, .rows = scheduler.bucket().rows(), .fp8 = fp8},
+                  scheduler.tally().runs(scheduler.op()));
   };
 }
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/format.h"
-
 namespace sluice::cuda {
 
 Scheduler::Scheduler(const Layout& layout, const StepShape& shape)
@@ -63,32 +61,6 @@ Gemm Scheduler::gemm_reading(const op::Operand& operand) {
 void Scheduler::add(const std::string& name, const Kernel& kernel, const Tally& tally, const std::string& part) {
   schedule_.kernels.push_back(kernel);
   schedule_.plan.launches.push_back(tally.launch(name, part.empty() ? op_->label : op_->label + "." + part));
-}
-
-void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const std::string& part) {
-  problem.residual = gemm.residual != nullptr;
-  std::vector<int> key{problem.rows, problem.group_tokens, problem.groups, problem.residual};
-  std::vector<std::string> formats;
-  for (const PackedMatrix& segment : problem.segments) {
-    key.insert(key.end(), {static_cast<int>(segment.packing), segment.strips, segment.k_tiles});
-    if (std::ranges::count(formats, name_of(segment.packing)) == 0) formats.emplace_back(name_of(segment.packing));
-  }
-  const auto [known, is_new] = tilings_.try_emplace(key);
-  if (is_new) known->second = choose_tiling(layout_.gpu, problem);
-  apply_tiling(gemm, problem, known->second);
-
-  Gemm* previous = std::get_if<Gemm>(&schedule_.kernels.back());
-  keep_apart(layout_.gpu, gemm, previous);
-  if (layout_.gpu.hopper) {
-    gemm.next_turn =
-        reinterpret_cast<unsigned*>(layout_.squares + std::get<BeginStep>(schedule_.kernels.front()).square_count++);
-    gemm.turn = std::exchange(last_turn_, gemm.next_turn);
-    if (gemm.just_routed) gemm.turn = nullptr;
-    if (gemm.turn != nullptr && previous == nullptr) gemm.prefetch_cycles = cycles_per_stage(layout_.gpu, gemm);
-  }
-  gemm.split_sums = layout_.split_sums;
-
-  add(sluice::format("gemm_{}[{}]", gemm.tiling.wgmma ? "wgmma" : "mma", join(formats, "+")), gemm, tally, part);
 }
 
 }  // namespace sluice::cuda

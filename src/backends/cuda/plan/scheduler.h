@@ -58,6 +58,9 @@ class Scheduler {
   // A GEMM over the step's rows that reads `operand`, which is staged first if its producer has not.
   Gemm gemm_reading(const op::Operand& operand);
 
+  // Whether this bucket multiplies `matrix` on the FP8 tensor cores; see GemmProblem::fp8.
+  bool multiplies_in_fp8(const Matrix& matrix, const PackedMatrix& packed) const;
+
   void add(const std::string& name, const Kernel& kernel, const Tally& tally, const std::string& part = "");
   void add(Gemm gemm, GemmProblem problem, const Tally& tally, const std::string& part = "");
 

@@ -1,0 +1,116 @@
+#pragma once
+
+#include "backends/cuda/kernels/gemm_loaders.cuh"
+#include "backends/cuda/kernels/wgmma/work.cuh"
+
+// The warpgroup that feeds the `wgmma` GEMM: a warp for the weights, two for the inputs, and one that briefs the
+// multiplying warps, so that they never wait for global memory.
+namespace sluice::cuda {
+
+struct alignas(16) Brief {
+  float row_scales[kMostWgmmaFeatures];
+  float factors[kMostWgmmaTokens];  // of each token: 1 / rms, and the scale of its FP8 input
+  GemmItem item;                    // without tiles after the last
+};
+
+static_assert(kBriefs * (sizeof(Brief) + Ring::kBarrierBytes) + 16 <= kBriefsBytes);
+
+template <int kTokens, int kFeatures>
+__device__ __forceinline__ void write_briefs(const Gemm& gemm, Ring briefs, uint64_t* stamp) {
+  const int lane = lane_index();
+  const auto post = [&](const GemmItem& item) {
+    if (lane == 0) at_shared<Brief>(briefs.data())->item = item;
+    briefs.full().arrive_as_warp();
+    briefs.advance();
+  };
+  bool waited = false;
+  for_each_item(gemm, stamp, [&](const GemmItem& item) {
+    const float* row_scales =
+        gemm.segments[item.segment].weights[item.group.expert].row_scales + item.first_strip * kStripRows;
+    briefs.await_free();
+    Brief& brief = *at_shared<Brief>(briefs.data());
+#pragma unroll
+    for (int i = 4 * lane; i < kFeatures; i += 4 * 32) {
+      copy_async(shared_address(brief.row_scales + i), row_scales + i, i < item.strips * kStripRows);
+    }
+    if (!std::exchange(waited, true)) await_predecessor(stamp);
+    constexpr int kRounds = ceil_div(kTokens, 32);
+    int rows[kRounds];
+    float factors[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i)
+      rows[i] = 32 * i + lane < item.group.count ? input_row(gemm, item.group, 32 * i + lane) : 0;
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) factors[i] = input_factor(gemm, rows[i]);
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) brief.factors[32 * i + lane] = factors[i];
+    await_all_copies();
+    post(item);
+  });
+  briefs.await_free();
+  post({});
+}
+
+// Between this launch's last weights and the next one's first, memory would idle. It fills L2 with pieces of the
+// latter instead, from all over them, at its own pace until the block is `done`.
+__device__ __forceinline__ void prefetch_next(const Gemm& gemm, Barrier done) {
+  constexpr int kPieces = 32;
+  const Gemm::Next& next = gemm.next;
+  const int64_t spacing = next.bytes / (kPieces * gridDim.x) / 128 * 128;
+  long long due = clock64();
+  for (int i = 0; i < next.pieces; ++i, due += next.piece_cycles) {
+    bool ended = false;
+    while (!(ended = uniform(done.passed(0))) && uniform(clock64() < due)) __nanosleep(40);
+    if (ended && clock64() + next.burst * next.piece_cycles < due) return;
+    const int piece = blockIdx.x * kPieces + (__brev(i) >> 27);
+    if (is_elected()) prefetch_to_l2(next.weights + piece * spacing, min(int64_t{kPrefetchPieceBytes}, spacing));
+  }
+}
+
+__device__ __forceinline__ void load_weights(const Gemm& gemm, const GemmMaps& maps, Ring ring, uint64_t* stamp) {
+  WeightLoader loader(gemm, maps, ring);
+  for_each_item(gemm, stamp, [&](const GemmItem& item) { loader.load(item); });
+  loader.finish();
+}
+
+template <int kTokens, bool kFp8>
+__device__ __forceinline__ void load_inputs(const Gemm& gemm, const GemmMaps& maps, Ring ring, int warp,
+                                            uint64_t* stamp) {
+  const GemmTiling& tiling = gemm.tiling;
+  if (gemm.maps_input() && warp > 0) return;
+  constexpr int kPanelTiles = kFp8 ? 2 : 1;
+  bool waited = false, copies = !tiling.paired || blockIdx.x % 2 == 0;
+  for_each_item(gemm, stamp, [&](const GemmItem& item) {
+    const auto for_each_stage = [&](auto fill) {
+      if (!std::exchange(waited, true)) await_predecessor(stamp);
+#pragma unroll 1
+      for (int tile = item.first_tile; tile < item.end_tile; tile += tiling.stage_tiles, ring.advance()) {
+        ring.await_free();
+        fill(tile / kPanelTiles);
+      }
+    };
+    if (gemm.maps_input()) {
+      // The blocks of a pair take turns to copy for both.
+      return for_each_stage([&](int panel) {
+        if (is_elected()) {
+          ring.full(kInputs).expect(tiling.stage_input_bytes());
+          if (copies)
+            copy_input_box(ring.data(), maps.input, item.group.first, panel, ring.full(kInputs), tiling.paired);
+        }
+        copies ^= tiling.paired;
+      });
+    }
+    if constexpr (kTokens <= kMostGatheredTokens) {
+      const RowCopier<kTokens, 2> copier(gemm, item.group, warp);
+      for_each_stage([&](int panel) {
+        copier.copy(ring.data(), panel, tiling.stage_tiles / kPanelTiles);
+        ring.full(kInputs).arrive_after_copies();
+      });
+    }
+  });
+  await_all_copies();
+  // The block must outlive its partner's arrivals at its barriers.
+  for (int i = 0; tiling.paired && i < tiling.stages; ++i, ring.advance()) ring.await_free();
+}
+
+}  // namespace sluice::cuda

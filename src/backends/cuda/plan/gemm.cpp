@@ -1,0 +1,85 @@
+// A GEMM's place in a schedule: the launches that prepare its operands, and how it overlaps its neighbours.
+#include <algorithm>
+#include <utility>
+
+#include "backends/cuda/plan/scheduler.h"
+#include "base/format.h"
+
+namespace sluice::cuda {
+namespace {
+
+// With fewer rows memory is the limit, or rounding the weights costs more than it saves.
+constexpr int kLeastFp8Rows = 129, kLeastRoundedWeightRows = 512;
+
+void round_operands(Gemm& gemm, GemmProblem& problem, Scheduler& scheduler, const std::string& part) {
+  const int width = problem.segments.front().k_tiles * kTileCols;
+  for (PackedMatrix& weights : problem.segments) {
+    if (weights.packing != Packing::nvfp4) continue;
+    RoundWeights job{weights, weights};
+    job.target.packing = Packing::fp8;
+    job.target.tiles = scheduler.scratch<std::byte>(job.target.bytes());
+    job.target.row_scales = scheduler.scratch<float>(int64_t{weights.strips} * kStripRows);
+    scheduler.add("round_weights", job, scheduler.tally().writes(Role::nvfp4_prefill, job.target.bytes()), part);
+    weights = job.target;
+  }
+
+  // The GEMM loads weights early, so this must come between it and their rounding.
+  const int rows = gemm.gather ? scheduler.bucket().rows() : problem.rows;
+  const int64_t elements = int64_t{rows} * width;
+  const RoundInputs job{gemm.input, rows, width, scheduler.scratch<std::byte>(elements),
+                        scheduler.scratch<float>(rows)};
+  scheduler.add("round_inputs", job,
+                scheduler.tally().reads(Role::linear_input, elements).writes(Role::fp8_prefill, elements), part);
+  gemm.input = reinterpret_cast<const Bf16*>(job.output);
+  gemm.input_scales = job.scales;
+}
+
+}  // namespace
+
+bool Scheduler::multiplies_in_fp8(const Matrix& matrix, const PackedMatrix& packed) const {
+  if (!layout_.gpu.hopper || matrix.cols % (2 * kTileCols) != 0 || matrix.cols > kMostRoundedColumns) return false;
+  const auto asked = [&](Role role, int rows) {
+    return layout_.precision[role] == DType::fp8 && bucket_.rows() >= rows;
+  };
+  if (packed.packing == Packing::nvfp4) return packed.count == 1 && asked(Role::nvfp4_prefill, kLeastRoundedWeightRows);
+  return (packed.packing == Packing::fp8 || packed.packing == Packing::fp8_block) &&
+         matrix.input_rounding != InputRounding::none && asked(Role::fp8_prefill, kLeastFp8Rows);
+}
+
+void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const std::string& part) {
+  std::vector<std::string> formats;
+  for (const PackedMatrix& segment : problem.segments) {
+    if (std::ranges::count(formats, name_of(segment.packing)) == 0) formats.emplace_back(name_of(segment.packing));
+  }
+  if (problem.fp8) round_operands(gemm, problem, *this, part);
+
+  problem.residual = gemm.residual != nullptr;
+  problem.gathers = gemm.gather != nullptr;
+  std::vector<int> key{problem.rows,     problem.group_tokens, problem.groups,
+                       problem.residual, problem.gathers,      problem.fp8};
+  for (const PackedMatrix& segment : problem.segments) {
+    key.insert(key.end(), {static_cast<int>(segment.packing), segment.strips, segment.k_tiles});
+  }
+  const auto [known, is_new] = tilings_.try_emplace(key);
+  if (is_new) known->second = choose_tiling(layout_.gpu, problem);
+  apply_tiling(gemm, problem, known->second);
+
+  Gemm* previous = std::get_if<Gemm>(&schedule_.kernels.back());
+  keep_apart(layout_.gpu, gemm, previous);
+  if (previous != nullptr) prefetch_next(layout_.gpu, *previous, problem);
+  if (layout_.gpu.hopper) {
+    gemm.next_turn =
+        reinterpret_cast<unsigned*>(layout_.squares + std::get<BeginStep>(schedule_.kernels.front()).square_count++);
+    gemm.arrivals = gemm.next_turn + 1;
+    gemm.turn = std::exchange(last_turn_, gemm.next_turn);
+    if (gemm.just_routed || gemm.tiling.wgmma) gemm.turn = nullptr;
+    if (gemm.turn != nullptr && previous == nullptr) gemm.prefetch_cycles = cycles_per_stage(layout_.gpu, gemm);
+  }
+  gemm.split_sums = layout_.split_sums;
+  gemm.parts = reinterpret_cast<float*>(layout_.split_sums + mma_sum_bytes(layout_.gpu));
+
+  const char* core = gemm.tiling.fp8 ? "fp8" : gemm.tiling.wgmma ? "wgmma" : "mma";
+  add(sluice::format("gemm_{}[{}]", core, join(formats, "+")), gemm, tally, part);
+}
+
+}  // namespace sluice::cuda
