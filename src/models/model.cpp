@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "models/family.h"
+#include "nn/rope.h"
 #include "nn/drafters.h"
 
 namespace sluice {
@@ -60,7 +61,7 @@ Model load_model(const std::filesystem::path& path, LoadFormat format, std::stri
   const auto checkpoint = open_checkpoint(files, config, {format == LoadFormat::dummy, quantization});
   Model model{.architecture = config.texts("architectures").front(),
               .program = family.record(Weights(*checkpoint), config),
-              .max_positions = text_config(config).size("max_position_embeddings")};
+              .max_positions = nn::rope_positions(text_config(config))};
   const Weights mtp = Weights(*checkpoint) / "mtp";
   if (!drafter.dflash.empty()) {
     add_dflash(model.program, drafter.dflash, format);

@@ -14,9 +14,14 @@ Attention::Options Attention::Options::from(const Config& config, const Variant&
   const int kv_heads = config.count("num_key_value_heads", heads);
   if (heads % kv_heads != 0) config.refuse("num_key_value_heads", "it must divide num_attention_heads");
   const int head_dim = config.count("head_dim", config.size("hidden_size") / heads);
-  return {.shape = {.heads = heads, .kv_heads = kv_heads, .head_dim = head_dim, .gated = variant.gated},
-          .frequencies = rope_frequencies(config, head_dim, variant.rotary_share),
-          .qk_norm = variant.qk_norm};
+  Options options{.shape = {.heads = heads, .kv_heads = kv_heads, .head_dim = head_dim, .gated = variant.gated},
+                  .frequencies = rope_frequencies(config, head_dim, variant.rotary_share),
+                  .rope_gain = nn::rope_gain(config),
+                  .qk_norm = variant.qk_norm};
+  if (options.rope_gain != 1 && !options.qk_norm && 2 * std::ssize(options.frequencies) < head_dim) {
+    config.refuse("model_type", "with YaRN this family must rotate whole heads");
+  }
+  return options;
 }
 
 Branch Attention::operator()(const Normed& x) const {
@@ -34,18 +39,23 @@ Branch Attention::operator()(const Normed& x) const {
     if (!options.qk_norm) return std::nullopt;
     return RmsNorm{weights / name, *options.qk_norm}.over(shape.head_dim);
   };
+  // The gain is put on the whole score, and taken off again from the dimensions that do not rotate.
+  std::optional<op::RmsNorm> q_norm = head_norm("q_norm");
+  for (size_t j = 2 * options.frequencies.size(); q_norm && j < q_norm->scale.size(); ++j) {
+    q_norm->scale[j] /= options.rope_gain;
+  }
   const Weights::CacheScales cache_scales = weights.cache_scales();
   const Value mixed = program.add_value(width, Role::linear_input);
-  program.ops.push_back(
-      {label_of(weights), op::Attention{.qkv = qkv.value,
-                                        .shape = shape,
-                                        .q_norm = head_norm("q_norm"),
-                                        .k_norm = head_norm("k_norm"),
-                                        .frequencies = options.frequencies,
-                                        .score_scale = 1 / std::sqrt(static_cast<float>(shape.head_dim)),
-                                        .key_cache_scale = cache_scales.key,
-                                        .value_cache_scale = cache_scales.value,
-                                        .output = mixed}});
+  program.ops.push_back({label_of(weights),
+                         op::Attention{.qkv = qkv.value,
+                                       .shape = shape,
+                                       .q_norm = q_norm,
+                                       .k_norm = head_norm("k_norm"),
+                                       .frequencies = options.frequencies,
+                                       .score_scale = options.rope_gain / std::sqrt(static_cast<float>(shape.head_dim)),
+                                       .key_cache_scale = cache_scales.key,
+                                       .value_cache_scale = cache_scales.value,
+                                       .output = mixed}});
   (weights / "rotary_emb.inv_freq").skip();  // older checkpoints store what the config determines
 
   const Weights out = weights / "o_proj";

@@ -20,6 +20,7 @@ struct Attention {
   struct Options {
     op::Attention::Shape shape;
     std::vector<float> frequencies;
+    float rope_gain = 1;
     std::optional<RmsNorm::Options> qk_norm;
 
     static Options from(const Config& config, const Variant& variant);

@@ -11,4 +11,10 @@ namespace sluice::nn {
 // hold the same position, so its sections change nothing.
 std::vector<float> rope_frequencies(const Config& config, int head_dim, double rotary_share);
 
+// YaRN lengthens the rotated part of queries and keys, which multiplies that part's share of a score by this.
+float rope_gain(const Config& config);
+
+// The model's own context, or the one that YaRN stretches it to.
+int rope_positions(const Config& config);
+
 }  // namespace sluice::nn

@@ -39,7 +39,7 @@ def test_help_lists_the_commands_and_each_has_an_example():
         (["serve", DENSE, "--enable_lora"], "--enable-lora is not supported;"),
         (["serve", "--lora-modules", "a=b", DENSE], "--lora-modules is not supported"),
         (["explain", DENSE, "--hf-overrides", "[]"], "--hf-overrides must be a JSON object"),
-        (["explain", DENSE, "--hf-overrides", '{"rope_scaling": {"rope_type": "yarn"}}'], 'rope_type is "yarn"'),
+        (["explain", DENSE, "--hf-overrides", '{"rope_scaling": {"rope_type": "su"}}'], 'rope_type is "su"'),
         (["explain", HYBRID, "--hf-overrides", '{"num_hidden_layers": 1}'], "keeps num_hidden_layers in text_config"),
         (["serve", DENSE, "-tp", "2"], "-tp 2 is not supported"),
         (["serve", DENSE, "--dtype=float16"], "--precision sets dtypes"),

@@ -130,7 +130,7 @@ TEST(Loading, NamesWhatIsWrongWithAConfig) {
       {R"("use_sliding_window": null, "sliding_window": 4096)", "sliding_window is 4096"},
       {R"("layer_types": ["sliding_attention"])", "layer_types"},
       {R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
-      {R"("rope_scaling": {"rope_type": "yarn", "factor": 4})", R"(rope_scaling.rope_type is "yarn")"},
+      {R"("rope_scaling": {"rope_type": "longrope"})", R"(rope_scaling.rope_type is "longrope")"},
       {R"("rope_scaling": {"type": "dynamic", "factor": 4})", R"(rope_scaling.type is "dynamic")"},
       {R"("partial_rotary_factor": 2)", "partial_rotary_factor is 2"}};
   for (const auto& [patch, message] : dense) {
@@ -145,7 +145,7 @@ TEST(Loading, NamesWhatIsWrongWithAConfig) {
       {R"("output_gate_type": "sigmoid")", "output_gate_type"},
       {R"("num_experts_per_tok": 9)", "must not exceed num_experts"},
       {R"("mlp_only_layers": [0])", "mlp_only_layers"},
-      {R"("rope_parameters": {"rope_type": "yarn"})", "text_config.rope_parameters.rope_type"}};
+      {R"("rope_parameters": {"rope_type": "dynamic"})", "text_config.rope_parameters.rope_type"}};
   for (const auto& [patch, message] : hybrid) {
     const Edited copy(kHybrid, R"({"text_config": {)" + patch + "}}");
     EXPECT_THAT(copy.loading(), fails_with(message)) << patch;
@@ -169,6 +169,7 @@ TEST(Rope, FrequenciesAreThoseOfTransformers) {
     SCOPED_TRACE(to_text(expected["config"]));
     const Config config(folder.write("config.json", to_text(expected["config"])));
     const std::vector<float> frequencies = nn::rope_frequencies(config, config.count("head_dim"), 1);
+    EXPECT_NEAR(nn::rope_gain(config), expected["gain"].get<double>(), 1e-6);
     ASSERT_EQ(frequencies.size(), expected["frequencies"].size());
     for (size_t j = 0; j < frequencies.size(); ++j) {
       EXPECT_NEAR(frequencies[j] / expected["frequencies"][j].get<double>(), 1, 1e-6) << j;
