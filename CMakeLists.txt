@@ -3,6 +3,7 @@ project(Sluice VERSION 0.1.0 LANGUAGES CXX)
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/XGrammar.cmake)
 include(cmake/Layers.cmake)
 
 # A layer sees only the layers named after it, so an include against this order fails to compile.

@@ -51,7 +51,6 @@ configure() {
   local nvcc wheels=$PWD/build/nvidia-wheels
   if ! nvcc=$(installed_nvcc) && has_gpu; then
     echo "This machine has a GPU but no CUDA toolkit; getting NVIDIA's compiler"
-    need python3-pip=python:pip
     python3 -m pip install --quiet --upgrade --no-deps --target "$wheels" -r scripts/cuda-requirements.txt
     ln -sfn lib "$wheels/nvidia/cu13/lib64" # where nvcc looks for the runtime
     nvcc=$wheels/nvidia/cu13/bin/nvcc
@@ -77,7 +76,7 @@ build() (
   need g++=g++ cmake=cmake ninja-build=ninja ccache=ccache ca-certificates=/etc/ssl/certs/ca-certificates.crt \
     libboost-dev=boost/beast.hpp libcli11-dev=CLI/CLI.hpp libcurl4-openssl-dev=curl/curl.h libfmt-dev=fmt/core.h \
     libpcre2-dev=pcre2.h libspdlog-dev=spdlog/spdlog.h libssl-dev=openssl/evp.h libutf8proc-dev=utf8proc.h \
-    libyaml-cpp-dev=yaml-cpp/yaml.h nlohmann-json3-dev=nlohmann/json.hpp
+    libyaml-cpp-dev=yaml-cpp/yaml.h nlohmann-json3-dev=nlohmann/json.hpp python3-pip=python:pip
   [[ -f $SLUICE_BUILD/build.ninja ]] || configure -DSLUICE_TESTS=OFF
   if ! builds_cuda && has_gpu; then configure; fi # the folder was made where there was no GPU
   if [[ $1 == all ]]; then

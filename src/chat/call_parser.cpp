@@ -41,7 +41,8 @@ bool CallParser::read_text() {
     }
   }
   // Llama writes no opener, and other models sometimes forget theirs.
-  if (after_text_ || !syntax.json || !rest().starts_with('{')) {
+  const bool may_be_bare = syntax.is_bare() || (syntax.json && !format_.has_call_grammar()) || calls_ > 0;
+  if (after_text_ || !may_be_bare || !rest().starts_with('{')) {
     const MarkerMatch opener = find_marker(rest(), syntax.openers);
     write_text(rest().substr(0, opener.position));
     advance(opener.position);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "base/error.h"
@@ -112,6 +113,20 @@ bool opens_reasoning(const ReasoningSyntax& syntax, std::string_view prompt, con
   return trim_start(begun).starts_with(syntax.open) && begun.find(syntax.close) == std::string_view::npos;
 }
 
+std::vector<Tool> callable_tools(const Conversation& conversation) {
+  const auto& names = conversation.tool_choice.names;
+  if (!names) return conversation.tools;
+  std::unordered_set<std::string_view> unseen(names->begin(), names->end());
+  std::vector<Tool> tools;
+  for (const Tool& tool : conversation.tools) {
+    if (unseen.erase(tool.name) > 0) tools.push_back(tool);
+  }
+  if (!unseen.empty())
+    reject("tool_choice", "tool_choice names '{:.64}', which is not among the tools", *unseen.begin());
+  if (tools.empty()) reject("tool_choice", "tool_choice must allow at least one tool");
+  return tools;
+}
+
 jinja::Template parse_template(const std::string& source) {
   try {
     return jinja::Template(source);
@@ -142,7 +157,9 @@ ChatTemplate::~ChatTemplate() = default;
 
 ChatTemplate::Rendering ChatTemplate::render(const Conversation& conversation) const {
   if (conversation.messages.empty()) reject("messages", "messages must not be empty");
-  const bool may_call = !conversation.tools.empty() && conversation.tool_use != ToolUse::none;
+  const bool may_call = !conversation.tools.empty() && conversation.tool_choice.use != ToolUse::none;
+  if (conversation.tool_choice.required && !may_call)
+    reject("tool_choice", "tool_choice asks for a call, but there are no tools");
   if (may_call && !calls_) {
     reject("tools",
            "tools cannot be used, because this model's chat template shows no known format for calls. Start the "
@@ -172,10 +189,15 @@ ChatTemplate::Rendering ChatTemplate::render(const Conversation& conversation) c
   ReplyFormat& format = rendering.format;
   format.reasoning = reasoning_;
   format.starts_in_reasoning = reasoning_ && opens_reasoning(*reasoning_, rendering.text, conversation);
+  format.starts_in_answer =
+      reasoning_ && !format.starts_in_reasoning &&
+      (conversation.ending == Ending::open_turn || trim_end(rendering.text).ends_with(reasoning_->close));
   if (may_call) {
     format.calls = calls_;
-    format.tools = conversation.tools;
-    format.one_call = conversation.tool_use == ToolUse::one;
+    format.tools = callable_tools(conversation);
+    format.one_call = conversation.tool_choice.use == ToolUse::one;
+    format.must_call = conversation.tool_choice.required;
+    format.tools_left_out = format.tools.size() < conversation.tools.size();
   }
   return rendering;
 }

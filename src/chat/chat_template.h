@@ -35,6 +35,8 @@ class ChatTemplate {
   // Throws BadRequest.
   Rendering render(const Conversation& conversation) const;
 
+  const ReasoningSyntax* reasoning() const { return reasoning_; }
+
  private:
   std::string render_text(const std::vector<Message>& messages, const Conversation& conversation) const;
   bool shows_system_message_after(std::vector<Message> history) const;

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "chat/repetition_detector.h"
 #include "chat/reply_parser.h"
 #include "engine/request.h"
 #include "text/tokenizer.h"
@@ -14,7 +15,7 @@ class ChoiceDecoder {
   // Without a tokenizer, events have tokens but no pieces.
   ChoiceDecoder(const Tokenizer* tokenizer, const ReplyFormat& format, const GenerationOptions& options);
 
-  // Drops the tokens that follow a stop string. Throws Error if the engine gave up on the request.
+  // Drops the tokens that follow a stop string or a repetition. Throws Error if the engine gave up on the request.
   Event push(Update update);
 
  private:
@@ -25,6 +26,7 @@ class ChoiceDecoder {
   const GenerationOptions& options_;
   std::optional<Detokenizer> detokenizer_;
   ReplyParser parser_;
+  RepetitionDetector repetition_;
   int tokens_ = 0;
 };
 

@@ -28,12 +28,19 @@ struct Tool {
   std::string name;
   std::optional<std::string> description;
   std::string parameters;  // a JSON Schema, or empty
+  bool strict = false;     // a grammar holds the arguments to it
 };
 
 enum class ToolUse {
   none,  // the model sees the tools, but its reply is not searched for calls
   one,   // calls after the first are dropped
   many,
+};
+
+struct ToolChoice {
+  ToolUse use = ToolUse::many;
+  bool required = false;                          // the answer consists of calls
+  std::optional<std::vector<std::string>> names;  // of the only tools that may be called
 };
 
 // How the rendered conversation ends.
@@ -46,9 +53,10 @@ enum class Ending {
 struct Conversation {
   std::vector<Message> messages;
   std::vector<Tool> tools;
-  ToolUse tool_use = ToolUse::many;
+  ToolChoice tool_choice;
   Ending ending = Ending::new_turn;
   std::string template_arguments;  // a JSON object such as {"enable_thinking": false}, or empty
+  std::string chat_template;       // in place of the model's, or empty
 };
 
 }  // namespace sluice::chat

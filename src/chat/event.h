@@ -31,7 +31,7 @@ using Pieces = std::vector<Piece>;
 void append(Pieces& pieces, Piece::Kind kind, std::string_view text);
 
 struct Finish {
-  enum class Reason { stop, length, tool_calls };
+  enum class Reason { stop, length, tool_calls, repetition };
 
   Reason reason = Reason::stop;
   std::variant<std::monostate, std::string, Token> matched;  // the request's stop string or stop token

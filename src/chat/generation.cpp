@@ -1,6 +1,7 @@
 #include "chat/generation.h"
 
 #include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <limits>
 #include <mutex>
@@ -9,9 +10,12 @@
 
 #include "base/error.h"
 #include "chat/choice_decoder.h"
+#include "chat/constraints.h"
 
 namespace sluice::chat {
 namespace {
+
+using Clock = std::chrono::steady_clock;
 
 // Carries updates from the engine's thread. The listeners share it, since they may outlive the Generation.
 class Mailbox {
@@ -19,6 +23,7 @@ class Mailbox {
   struct Letter {
     int choice;
     Update update;
+    Clock::time_point posted = Clock::now();
   };
 
   explicit Mailbox(std::function<void()> wake) : wake_(std::move(wake)) {}
@@ -70,9 +75,15 @@ uint64_t random_seed() {
   return generator();
 }
 
+Vocabulary vocabulary_of(const Engine& engine, const TextModel& text) {
+  Vocabulary vocabulary{text, engine.model().program.vocab_size(), engine.model().eos_tokens};
+  if (const auto eos = text.eos_token(); eos && *eos < vocabulary.size) vocabulary.ends.push_back(*eos);
+  return vocabulary;
+}
+
 // Everything but the prompt and the seed.
-Request common_request(const Engine& engine, const TextModel& text, const GenerationOptions& options) {
-  const GenerationDefaults& defaults = text.defaults();
+Request common_request(const Vocabulary& vocabulary, const ReplyFormat& format, const GenerationOptions& options) {
+  const GenerationDefaults& defaults = vocabulary.text.defaults();
   constexpr int kAllThatFit = std::numeric_limits<int>::max();
   const int wanted = options.max_tokens.value_or(defaults.max_tokens.value_or(kAllThatFit));
   Request request{.sampling = options.sampling,
@@ -84,25 +95,24 @@ Request common_request(const Engine& engine, const TextModel& text, const Genera
                   .prompt_top_logprobs = options.prompt_top_logprobs,
                   .priority = options.priority,
                   .cache_salt = options.cache_salt};
+  request.constraint = make_constraint(vocabulary, format, options);
   if (!options.ignore_eos) {
-    std::vector<Token> ends = engine.model().eos_tokens;
-    if (const auto eos = text.eos_token()) ends.push_back(*eos);
-    for (const Token end : ends) {
+    for (const Token end : vocabulary.ends) {
       if (std::ranges::count(request.stop_tokens, end) == 0) request.stop_tokens.push_back(end);
     }
   }
   return request;
 }
 
-// Clients decide to shorten a conversation by matching these words: OpenAI's first, then Anthropic's.
 void check_fits(const Prompt& prompt, const GenerationOptions& options, int context) {
   const int output = options.max_tokens.value_or(1);
   const int room = context - std::min(output, 1);
   if (std::ssize(prompt.tokens) <= room) return;
-  reject(prompt.format ? "messages" : "prompt",
-         "This model's maximum context length is {0} tokens. However, you requested {1} output tokens and your prompt "
-         "contains {2} input tokens. The prompt is too long: {2} tokens > {3} maximum.",
-         context, output, prompt.tokens.size(), room);
+  const int64_t input = std::ssize(prompt.tokens);
+  refuse_long_prompt(
+      prompt.format ? "messages" : "prompt", context,
+      sluice::format("you requested {} output tokens and your prompt contains {} input tokens", output, input), input,
+      room);
 }
 
 // Every choice has a copy of its prompt, and of that prompt's log probabilities.
@@ -122,7 +132,10 @@ struct Generation::Impl {
   struct Choice {
     RequestId request;
     ChoiceDecoder decoder;
-    bool started = false;
+    int max_tokens = 0;
+    int cached_tokens = 0;
+    Timing timing;
+    std::optional<Clock::time_point> started;
     bool finished = false;
   };
 
@@ -155,8 +168,11 @@ Generation::Generation(Engine& engine, const TextModel& text, std::vector<Prompt
   const bool needs_text = text.has_tokenizer() || !self.options.stop.empty();
   const Tokenizer* tokenizer = needs_text ? &text.tokenizer("stop") : nullptr;
 
-  const Request common = common_request(engine, text, self.options);
+  // Only plain prompts come several at a time.
+  const ReplyFormat& format = self.prompts.front().format ? *self.prompts.front().format : self.plain_text;
+  const Request common = common_request(vocabulary_of(engine, text), format, self.options);
   for (const Prompt& prompt : self.prompts) {
+    const int room = engine.capacity().context - static_cast<int>(prompt.tokens.size());
     for (int i = 0; i < self.options.n; ++i) {
       Request request = common;
       request.prompt = prompt.tokens;
@@ -168,7 +184,8 @@ Generation::Generation(Engine& engine, const TextModel& text, std::vector<Prompt
         mailbox->post(choice, std::move(update));
       };
       self.choices.push_back({engine.submit(std::move(request), std::move(listener)),
-                              {tokenizer, prompt.format ? *prompt.format : self.plain_text, self.options}});
+                              {tokenizer, format, self.options},
+                              std::min(common.max_tokens, room)});
     }
   }
 }
@@ -180,9 +197,14 @@ std::vector<Event> Generation::poll() {
   for (Mailbox::Letter& letter : impl_->mailbox->take()) {
     Impl::Choice& choice = impl_->choices[letter.choice];
     if (choice.finished) continue;
-    if (!std::exchange(choice.started, true) && letter.choice % impl_->options.n == 0) {
-      impl_->usage.cached_tokens += letter.update.cached_tokens;
+    if (!choice.started) {
+      choice.started = letter.posted;
+      choice.cached_tokens = letter.update.cached_tokens;
+      if (letter.choice % impl_->options.n == 0) impl_->usage.cached_tokens += choice.cached_tokens;
     }
+    choice.timing = {.queued = letter.update.queue_seconds,
+                     .prefill = letter.update.prefill_seconds,
+                     .decode = std::chrono::duration<double>(letter.posted - *choice.started).count()};
     const bool engine_finished = letter.update.finish.has_value();
     Event& event = events.emplace_back(choice.decoder.push(std::move(letter.update)));
     event.choice = letter.choice;
@@ -206,6 +228,9 @@ bool Generation::finished() const { return impl_->unfinished == 0; }
 const Usage& Generation::usage() const { return impl_->usage; }
 const GenerationOptions& Generation::options() const { return impl_->options; }
 int Generation::choices() const { return static_cast<int>(impl_->choices.size()); }
+const Timing& Generation::timing(int choice) const { return impl_->choices[choice].timing; }
+int Generation::cached_tokens(int choice) const { return impl_->choices[choice].cached_tokens; }
+int Generation::max_tokens(int choice) const { return impl_->choices[choice].max_tokens; }
 
 const std::vector<Token>& Generation::prompt_of(int choice) const {
   return impl_->prompts[choice / impl_->options.n].tokens;

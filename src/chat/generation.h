@@ -21,6 +21,13 @@ struct Usage {
   int64_t cached_tokens = 0;     // those of the prompts that their first choices did not compute
 };
 
+// Of one choice so far, in seconds.
+struct Timing {
+  double queued = 0;
+  double prefill = 0;
+  double decode = 0;  // from its first token to its latest
+};
+
 // Prompts in, events out. Choice `p * n + i` is the ith of prompt p. Use it from one thread at a time:
 //
 //   Generation generation(engine, text, {text.prompt(conversation)}, {.sampling = text.defaults().sampling});
@@ -47,6 +54,9 @@ class Generation {
   const GenerationOptions& options() const;
   int choices() const;
   const std::vector<Token>& prompt_of(int choice) const;
+  const Timing& timing(int choice) const;
+  int cached_tokens(int choice) const;
+  int max_tokens(int choice) const;  // after every limit
 
  private:
   struct Impl;

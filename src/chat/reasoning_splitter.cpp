@@ -48,7 +48,7 @@ Pieces ReasoningSplitter::finish(bool cut) {
 }
 
 void ReasoningSplitter::read_reasoning(std::string_view text) {
-  if (!format_.calls) return write_reasoning(text);
+  if (!format_.calls || format_.has_call_grammar()) return write_reasoning(text);
   const auto clear = [&](size_t bytes) {
     write_reasoning(std::string_view(suspect_).substr(0, bytes));
     suspect_.erase(0, bytes);

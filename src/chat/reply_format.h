@@ -20,6 +20,11 @@ struct CallSyntax {
   // The ids that the template expects in a conversation's earlier calls.
   enum class Ids { any, nine_characters, name_and_index };
 
+  // The one spelling that a grammar allows, where a parser takes several.
+  struct Frame {
+    std::string_view start, before_name, after_name, after_arguments, between, end;
+  };
+
   Markers names;  // for --tool-call-parser
   Markers signs;
   Markers openers;     // start a call anywhere in the text
@@ -27,19 +32,32 @@ struct CallSyntax {
   Markers separators;  // dropped after a call
   bool json = true;    // arguments are a JSON object, not a tag each
   Ids ids = Ids::any;
+  Frame frame;
+
+  // Whether a call is a JSON object with nothing before it.
+  bool is_bare() const { return frame.start.empty() && frame.before_name.starts_with('{'); }
 };
 
 // The syntax called `name`, or if that is empty the one that the template shows, or null. Throws Error on a bad name.
 const ReasoningSyntax* choose_reasoning_syntax(std::string_view name, std::string_view template_source);
 const CallSyntax* choose_call_syntax(std::string_view name, std::string_view template_source);
 
+// Whether any syntax writes its calls with this token.
+bool is_call_markup(std::string_view token);
+
 // What to expect in the reply to one prompt.
 struct ReplyFormat {
   const ReasoningSyntax* reasoning = nullptr;
   bool starts_in_reasoning = false;  // the prompt has opened it
+  bool starts_in_answer = false;     // the prompt has closed it, or has begun the answer
   const CallSyntax* calls = nullptr;
-  std::vector<Tool> tools;
+  std::vector<Tool> tools;  // that may be called
   bool one_call = false;
+  bool must_call = false;
+  bool tools_left_out = false;  // the prompt shows more
+
+  // Whether a grammar governs the calls. Then only what has passed through it counts as one.
+  bool has_call_grammar() const;
 
   const Tool* find_tool(std::string_view name) const;
 

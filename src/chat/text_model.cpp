@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "chat/chat_template.h"
+#include "text/utf8.h"
 
 namespace sluice::chat {
 namespace {
@@ -119,6 +120,36 @@ ChatTemplateOptions template_options(const fs::path& folder, const Json& config,
   return settings;
 }
 
+std::unique_ptr<const ChatTemplate> template_of_request(const std::string& source, const ChatTemplateOptions* trusted) {
+  if (!trusted) reject("chat_template", "chat_template needs the server's flag --trust-request-chat-template");
+  ChatTemplateOptions settings = *trusted;
+  settings.source = source;
+  settings.tool_source.clear();
+  try {
+    return std::make_unique<const ChatTemplate>(settings);
+  } catch (const Error& error) {
+    reject("chat_template", "chat_template: {}", error.what());
+  }
+}
+
+// vLLM needs both strings. Here the tags are known, and only words before the closing one are news.
+std::string read_reasoning_ending(const std::string& flag, const ReasoningSyntax* syntax) {
+  const Json config = parse_flag(flag, "--reasoning-config");
+  std::string ending;
+  for (const auto& entry : config.items()) {
+    const std::string text = entry.value().is_string() ? entry.value().get<std::string>() : "";
+    if (syntax && entry.key() == "reasoning_end_str" && text.ends_with(syntax->close)) {
+      ending = text;
+    } else if (!syntax || entry.key() != "reasoning_start_str" || text != syntax->open) {
+      fail(
+          "--reasoning-config's {} does not fit the model. It takes the reasoning parser's opening tag as "
+          "reasoning_start_str, and text that ends with its closing tag as reasoning_end_str.",
+          entry.key());
+    }
+  }
+  return ending;
+}
+
 // The text is to blame for a failure, such as a run of spaces too long for the tokenizer's pattern.
 std::vector<Token> encode(const Tokenizer& tokenizer, std::string_view text, bool add_special_tokens,
                           const char* field) {
@@ -129,7 +160,29 @@ std::vector<Token> encode(const Tokenizer& tokenizer, std::string_view text, boo
   }
 }
 
+// Tokenizes ever longer heads of a text of more than 16 bytes for each token that fits. A shorter text is tokenized
+// whole, so that its refusal has the true count.
+void refuse_if_far_too_long(const Tokenizer& tokenizer, std::string_view text, std::optional<int> context,
+                            const char* field) {
+  constexpr int64_t kAtTheCut = 256;  // tokens that may differ from those of the whole text
+  if (!context) return;
+  for (size_t bytes = std::max<size_t>(size_t{8} * *context, 32 << 10); 2 * bytes < text.size(); bytes *= 2) {
+    const std::string_view head = text.substr(0, utf8::valid_prefix(text.substr(0, bytes)));
+    const int64_t least = std::ssize(encode(tokenizer, head, false, field)) - kAtTheCut;
+    if (least <= *context) continue;
+    refuse_long_prompt(field, *context, sluice::format("your prompt contains at least {} input tokens", least), least,
+                       *context);
+  }
+}
+
 }  // namespace
+
+void refuse_long_prompt(const char* field, int context, std::string_view request, int64_t tokens, int room) {
+  reject(
+      field,
+      "This model's maximum context length is {} tokens. However, {}. The prompt is too long: {} tokens > {} maximum.",
+      context, request, tokens, room);
+}
 
 TextModel::TextModel(const fs::path& folder, const TextOptions& options) : defaults_(read_defaults(folder, options)) {
   if (options.skip_tokenizer_init) return;
@@ -146,6 +199,8 @@ TextModel::TextModel(const fs::path& folder, const TextOptions& options) : defau
   if (special_tokens.contains("eos_token")) eos_token_ = tokenizer_->find(special_tokens.value("eos_token", ""));
   const ChatTemplateOptions settings = template_options(source, config, special_tokens, options);
   if (!settings.source.empty()) template_ = std::make_unique<const ChatTemplate>(settings);
+  if (options.trust_request_chat_template) for_requests_ = std::make_unique<const ChatTemplateOptions>(settings);
+  reasoning_ending_ = read_reasoning_ending(options.reasoning_config, template_ ? template_->reasoning() : nullptr);
   config.update(special_tokens);
   config["chat_template"] = template_ ? Json(settings.source) : Json();
   tokenizer_info_ = to_text(config);
@@ -153,19 +208,28 @@ TextModel::TextModel(const fs::path& folder, const TextOptions& options) : defau
 
 TextModel::~TextModel() = default;
 
-Prompt TextModel::prompt(std::string_view text, bool add_special_tokens) const {
-  return {.tokens = encode(tokenizer("prompt"), text, add_special_tokens, "prompt")};
+Prompt TextModel::prompt(std::string_view text, const PromptOptions& options) const {
+  const Tokenizer& encoder = tokenizer("prompt");
+  refuse_if_far_too_long(encoder, text, options.context, "prompt");
+  return {.tokens = encode(encoder, text, options.add_special_tokens.value_or(true), "prompt")};
 }
 
-Prompt TextModel::prompt(const Conversation& conversation, bool add_special_tokens) const {
+Prompt TextModel::prompt(const Conversation& conversation, const PromptOptions& options) const {
   const Tokenizer& encoder = tokenizer("messages");
-  if (!template_) {
+  const std::string& source = conversation.chat_template;
+  const auto own = source.empty() ? nullptr : template_of_request(source, for_requests_.get());
+  if (!own && !template_) {
     reject("messages", "this model has no chat template. Supply one with --chat-template, or use plain completions.");
   }
-  ChatTemplate::Rendering rendering = template_->render(conversation);
-  return {.tokens = encode(encoder, rendering.text, add_special_tokens, "messages"),
+  ChatTemplate::Rendering rendering = (own ? own : template_)->render(conversation);
+  refuse_if_far_too_long(encoder, rendering.text, options.context, "messages");
+  return {.tokens = encode(encoder, rendering.text, options.add_special_tokens.value_or(false), "messages"),
           .format = std::make_shared<const ReplyFormat>(std::move(rendering.format)),
           .transient_tokens = static_cast<int>(encoder.encode(rendering.transient, false).size())};
+}
+
+std::string_view TextModel::reasoning_ending(const ReasoningSyntax& syntax) const {
+  return reasoning_ending_.ends_with(syntax.close) ? reasoning_ending_ : syntax.close;
 }
 
 const Tokenizer& TextModel::tokenizer(std::string_view field) const {

@@ -14,6 +14,8 @@
 namespace sluice::chat {
 
 class ChatTemplate;
+struct ChatTemplateOptions;
+struct ReasoningSyntax;
 struct ReplyFormat;
 
 // Named after vLLM's flags.
@@ -26,6 +28,8 @@ struct TextOptions {
   std::string override_generation_config;    // a JSON object, or empty
   std::string reasoning_parser;              // empty: what the template shows; "none": reasoning stays in the text
   std::string tool_call_parser;              // empty: what the template shows
+  std::string reasoning_config;              // a JSON object, or empty
+  bool trust_request_chat_template = false;
 };
 
 struct Prompt {
@@ -33,6 +37,16 @@ struct Prompt {
   std::shared_ptr<const ReplyFormat> format;  // how to find reasoning and calls in the reply; null for plain text
   int transient_tokens = 0;                   // the last ones, which the next turn's prompt will not repeat
 };
+
+struct PromptOptions {
+  std::optional<bool> add_special_tokens;  // unset: to plain text, but not to a conversation
+  std::optional<int> context;              // text far longer than this is refused before all of it is tokenized
+};
+
+// Throws BadRequest in the words by which clients decide to shorten a conversation: OpenAI's, then Anthropic's.
+// `request` says what was asked for, and `room` is the number of input tokens that would fit.
+[[noreturn]] void refuse_long_prompt(const char* field, int context, std::string_view request, int64_t tokens,
+                                     int room);
 
 // What generation_config.json asks for.
 struct GenerationDefaults {
@@ -48,8 +62,8 @@ class TextModel {
   ~TextModel();
 
   // Both throw BadRequest, also when the tokenizer or the template is absent.
-  Prompt prompt(std::string_view text, bool add_special_tokens = true) const;
-  Prompt prompt(const Conversation& conversation, bool add_special_tokens = false) const;
+  Prompt prompt(std::string_view text, const PromptOptions& options = {}) const;
+  Prompt prompt(const Conversation& conversation, const PromptOptions& options = {}) const;
 
   bool has_tokenizer() const { return tokenizer_.has_value(); }
 
@@ -61,6 +75,9 @@ class TextModel {
   // The tokenizer's, which config.json does not always list.
   std::optional<Token> eos_token() const { return eos_token_; }
 
+  // What a model is made to write when its thinking budget is spent.
+  std::string_view reasoning_ending(const ReasoningSyntax& syntax) const;
+
   // tokenizer_config.json, with the special tokens as strings and the template that is in use.
   const std::string& tokenizer_info() const { return tokenizer_info_; }
 
@@ -70,6 +87,8 @@ class TextModel {
   std::optional<Token> eos_token_;
   std::string tokenizer_info_ = "{}";
   std::unique_ptr<const ChatTemplate> template_;
+  std::unique_ptr<const ChatTemplateOptions> for_requests_;  // null unless their templates are trusted
+  std::string reasoning_ending_;
 };
 
 }  // namespace sluice::chat

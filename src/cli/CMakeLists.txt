@@ -2,7 +2,7 @@ sluice_static_library(yaml-cpp)
 target_link_libraries(${LAYER} PRIVATE static::yaml-cpp)
 
 # The parsers run once and are the slowest files to optimise.
-set_source_files_properties(arguments.cpp config_file.cpp TARGET_DIRECTORY ${LAYER} PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(arguments.cpp config_file.cpp dotted_flags.cpp TARGET_DIRECTORY ${LAYER} PROPERTIES COMPILE_OPTIONS -O0)
 
 add_executable(sluice main.cpp)
 target_link_libraries(sluice PRIVATE ${LAYER})

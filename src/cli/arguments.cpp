@@ -10,6 +10,7 @@
 #include "base/env.h"
 #include "base/error.h"
 #include "cli/config_file.h"
+#include "cli/dotted_flags.h"
 #include "cli/values.h"
 #include "cli/vllm_flags.h"
 
@@ -137,6 +138,9 @@ void add_engine(CLI::App& app, ModelFlags& flags) {
   group.count("--kv-cache-memory-bytes", engine.kv_cache_memory_bytes, "Size of the KV cache, such as 8G",
               {.most = kLargest});
   group.toggle("--enable-prefix-caching", engine.enable_prefix_caching, "Computes every prompt from its start");
+  group.value("--speculative-config", "auto|none|JSON",
+              R"(Such as '{"method": "mtp", "num_speculative_tokens": 2}' [auto])",
+              [&engine](const std::string& text) { engine.speculation = parse_speculation(text); });
 }
 
 void add_text(CLI::App& app, chat::TextOptions& text) {
@@ -147,6 +151,7 @@ void add_text(CLI::App& app, chat::TextOptions& text) {
   group.text("--default-chat-template-kwargs", "JSON", text.default_chat_template_kwargs,
              R"(Such as '{"enable_thinking": false}')");
   group.text("--reasoning-parser", "NAME", text.reasoning_parser, "Such as qwen3, or none [by the chat template]");
+  group.text("--reasoning-config", "JSON", text.reasoning_config, "Its reasoning_end_str ends a thinking budget");
   group.text("--tool-call-parser", "NAME", text.tool_call_parser, "Such as hermes [by the chat template]");
   group.text("--generation-config", "auto|vllm|DIR", text.generation_config,
              "Sampling defaults: the model's, neutral ones, or a folder's");
@@ -179,10 +184,24 @@ void describe(CLI::App& app, Serve& serve) {
               "Web pages that may call the server; * is any");
   group.texts("--allowed-hosts", "NAME", serve.server.allowed_hosts, "Host names besides loopback's; * is any");
   group.count("--max-num-queued-reqs", serve.server.max_num_queued_reqs, "Waiting and running, before a 429");
+  group.count("--max-num-queued-tokens", serve.server.max_num_queued_tokens,
+              "Of prompts that have no output yet, before a 429", {.most = kLargest});
+  group.count("--sse-keep-alive-interval", serve.server.sse_keep_alive_interval,
+              "Seconds between comments on a silent stream; 0 is never", kFromZero);
+  group.text("--root-path", "PATH", serve.server.root_path, "May stand before every path, as behind a proxy");
+  group.count("--seed", serve.server.seed, "Seeds the requests that have none, in order of arrival",
+              {.least = 0, .most = kLargest});
   group.count("--shutdown-timeout", serve.server.shutdown_timeout, "Seconds that requests get after a signal",
               kFromZero);
   group.toggle("--enable-tokenizer-info-endpoint", serve.server.enable_tokenizer_info_endpoint,
                "Shows the tokenizer's config and the chat template at /tokenizer_info");
+  group.toggle("--enable-log-requests", serve.server.enable_log_requests, "Logs each request's id, path and status");
+  group.toggle("--enable-per-request-metrics", serve.server.replies.enable_per_request_metrics,
+               "Adds timings to completions");
+  group.toggle("--enable-force-include-usage", serve.server.replies.enable_force_include_usage,
+               "Ends every stream with its usage");
+  group.toggle("--trust-request-chat-template", serve.model.text.trust_request_chat_template,
+               "Lets a request bring its own chat template");
   add_engine(app, serve.model);
   add_text(app, serve.model.text);
   app.footer(R"(Flags are vLLM's. Those that only tune its internals are accepted with a notice; any other is refused.
@@ -329,6 +348,8 @@ void finish(const CLI::App& app, Serve& serve) {
   require_one_model(app, serve.model);
   serve.server.model = serve.model.model;
   if (app.count("--ssl-certfile") > 0 && serve.server.tls.certfile.empty()) fail("--ssl-certfile must not be empty");
+  if (env("VLLM_BATCH_INVARIANT") == "1")
+    fail("VLLM_BATCH_INVARIANT is not supported: a step's size chooses its kernels");
   if (const auto key = env("VLLM_API_KEY"); key && serve.server.api_keys.empty()) serve.server.api_keys = {*key};
 }
 
@@ -379,7 +400,7 @@ std::optional<Command> parse_arguments(const std::vector<std::string>& arguments
   sluice chat Qwen/Qwen3.5-0.8B
   sluice serve --help)");
 
-  std::vector<std::string> reversed = translate_vllm_flags(expand_config_file(arguments));
+  std::vector<std::string> reversed = gather_dotted_flags(translate_vllm_flags(expand_config_file(arguments)));
   if (reversed.empty() || reversed.front() == "help") {
     std::erase(reversed, "help");
     reversed.emplace_back("--help");

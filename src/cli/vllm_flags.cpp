@@ -41,7 +41,8 @@ constexpr std::array kDropped{
             .reason = "templates get a message's content as one string"},
     Dropped{.switches = "--enable-request-id-headers", .reason = "every response has an X-Request-Id"},
     Dropped{.switches = "--language-model-only",
-            .options = "--limit-mm-per-prompt --mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb",
+            .options = "--limit-mm-per-prompt --allowed-media-domains --allowed-local-media-path --mm-encoder-tp-mode "
+                       "--mm-processor-cache-type --mm-processor-cache-gb",
             .reason = "Sluice loads the language model alone"},
     Dropped{.options = "--tensor-parallel-size -tp --pipeline-parallel-size -pp --data-parallel-size -dp",
             .values = "1",
@@ -52,7 +53,12 @@ constexpr std::array kDropped{
     Dropped{.options = "--quantization -q",
             .values = "modelopt modelopt_fp4 modelopt_mixed compressed-tensors",
             .reason = "Sluice reads the format from the checkpoint, and never quantises at load"},
-    Dropped{.options = "--speculative-config", .values = "none", .reason = "Sluice decodes without speculation"},
+    Dropped{.options = "--stream-interval", .reason = "a stream gets its tokens as soon as it can take them"},
+    Dropped{.options = "--max-logprobs", .values = "20", .reason = "a token has at most 20 alternatives"},
+    Dropped{.options = "--guided-decoding-backend --structured-outputs-config.backend",
+            .values = "auto xgrammar",
+            .reason = "Sluice's grammars are XGrammar's"},
+    Dropped{.switches = "--enable-server-load-tracking", .reason = "/load is always there"},
     Dropped{.options = "--scheduling-policy",
             .values = "fcfs priority",
             .reason = "requests run by priority, then in order of arrival"},
@@ -87,14 +93,14 @@ std::vector<std::string> translate_vllm_flags(const std::vector<std::string>& ar
     const std::string option = flag.substr(0, flag.find('.'));
     const std::string positive = flag.starts_with("--no-") ? "--" + flag.substr(5) : flag;
     const auto* dropped = std::ranges::find_if(kDropped, [&](const Dropped& entry) {
-      return lists(entry.switches, positive) || lists(entry.options, option);
+      return lists(entry.switches, positive) || lists(entry.options, option) || lists(entry.options, flag);
     });
     if (dropped == kDropped.end()) {
-      kept.push_back(flag + argument.substr(equals));
+      kept.push_back(option + argument.substr(option.size()));  // a dotted key keeps its underscores
       continue;
     }
 
-    if (lists(dropped->options, option)) {
+    if (!lists(dropped->switches, positive)) {
       if (equals == argument.size() && (next == arguments.end() || is_flag(*next))) fail("{} needs a value", flag);
       const std::string value = equals < argument.size() ? argument.substr(equals + 1) : *next++;
       if (!dropped->values.empty() && !lists(dropped->values, value)) {

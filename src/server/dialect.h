@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -8,7 +9,7 @@
 #include "chat/generation.h"
 #include "server/field.h"
 #include "server/json_text.h"
-#include "server/notices.h"
+#include "server/server.h"
 
 // A dialect translates: its requests into a Job, and the Job's events into its replies.
 namespace sluice::server {
@@ -16,7 +17,7 @@ namespace sluice::server {
 // What a translator may know besides the request's body.
 struct Context {
   const chat::TextModel& text;
-  Notices& notices;
+  ReplyOptions replies;
   int max_model_len = 0;
   int vocab_size = 0;
   std::string model;
@@ -40,6 +41,7 @@ struct Job {
   std::vector<chat::Prompt> prompts;
   chat::GenerationOptions options;
   std::unique_ptr<ReplyWriter> writer;
+  std::set<const char*> ignored;  // what agents send unasked and Sluice cannot do; the client is told
 };
 
 struct Failure {

@@ -40,6 +40,7 @@ using Clock = std::chrono::steady_clock;
 using Parser = beast::http::request_parser<beast::http::string_body>;
 
 constexpr int kWorkers = 4;
+constexpr int kSlowWorkers = 4;
 constexpr size_t kSmallRead = 4 << 10;
 constexpr size_t kLargeRead = 256 << 10;
 
@@ -53,6 +54,7 @@ struct Shared {
   std::shared_ptr<SSL_CTX> certificate;  // null without TLS
   Handler* handler = nullptr;
   asio::thread_pool workers{kWorkers};
+  asio::thread_pool slow_workers{kSlowWorkers};
   std::unordered_set<Connection*> connections;
   bool draining = false;
 };
@@ -156,7 +158,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
     request.body = std::move(parser.get().body());
     Response response;
     const std::function<void()> work = [&, wake = make_wake()] { response = handler.handle(request, wake); };
-    co_await on_worker(work);
+    co_await on(shared_.workers, work);
+    if (response.later) {
+      const std::function<void()> rest = [&, later = std::move(response.later)] { response = later(); };
+      co_await on(shared_.slow_workers, rest);
+    }
     co_return response;
   }
 
@@ -214,7 +220,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (response.source->pull(response)) response.source.reset();
     };
     if (response.source->busy()) {
-      co_await on_worker(work);
+      co_await on(shared_.workers, work);
     } else {
       work();
     }
@@ -309,8 +315,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     };
   }
 
-  awaitable<void> on_worker(const std::function<void()>& work) {
-    return asio::co_spawn(shared_.workers, call(work), use_awaitable);
+  static awaitable<void> on(asio::thread_pool& threads, const std::function<void()>& work) {
+    return asio::co_spawn(threads, call(work), use_awaitable);
   }
 
   Shared& shared_;
@@ -364,6 +370,7 @@ class Server::Impl {
     asio::co_spawn(io_, shut_down(signals), asio::detached);
     io_.run();
     shared_.workers.join();
+    shared_.slow_workers.join();
   }
 
  private:

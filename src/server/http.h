@@ -50,6 +50,9 @@ struct Response {
   std::string body;
   std::unique_ptr<Source> source;
   bool streamed = false;  // the body is server-sent events
+
+  // Slow work that gives the real response. It has threads of its own, so it holds up no other kind of request.
+  std::function<Response()> later;
 };
 
 // Asks for a pull(). It is quick, and may be called from any thread until the Source is destroyed.

@@ -1,15 +1,34 @@
 #include "server/metrics.h"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "base/format.h"
 
 namespace sluice::server {
 namespace {
 
-constexpr double kLeastSeconds = 0.001;
-constexpr double kMostSeconds = 5000;
-constexpr double kMostTokens = 1e6;
+struct Described {
+  std::string_view name, help;
+};
+
+constexpr auto kHistograms = std::to_array<Described>({
+    {"time_to_first_token_seconds", "From arrival to the first token."},
+    {"inter_token_latency_seconds", "Between a request's outputs."},
+    {"request_time_per_output_token_seconds", "A request's mean time for a token after its first."},
+    {"request_queue_time_seconds", "From arrival in the engine to the first step."},
+    {"request_prefill_time_seconds", "From the first step to the first token."},
+    {"request_decode_time_seconds", "From the first token to the last."},
+    {"request_inference_time_seconds", "From the first step to the last token."},
+    {"e2e_request_latency_seconds", "From arrival to the last token."},
+    {"request_prompt_tokens", "Tokens in a prompt."},
+    {"request_prefill_kv_computed_tokens", "Those of them that were not cached."},
+    {"request_generation_tokens", "Tokens in a reply."},
+    {"request_max_num_generation_tokens", "Tokens in the longest of a request's choices."},
+    {"request_params_max_tokens", "The max_tokens of a request."},
+    {"request_params_n", "The n of a request."},
+});
 
 std::string label_value(std::string_view text) {
   std::string escaped;
@@ -23,6 +42,27 @@ std::string label_value(std::string_view text) {
 double seconds(Metrics::Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
 
 }  // namespace
+
+// In the order of kHistograms.
+enum class Metrics::Measure {
+  first_token,
+  inter_token,
+  per_token,
+  queue,
+  prefill,
+  decode,
+  inference,
+  end_to_end,
+  prompt,
+  computed_prompt,
+  reply,
+  longest_reply,
+  max_tokens,
+  n,
+};
+
+Metrics::Histogram::Histogram(std::vector<double> bounds, std::vector<int64_t> counts, double sum)
+    : bounds_(std::move(bounds)), counts_(std::move(counts)), sum_(sum) {}
 
 Metrics::Histogram::Histogram(double least, double most) {
   for (double decade = 1; least * decade <= most; decade *= 10) {
@@ -41,27 +81,25 @@ std::string Metrics::Histogram::samples(std::string_view name, std::string_view 
   int64_t count = 0;
   for (size_t i = 0; i < counts_.size(); ++i) {
     count += counts_[i];
-    const std::string bound = i < bounds_.size() ? sluice::format("{:g}", bounds_[i]) : "+Inf";
+    const std::string bound = i < bounds_.size() ? sluice::format("{:.9g}", bounds_[i]) : "+Inf";
     text += sluice::format("vllm:{}_bucket{{{},le=\"{}\"}} {}\n", name, labels, bound, count);
   }
   return text + sluice::format("vllm:{0}_sum{{{1}}} {2}\nvllm:{0}_count{{{1}}} {3}\n", name, labels, sum_, count);
 }
 
 Metrics::Metrics(const Engine& engine, std::string_view model)
-    : engine_(engine),
-      labels_(sluice::format(R"(engine="0",model_name="{}")", label_value(model))),
-      first_token_(kLeastSeconds, kMostSeconds),
-      inter_token_(kLeastSeconds, kMostSeconds),
-      per_token_(kLeastSeconds, kMostSeconds),
-      decode_(kLeastSeconds, kMostSeconds),
-      end_to_end_(kLeastSeconds, kMostSeconds),
-      prompt_tokens_(1, kMostTokens),
-      generation_tokens_(1, kMostTokens),
-      n_(1, 100) {}
+    : engine_(engine), labels_(sluice::format(R"(engine="0",model_name="{}")", label_value(model))) {
+  for (const Described& histogram : kHistograms) {
+    histograms_.push_back(histogram.name.ends_with("_seconds") ? Histogram(0.001, 5000) : Histogram(1, 1e6));
+  }
+}
+
+void Metrics::record(Measure measure, double value) { histograms_[static_cast<size_t>(measure)].observe(value); }
 
 std::string Metrics::text() const {
   const EngineStats stats = engine_.stats();
   const int pages = engine_.capacity().pages;
+  const double usage = stats.used_pages / std::max<double>(pages, 1);
   std::string text;
   const auto declare = [&](std::string_view name, std::string_view type, std::string_view help) {
     text += sluice::format("# HELP vllm:{0} {2}\n# TYPE vllm:{0} {1}\n", name, type, help);
@@ -77,68 +115,94 @@ std::string Metrics::text() const {
 
   scalar("num_requests_running", stats.running, "Requests that hold a slot.");
   scalar("num_requests_waiting", stats.waiting, "Requests that wait for a slot or for memory.");
-  scalar("kv_cache_usage_perc", stats.used_pages / std::max<double>(pages, 1), "Share of the KV cache in use, 0 to 1.");
+  scalar("kv_cache_usage_perc", usage, "Share of the KV cache in use, 0 to 1.");
+  scalar("gpu_cache_usage_perc", usage, "The same, under its older name.");
   scalar("cache_config_info", 1, "The KV cache's pages.",
          sluice::format(R"(,block_size="{}",num_gpu_blocks="{}")", kPageTokens, pages));
   scalar("prefix_cache_queries_total", stats.cache_queries, "Prompt tokens looked up in the prefix cache.");
   scalar("prefix_cache_hits_total", stats.cache_hits, "Prompt tokens found in the prefix cache.");
   scalar("prefix_cache_pages", stats.cached_pages, "KV pages that only the prefix cache holds.");
   scalar("prefix_cache_snapshots", stats.snapshots, "Recurrent states that the prefix cache holds.");
+  scalar("prefix_cache_host_bytes", stats.spilled_bytes, "Host memory that the prefix cache holds.");
   scalar("prompt_tokens_total", stats.prompt_tokens, "Prompt tokens read.");
   scalar("generation_tokens_total", stats.generated_tokens, "Tokens generated.");
   scalar("num_preemptions_total", stats.preemptions, "Times that a request gave up its memory.");
+  scalar("engine_busy_seconds_total", stats.busy_seconds, "Time for which the device has had a step to run.");
+  scalar("spec_decode_num_drafts_total", stats.verifications, "Times that a request has brought drafts to a step.");
+  scalar("spec_decode_num_draft_tokens_total", stats.draft_tokens, "Tokens drafted.");
+  scalar("spec_decode_num_accepted_tokens_total", stats.accepted_tokens, "Those of them that were accepted.");
+  constexpr std::string_view kByPosition = "spec_decode_num_accepted_tokens_per_pos_total";
+  declare(kByPosition, "counter", "The same by place in the draft.");
+  for (size_t i = 0; i < stats.accepted_by_position.size(); ++i) {
+    text +=
+        sluice::format("vllm:{}{{{},position=\"{}\"}} {}\n", kByPosition, labels_, i, stats.accepted_by_position[i]);
+  }
+  std::vector<double> rows{1};
+  while (rows.size() + 1 < stats.steps_by_rows.size()) rows.push_back(2 * rows.back());
+  histogram("iteration_tokens_total",
+            {rows, {stats.steps_by_rows.begin(), stats.steps_by_rows.end()}, static_cast<double>(stats.step_rows)},
+            "Tokens in a step.");
 
   const std::lock_guard lock(mutex_);
   declare("request_success_total", "counter", "Requests that have ended.");
   for (const auto& [reason, count] : finished_) {
     text += sluice::format("vllm:request_success_total{{{},finished_reason=\"{}\"}} {}\n", labels_, reason, count);
   }
-  histogram("time_to_first_token_seconds", first_token_, "From arrival to the first token.");
-  histogram("inter_token_latency_seconds", inter_token_, "Between a request's outputs.");
-  histogram("request_time_per_output_token_seconds", per_token_, "A request's mean time for a token after its first.");
-  histogram("request_decode_time_seconds", decode_, "From the first token to the last.");
-  histogram("e2e_request_latency_seconds", end_to_end_, "From arrival to the last token.");
-  histogram("request_prompt_tokens", prompt_tokens_, "Tokens in a prompt.");
-  histogram("request_generation_tokens", generation_tokens_, "Tokens in a reply.");
-  histogram("request_params_n", n_, "The n of a request.");
+  for (size_t i = 0; i < kHistograms.size(); ++i) histogram(kHistograms[i].name, histograms_[i], kHistograms[i].help);
   return text;
 }
 
 Metrics::Observer::Observer(Metrics& metrics, const chat::Generation& generation, Clock::time_point arrival)
-    : metrics_(metrics), generation_(generation), arrival_(arrival), choices_(generation.choices()) {
+    : metrics_(metrics),
+      generation_(generation),
+      arrival_(arrival),
+      choices_(generation.choices()),
+      queued_tokens_(generation.usage().prompt_tokens) {
   metrics_.in_flight_ += generation.choices();
-  const std::lock_guard lock(metrics_.mutex_);
-  metrics_.n_.observe(generation.options().n);
+  metrics_.queued_tokens_ += queued_tokens_;
 }
 
 Metrics::Observer::~Observer() {
   metrics_.in_flight_ -= generation_.choices();
+  metrics_.queued_tokens_ -= queued_tokens_;
   const std::lock_guard lock(metrics_.mutex_);
   metrics_.finished_["abort"] += std::ranges::count(choices_, false, &Choice::finished);
+  metrics_.record(Measure::n, generation_.options().n);
+  metrics_.record(Measure::longest_reply, longest_);
 }
 
 void Metrics::Observer::observe(const chat::Event& event) {
   const Clock::time_point now = Clock::now();
   Choice& choice = choices_[event.choice];
+  metrics_.queued_tokens_ -= std::exchange(queued_tokens_, 0);
   const std::lock_guard lock(metrics_.mutex_);
-  if (choice.tokens == 0) {
-    choice.first = now;
-    metrics_.first_token_.observe(seconds(now - arrival_));
-  } else {
-    metrics_.inter_token_.observe(seconds(now - choice.last));
-  }
+  metrics_.record(choice.last ? Measure::inter_token : Measure::first_token,
+                  seconds(now - choice.last.value_or(arrival_)));
   choice.last = now;
   choice.tokens += static_cast<int>(event.tokens.size());
-  if (!event.finish) return;
+  longest_ = std::max(longest_, choice.tokens);
+  if (event.finish) finish(event, seconds(now - arrival_));
+}
 
+void Metrics::Observer::finish(const chat::Event& event, double seconds) {
+  Choice& choice = choices_[event.choice];
   choice.finished = true;
-  ++metrics_.finished_[event.finish->reason == chat::Finish::Reason::length ? "length" : "stop"];
-  const double decoding = seconds(now - choice.first);
-  if (choice.tokens > 1) metrics_.per_token_.observe(decoding / (choice.tokens - 1));
-  metrics_.decode_.observe(decoding);
-  metrics_.end_to_end_.observe(seconds(now - arrival_));
-  metrics_.prompt_tokens_.observe(static_cast<double>(generation_.prompt_of(event.choice).size()));
-  metrics_.generation_tokens_.observe(choice.tokens);
+  constexpr std::array kReasons{"stop", "length", "stop", "repetition"};  // vLLM's engine knows nothing of calls
+  ++metrics_.finished_[kReasons[static_cast<size_t>(event.finish->reason)]];
+
+  const chat::Timing& timing = generation_.timing(event.choice);
+  if (choice.tokens > 1) metrics_.record(Measure::per_token, timing.decode / (choice.tokens - 1));
+  metrics_.record(Measure::queue, timing.queued);
+  metrics_.record(Measure::prefill, timing.prefill);
+  metrics_.record(Measure::decode, timing.decode);
+  metrics_.record(Measure::inference, timing.prefill + timing.decode);
+  metrics_.record(Measure::end_to_end, seconds);
+
+  const auto prompt = static_cast<double>(generation_.prompt_of(event.choice).size());
+  metrics_.record(Measure::prompt, prompt);
+  metrics_.record(Measure::computed_prompt, prompt - generation_.cached_tokens(event.choice));
+  metrics_.record(Measure::reply, choice.tokens);
+  metrics_.record(Measure::max_tokens, generation_.max_tokens(event.choice));
 }
 
 }  // namespace sluice::server

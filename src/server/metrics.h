@@ -4,6 +4,7 @@
 #include <chrono>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,20 +31,27 @@ class Metrics {
 
    private:
     struct Choice {
-      Clock::time_point first, last;
+      std::optional<Clock::time_point> last;  // of its events
       int tokens = 0;
       bool finished = false;
     };
+
+    void finish(const chat::Event& event, double seconds);
 
     Metrics& metrics_;
     const chat::Generation& generation_;
     Clock::time_point arrival_;
     std::vector<Choice> choices_;
+    int64_t queued_tokens_;
+    int longest_ = 0;  // tokens of any choice
   };
 
   Metrics(const Engine& engine, std::string_view model);
 
   int in_flight() const { return in_flight_; }
+
+  // Of the prompts of the requests that have no output yet.
+  int64_t queued_tokens() const { return queued_tokens_; }
 
   // The text exposition format.
   std::string text() const;
@@ -53,6 +61,7 @@ class Metrics {
    public:
     // Bounds go 1, 2, 5, 10, ... times `least`.
     Histogram(double least, double most);
+    Histogram(std::vector<double> bounds, std::vector<int64_t> counts, double sum);
     void observe(double value);
     std::string samples(std::string_view name, std::string_view labels) const;
 
@@ -62,14 +71,19 @@ class Metrics {
     double sum_ = 0;
   };
 
+  enum class Measure;
+
+  // The caller holds the mutex.
+  void record(Measure measure, double value);
+
   const Engine& engine_;
   std::string labels_;
   std::atomic<int> in_flight_ = 0;
+  std::atomic<int64_t> queued_tokens_ = 0;
 
   mutable std::mutex mutex_;
-  std::map<std::string_view, int64_t> finished_{{"stop", 0}, {"length", 0}, {"abort", 0}};
-  Histogram first_token_, inter_token_, per_token_, decode_, end_to_end_;
-  Histogram prompt_tokens_, generation_tokens_, n_;
+  std::map<std::string_view, int64_t> finished_{{"stop", 0}, {"length", 0}, {"repetition", 0}, {"abort", 0}};
+  std::vector<Histogram> histograms_;  // in the order of Measure
 };
 
 }  // namespace sluice::server

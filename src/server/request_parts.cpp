@@ -5,11 +5,12 @@
 #include <limits>
 
 #include "base/format.h"
+#include "server/output_format.h"
 
 namespace sluice::server {
 namespace {
 
-constexpr size_t kMaxStops = 64;  // strings; and as many tokens
+constexpr size_t kMaxStops = 128;  // strings; and as many tokens, and bad words
 constexpr size_t kMaxStopBytes = 1024;
 
 void check_size(const Field& field, size_t most) {
@@ -41,20 +42,23 @@ std::vector<LogitBias> read_biases(const Field& field) {
   return biases;
 }
 
+// Chat completions put a thing's members under a key named after its type, and Responses do not.
+Field unwrapped(const Field& field, std::string_view type) { return field[type] ? field[type] : field; }
+
+std::string read_chosen_name(const Field& tool) {
+  if (const Field type = tool["type"]) type.one_of({"function", "custom"});
+  return unwrapped(tool, "function")["name"].string();
+}
+
 }  // namespace
 
 chat::GenerationOptions read_generation_options(const Field& body, const Context& context) {
-  body.refuse_if_set({"structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
-                      "structural_tag", "use_beam_search", "allowed_token_ids", "bad_words", "logits_processors",
-                      "repetition_detection", "logprob_token_ids", "kv_transfer_params", "vllm_xargs",
-                      "return_prompt_text"});
-  if (const Field budget = body["thinking_token_budget"]; budget.int_or(-1) != -1) budget.reject("is not supported");
-  check_output_format(body["response_format"]);
-
+  body.refuse_if_set({"use_beam_search", "logits_processors", "logprob_token_ids", "kv_transfer_params", "vllm_xargs"});
   chat::GenerationOptions options{.sampling = read_sampling(body, context.text.defaults().sampling),
                                   .min_tokens = body["min_tokens"].int_or(0, 0),
                                   .biases = read_biases(body["logit_bias"]),
-                                  .stop = read_stop(body["stop"]),
+                                  .output = read_output_format(body),
+                                  .stop = read_phrases(body["stop"]),
                                   .ignore_eos = body["ignore_eos"].boolean_or(false),
                                   .include_stop = body["include_stop_str_in_output"].boolean_or(false),
                                   .skip_special_tokens = body["skip_special_tokens"].boolean_or(true),
@@ -66,6 +70,12 @@ chat::GenerationOptions read_generation_options(const Field& body, const Context
     check_size(tokens, kMaxStops);
     options.stop_tokens = tokens.tokens();
   }
+  if (const int budget = body["thinking_token_budget"].int_or(-1, -1); budget >= 0) options.thinking_budget = budget;
+  if (const Field tokens = body["allowed_token_ids"]) {
+    options.allowed_tokens = tokens.tokens();
+    if (tokens.size() == 0) tokens.reject("must not be empty");
+  }
+  options.bad_words = read_phrases(body["bad_words"]);
   return options;
 }
 
@@ -74,7 +84,7 @@ std::optional<int> read_max_tokens(const Field& field, int least) {
   return static_cast<int>(std::min<int64_t>(field.integer(least), std::numeric_limits<int>::max()));
 }
 
-std::vector<std::string> read_stop(const Field& field) {
+std::vector<std::string> read_phrases(const Field& field) {
   check_size(field, kMaxStops);
   std::vector<std::string> stops;
   const auto read = [&](const Field& stop) {
@@ -88,10 +98,6 @@ std::vector<std::string> read_stop(const Field& field) {
     field.each(read);
   }
   return stops;
-}
-
-void check_output_format(const Field& format) {
-  if (format) format["type"].one_of({"text"});
 }
 
 std::string read_content(const Field& content) {
@@ -117,11 +123,10 @@ chat::Role read_role(const Field& role) {
   return name == "tool" ? chat::Role::tool : chat::Role::system;
 }
 
-chat::Tool read_tool(const Field& tool, std::string_view schema_key, const Context& context) {
-  if (tool["strict"].is_set()) {
-    context.notices.log_once("A tool's `strict` is not enforced: the model's arguments may break the schema");
-  }
-  chat::Tool result{.name = tool["name"].string(), .parameters = tool[schema_key].object_text()};
+chat::Tool read_tool(const Field& tool, std::string_view schema_key) {
+  chat::Tool result{.name = tool["name"].string(),
+                    .parameters = tool[schema_key].object_text(),
+                    .strict = tool["strict"].boolean_or(false)};
   if (result.name.empty()) tool["name"].reject("must not be empty");
   if (const Field description = tool["description"]) result.description = description.string();
   return result;
@@ -133,11 +138,23 @@ std::string read_arguments(const Field& arguments) {
   return value.is_set() ? value.object_text() : "{}";
 }
 
-chat::ToolUse read_tool_use(const Field& body) {
-  const Field choice = body["tool_choice"];
-  if (choice.is("none")) return chat::ToolUse::none;
-  if (choice && !choice.is("auto")) choice.reject("can be 'auto' or 'none'. Forcing a call is not supported.");
-  return body["parallel_tool_calls"].boolean_or(true) ? chat::ToolUse::many : chat::ToolUse::one;
+chat::ToolChoice read_tool_choice(const Field& body) {
+  const Field field = body["tool_choice"];
+  chat::ToolChoice choice{.use =
+                              body["parallel_tool_calls"].boolean_or(true) ? chat::ToolUse::many : chat::ToolUse::one};
+  if (!field) return choice;
+  if (field.is_string()) {
+    choice.required = field.one_of({"auto", "none", "required"}) == "required";
+    if (field.is("none")) choice.use = chat::ToolUse::none;
+  } else if (field["type"].is("allowed_tools")) {
+    const Field allowed = unwrapped(field, "allowed_tools");
+    choice.required = allowed["mode"].one_of({"auto", "required"}) == "required";
+    choice.names.emplace();
+    allowed["tools"].each([&](const Field& tool) { choice.names->push_back(read_chosen_name(tool)); });
+  } else {
+    choice = {.use = chat::ToolUse::one, .required = true, .names = {{read_chosen_name(field)}}};
+  }
+  return choice;
 }
 
 std::string read_template_arguments(const Field& body, const Field& effort, std::optional<bool> thinking) {
@@ -153,6 +170,13 @@ std::string read_template_arguments(const Field& body, const Field& effort, std:
   if (thinking) imply("enable_thinking", *thinking);
   if (const Field documents = body["documents"]) imply("documents", JsonText::verbatim(documents.text()));
   return arguments.text();
+}
+
+chat::PromptOptions read_prompt_options(const Field& body, const Context& context) {
+  chat::PromptOptions options;
+  if (const Field special = body["add_special_tokens"]) options.add_special_tokens = special.boolean_or(false);
+  if (!body["truncate_prompt_tokens"]) options.context = context.max_model_len;
+  return options;
 }
 
 chat::Prompt truncate(chat::Prompt prompt, const Field& body, const Context& context) {

@@ -16,10 +16,7 @@ chat::GenerationOptions read_generation_options(const Field& body, const Context
 std::optional<int> read_max_tokens(const Field& field, int least = 1);
 
 // A string or an array of them.
-std::vector<std::string> read_stop(const Field& field);
-
-// A response_format or the like, which can only be plain text.
-void check_output_format(const Field& format);
+std::vector<std::string> read_phrases(const Field& field);
 
 // A string, or an array of text parts, which are joined by newlines.
 std::string read_content(const Field& content);
@@ -28,16 +25,19 @@ std::string read_content(const Field& content);
 void append_part(std::string& text, const std::string& part);
 
 chat::Role read_role(const Field& role);
-chat::Tool read_tool(const Field& tool, std::string_view schema_key, const Context& context);
+chat::Tool read_tool(const Field& tool, std::string_view schema_key);
 
 // A JSON object, or a string that holds one.
 std::string read_arguments(const Field& arguments);
 
 // OpenAI's tool_choice and parallel_tool_calls.
-chat::ToolUse read_tool_use(const Field& body);
+chat::ToolChoice read_tool_choice(const Field& body);
 
 // chat_template_kwargs, with the arguments that other fields stand for.
 std::string read_template_arguments(const Field& body, const Field& effort, std::optional<bool> thinking = {});
+
+// add_special_tokens, and the context unless the prompt is to be cut to it.
+chat::PromptOptions read_prompt_options(const Field& body, const Context& context);
 
 // Applies truncate_prompt_tokens.
 chat::Prompt truncate(chat::Prompt prompt, const Field& body, const Context& context);

@@ -43,7 +43,16 @@ struct Router::Route {
   ErrorWriter write_error() const { return anthropic ? anthropic_error : openai_error; }
 };
 
-const Router::Route* Router::find_route(std::string_view path) {
+// A request whose body has come.
+struct Router::Arrival {
+  const http::Request& request;  // outlives Response::later
+  http::Wake wake;
+  std::string id;
+  bool streamed = false;
+  Metrics::Clock::time_point time = Metrics::Clock::now();
+};
+
+const Router::Route* Router::find_route(std::string_view path) const {
   static constexpr auto kRoutes = std::to_array<Route>({
       {.path = "/v1/chat/completions", .generate = read_chat_completion},
       {.path = "/v1/completions", .generate = read_completion},
@@ -61,6 +70,9 @@ const Router::Route* Router::find_route(std::string_view path) {
       {.path = "/ping", .report = &Router::health, .needs_key = false},
       {.path = "/metrics", .report = &Router::metrics, .needs_key = false},
   });
+  std::string_view root = options_.root_path;
+  if (root.ends_with('/')) root.remove_suffix(1);
+  if (path.starts_with(root) && path.substr(root.size()).starts_with('/')) path.remove_prefix(root.size());
   if (path.ends_with('/')) path.remove_suffix(1);
   const auto* route = std::ranges::find(kRoutes, path, &Route::path);
   return route == kRoutes.end() ? nullptr : route;
@@ -73,7 +85,8 @@ Router::Router(const ServerOptions& options, const Access& access, Engine& engin
       text_(text),
       names_(options.served_model_names.empty() ? std::vector{options.model} : options.served_model_names),
       started_(unix_time()),
-      metrics_(engine, names_.front()) {}
+      metrics_(engine, names_.front()),
+      grammars_(text, engine.model().program.vocab_size()) {}
 
 std::optional<http::Response> Router::screen(const http::Request& request) {
   const Route* route = find_route(request.path);
@@ -88,17 +101,22 @@ std::optional<http::Response> Router::screen(const http::Request& request) {
 }
 
 http::Response Router::handle(const http::Request& request, http::Wake wake) {
-  std::string id = request_id(request);
+  Arrival arrival{request, std::move(wake), request_id(request)};
+  return guarded(arrival, [&] { return answer(arrival); });
+}
+
+http::Response Router::guarded(const Arrival& arrival, const std::function<http::Response()>& work) const {
   http::Response response;
   try {
-    response = answer(request, id, std::move(wake));
+    response = work();
   } catch (const BadRequest& error) {
-    response = failed(request, {400, error.what(), error.field()});
+    response = failed(arrival.request, {400, error.what(), error.field()});
   } catch (const std::exception& error) {
-    log::error("request {} to {} failed: {}", id, request.path, error.what());
-    response = failed(request, {500, error.what()});
+    log::error("request {} to {} failed: {}", arrival.id, arrival.request.path, error.what());
+    response = failed(arrival.request, {500, error.what()});
   }
-  return with_headers(std::move(response), request, std::move(id));
+  if (response.later) return response;
+  return with_headers(std::move(response), arrival.request, arrival.id);
 }
 
 http::Response Router::refuse(const http::Request& request, int status, const std::string& reason) {
@@ -120,11 +138,15 @@ std::optional<Failure> Router::check(const http::Request& request, const Route* 
     return Failure{429, sluice::format("the queue is full at {} requests (--max-num-queued-reqs). Try again shortly.",
                                        options_.max_num_queued_reqs)};
   }
+  if (const auto most = options_.max_num_queued_tokens; route->generate && most && metrics_.queued_tokens() >= *most) {
+    return Failure{
+        429, sluice::format("the queue is full at {} tokens (--max-num-queued-tokens). Try again shortly.", *most)};
+  }
   return std::nullopt;
 }
 
-http::Response Router::answer(const http::Request& request, std::string& id, http::Wake wake) {
-  const Metrics::Clock::time_point arrival = Metrics::Clock::now();
+http::Response Router::answer(Arrival& arrival) {
+  const http::Request& request = arrival.request;
   const Route* route = find_route(request.path);
   // The queue may have filled while the body arrived.
   if (const std::optional<Failure> failure = check(request, route)) return failed(request, *failure);
@@ -134,7 +156,7 @@ http::Response Router::answer(const http::Request& request, std::string& id, htt
   if (body.size() > kMaxFields) body.reject(sluice::format("has more than {} fields", kMaxFields));
   if (const Field given = body["request_id"]) {
     if (!is_request_id(given.string())) given.reject(kRequestIdRule);
-    id = given.string();
+    arrival.id = given.string();
   }
   // Claude Code asks for Anthropic's small models in side tasks, whatever model it was given.
   const std::string model = body["model"].string_or("");
@@ -146,31 +168,47 @@ http::Response Router::answer(const http::Request& request, std::string& id, htt
   }
 
   const Context context{.text = text_,
-                        .notices = notices_,
+                        .replies = options_.replies,
                         .max_model_len = engine_.capacity().context,
                         .vocab_size = engine_.model().program.vocab_size(),
                         .model = names_.front(),
-                        .request_id = id};
+                        .request_id = arrival.id};
   if (route->translate) return json_response(route->translate(body, context));
 
-  http::Response response{.streamed = body["stream"].boolean_or(false)};
+  arrival.streamed = body["stream"].boolean_or(false);
+  Job job = route->generate(body, context);
+  if (grammars_.find(job.prompts.front(), job.options)) return start(std::move(job), arrival);
+  return {.later = [this, arrival, waiting = std::make_shared<Job>(std::move(job))] {
+    return guarded(arrival, [&] {
+      grammars_.compile(waiting->prompts.front(), waiting->options);
+      return start(std::move(*waiting), arrival);
+    });
+  }};
+}
+
+http::Response Router::start(Job job, const Arrival& arrival) {
+  http::Response response{.streamed = arrival.streamed};
   if (response.streamed) {
     response.content_type = "text/event-stream; charset=utf-8";
     response.headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}};
   }
-  const ReplySource::Setting setting{engine_, text_, metrics_, arrival, route->write_error()};
-  response.source = std::make_unique<ReplySource>(route->generate(body, context), setting, std::move(wake));
+  for (const char* ignored : job.ignored) response.headers.emplace_back("Sluice-Ignored", ignored);
+  if (options_.seed && !job.options.seed) job.options.seed = random_bits(*options_.seed, seeded_++);
+  const ReplySource::Setting setting{engine_, text_, metrics_, arrival.time,
+                                     find_route(arrival.request.path)->write_error()};
+  response.source = std::make_unique<ReplySource>(std::move(job), setting, arrival.wake);
   return response;
 }
 
 http::Response Router::with_headers(http::Response response, const http::Request& request, std::string id) const {
-  log::debug("request {}: {} {} {}", id, request.method, request.path, response.status);
+  log::write(options_.enable_log_requests && request.method == "POST" ? log::Level::info : log::Level::debug,
+             sluice::format("request {}: {} {} {}", id, request.method, request.path, response.status));
   response.headers.emplace_back("X-Request-Id", std::move(id));
   for (auto& header : access_.cors_headers(request)) response.headers.push_back(std::move(header));
   return response;
 }
 
-http::Response Router::failed(const http::Request& request, const Failure& failure) {
+http::Response Router::failed(const http::Request& request, const Failure& failure) const {
   const Route* route = find_route(request.path);
   http::Response response = json_response((route ? route->write_error() : openai_error)(failure));
   response.status = failure.status;

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <atomic>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "chat/grammars.h"
 #include "server/access.h"
+#include "server/dialect.h"
 #include "server/http.h"
 #include "server/metrics.h"
 #include "server/server.h"
@@ -22,12 +26,16 @@ class Router final : public http::Handler {
 
  private:
   struct Route;
-  static const Route* find_route(std::string_view path);
+  struct Arrival;
+
+  const Route* find_route(std::string_view path) const;
 
   std::optional<Failure> check(const http::Request& request, const Route* route) const;
-  http::Response answer(const http::Request& request, std::string& id, http::Wake wake);
+  http::Response guarded(const Arrival& arrival, const std::function<http::Response()>& work) const;
+  http::Response answer(Arrival& arrival);
+  http::Response start(Job job, const Arrival& arrival);
   http::Response with_headers(http::Response response, const http::Request& request, std::string id) const;
-  static http::Response failed(const http::Request& request, const Failure& failure);
+  http::Response failed(const http::Request& request, const Failure& failure) const;
 
   http::Response health() const;
   http::Response metrics() const;
@@ -44,7 +52,8 @@ class Router final : public http::Handler {
   std::vector<std::string> names_;
   int64_t started_;
   Metrics metrics_;
-  Notices notices_;
+  chat::Grammars grammars_;
+  std::atomic<uint64_t> seeded_ = 0;  // requests that got their seed from the server's
 };
 
 }  // namespace sluice::server

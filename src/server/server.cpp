@@ -8,11 +8,20 @@
 #include "server/router.h"
 
 namespace sluice::server {
+namespace {
+
+http::Limits limits_of(const ServerOptions& options) {
+  const int interval = options.sse_keep_alive_interval;
+  return {.heartbeat = std::chrono::seconds(interval > 0 ? interval : INT32_MAX),
+          .drain = std::chrono::seconds(options.shutdown_timeout)};
+}
+
+}  // namespace
 
 struct Server::Impl {
   explicit Impl(ServerOptions given)
       : options(std::move(given)),
-        http(options.host, options.port, {.drain = std::chrono::seconds(options.shutdown_timeout)}, options.tls),
+        http(options.host, options.port, limits_of(options), options.tls),
         access(options, http.on_loopback()) {}
 
   ServerOptions options;

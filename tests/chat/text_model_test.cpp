@@ -69,7 +69,7 @@ TEST(TextModel, FindsTheTemplateAndItsTokensWhereTransformersDoes) {
       {"name": "default", "template": "{{ bos_token }}{{ eos_token }} {{ unk_token is defined }} {{ tools }}"}]})");
   const TextModel listed(folder.path());
   EXPECT_EQ(render(listed, kHello), "BE False None");
-  EXPECT_EQ(render(listed, {.messages = kHello.messages, .tools = {{"ls"}}, .tool_use = ToolUse::none}), "ls");
+  EXPECT_EQ(render(listed, {.messages = kHello.messages, .tools = {{"ls"}}, .tool_choice = {ToolUse::none}}), "ls");
   EXPECT_THAT([&] { listed.prompt({.messages = kHello.messages, .tools = {{"ls"}}}); },
               fails_with("--tool-call-parser"));
 

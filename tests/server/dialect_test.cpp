@@ -64,8 +64,7 @@ TEST(Responses, CustomAndNamespacedToolsComeBackAsTheyWereDeclared) {
   const Field body = Field::parse(R"({"input": "Hi", "tools": [
       {"type": "custom", "name": "patch"},
       {"type": "namespace", "name": "files", "tools": [{"type": "function", "name": "ls"}]}]})");
-  Notices notices;
-  const Job job = read_response(body, {.text = text(), .notices = notices});
+  const Job job = read_response(body, {.text = text()});
   const chat::ReplyFormat& format = *job.prompts.front().format;
   EXPECT_THAT(format.find_tool("patch")->parameters, HasSubstr(R"("input":{"type":"string"})"));
   EXPECT_NE(format.find_tool("files__ls"), nullptr);

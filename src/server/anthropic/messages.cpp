@@ -55,21 +55,21 @@ void read_message(const Field& field, std::vector<chat::Message>& messages) {
   if (!has_results || !message.content.empty()) messages.push_back(std::move(message));
 }
 
-chat::ToolUse read_tool_choice(const Field& choice) {
-  if (choice && choice["type"].one_of({"auto", "none"}) == "none") return chat::ToolUse::none;
-  return choice["disable_parallel_tool_use"].boolean_or(false) ? chat::ToolUse::one : chat::ToolUse::many;
+chat::ToolChoice read_anthropic_choice(const Field& field) {
+  const std::string type = field ? field["type"].one_of({"auto", "none", "any", "tool"}) : "auto";
+  if (type == "none") return {.use = chat::ToolUse::none};
+  if (type == "tool") return {.use = chat::ToolUse::one, .required = true, .names = {{field["name"].string()}}};
+  const bool one = field["disable_parallel_tool_use"].boolean_or(false);
+  return {.use = one ? chat::ToolUse::one : chat::ToolUse::many, .required = type == "any"};
 }
 
-chat::Prompt read_prompt(const Field& body, const Context& context) {
+chat::Prompt read_prompt(const Field& body, const Context& context, const chat::PromptOptions& options) {
   std::optional<bool> thinking;
   if (const Field field = body["thinking"]) {
     thinking = field["type"].one_of({"enabled", "adaptive", "disabled"}) != "disabled";
-    if (field["budget_tokens"]) {
-      context.notices.log_once("`thinking.budget_tokens` is not enforced: only max_tokens limits the reasoning");
-    }
   }
   chat::Conversation conversation{
-      .tool_use = read_tool_choice(body["tool_choice"]),
+      .tool_choice = read_anthropic_choice(body["tool_choice"]),
       .template_arguments = read_template_arguments(body, body["output_config"]["effort"], thinking)};
 
   std::vector<chat::Message>& messages = conversation.messages;
@@ -82,9 +82,9 @@ chat::Prompt read_prompt(const Field& body, const Context& context) {
 
   body["tools"].each([&](const Field& tool) {
     if (const Field type = tool["type"]) type.one_of({"custom"});
-    conversation.tools.push_back(read_tool(tool, "input_schema", context));
+    conversation.tools.push_back(read_tool(tool, "input_schema"));
   });
-  return context.text.prompt(conversation);
+  return context.text.prompt(conversation, options);
 }
 
 // The arguments of a call that was cut short are no object.
@@ -179,17 +179,17 @@ class MessageWriter final : public BlockWriter {
 }  // namespace
 
 Job read_anthropic_message(const Field& body, const Context& context) {
-  body.refuse_if_set({"mcp_servers", "container", "output_format"});
-  check_output_format(body["output_config"]["format"]);
+  body.refuse_if_set({"mcp_servers", "container"});
   Job job{.options = read_generation_options(body, context), .writer = std::make_unique<MessageWriter>(context)};
   job.options.max_tokens = read_max_tokens(body["max_tokens"]);
-  job.options.stop = read_stop(body["stop_sequences"]);
-  job.prompts.push_back(read_prompt(body, context));
+  job.options.stop = read_phrases(body["stop_sequences"]);
+  if (const Field budget = body["thinking"]["budget_tokens"]) job.options.thinking_budget = budget.int_or(0, 0);
+  job.prompts.push_back(read_prompt(body, context, {.context = context.max_model_len}));
   return job;
 }
 
 JsonText count_anthropic_tokens(const Field& body, const Context& context) {
-  return object({{"input_tokens", read_prompt(body, context).tokens.size()}});
+  return object({{"input_tokens", read_prompt(body, context, {}).tokens.size()}});
 }
 
 JsonText anthropic_error(const Failure& failure) {

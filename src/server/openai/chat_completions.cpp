@@ -36,29 +36,38 @@ chat::Ending read_ending(const Field& body) {
   return continues ? chat::Ending::open_turn : new_turn ? chat::Ending::new_turn : chat::Ending::closed;
 }
 
-chat::Prompt read_chat_prompt(const Field& body, chat::ToolUse tool_use, const Context& context) {
-  body.refuse_if_set({"chat_template", "functions", "function_call"});
-  chat::Conversation conversation{.tool_use = tool_use,
+chat::Conversation read_conversation(const Field& body, chat::ToolChoice choice) {
+  body.refuse_if_set({"functions", "function_call"});
+  chat::Conversation conversation{.tool_choice = std::move(choice),
                                   .ending = read_ending(body),
-                                  .template_arguments = read_template_arguments(body, body["reasoning_effort"])};
+                                  .template_arguments = read_template_arguments(body, body["reasoning_effort"]),
+                                  .chat_template = body["chat_template"].string_or("")};
   body["messages"].each([&](const Field& message) { conversation.messages.push_back(read_message(message)); });
   body["tools"].each([&](const Field& tool) {
     if (const Field type = tool["type"]) type.one_of({"function"});
-    conversation.tools.push_back(read_tool(tool["function"], "parameters", context));
+    conversation.tools.push_back(read_tool(tool["function"], "parameters"));
   });
-  return context.text.prompt(conversation, body["add_special_tokens"].boolean_or(false));
+  return conversation;
+}
+
+// The last message, if the reply has the same speaker.
+std::string echo_of(const chat::Conversation& conversation) {
+  const chat::Message& last = conversation.messages.back();
+  return last.role == chat::Role::assistant || conversation.ending != chat::Ending::new_turn ? last.content : "";
 }
 
 class ChatWriter final : public ChoicesWriter {
  public:
-  ChatWriter(const Field& body, const Context& context)
+  ChatWriter(const Field& body, const Context& context, std::string echo)
       : ChoicesWriter(body, context,
-                      {.id_prefix = "chatcmpl-", .whole = "chat.completion", .chunk = "chat.completion.chunk"}) {}
+                      {.id_prefix = "chatcmpl-", .whole = "chat.completion", .chunk = "chat.completion.chunk"}),
+        echo_(std::move(echo)),
+        prompt_reader_(body["return_prompt_text"].boolean_or(false) ? &context.text.tokenizer() : nullptr) {}
 
  private:
   void write_choice(const chat::Generation& generation, const chat::Event& event, Progress& progress,
                     JsonText& choice) const override {
-    const std::string text = event.joined(Kind::text);
+    const std::string text = (progress.started ? "" : echo_) + event.joined(Kind::text);
     const std::string reasoning = event.joined(Kind::reasoning);
     const std::vector<JsonText> calls = write_calls(event.pieces, progress.calls);
 
@@ -83,6 +92,7 @@ class ChatWriter final : public ChoicesWriter {
 
   void write_opening(const chat::Generation& generation, const chat::Event& event, JsonText& reply) const override {
     write_prompt(generation, event, reply);
+    if (prompt_reader_) reply.add("prompt_text", prompt_reader_->decode(generation.prompt_of(0), false));
   }
 
   // `count` is the number of calls that have begun.
@@ -103,14 +113,17 @@ class ChatWriter final : public ChoicesWriter {
     }
     return calls;
   }
+
+  std::string echo_;
+  const Tokenizer* prompt_reader_;  // null unless the prompt's text is wanted
 };
 
 }  // namespace
 
 Job read_chat_completion(const Field& body, const Context& context) {
-  body.refuse_if_set({"echo", "audio", "web_search_options"});
+  body.refuse_if_set({"audio", "web_search_options"});
   body["modalities"].each([](const Field& modality) { modality.one_of({"text"}); });
-  Job job{.options = read_choices_options(body, context), .writer = std::make_unique<ChatWriter>(body, context)};
+  Job job{.options = read_choices_options(body, context)};
   job.options.max_tokens =
       read_max_tokens(body[body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens"]);
 
@@ -121,14 +134,17 @@ Job read_chat_completion(const Field& body, const Context& context) {
   } else if (alternatives > 0) {
     top.reject("needs logprobs to be true");
   }
-  job.prompts.push_back(truncate(read_chat_prompt(body, read_tool_use(body), context), body, context));
+  const chat::Conversation conversation = read_conversation(body, read_tool_choice(body));
+  job.prompts.push_back(truncate(context.text.prompt(conversation, read_prompt_options(body, context)), body, context));
+  job.writer = std::make_unique<ChatWriter>(body, context, body["echo"].boolean_or(false) ? echo_of(conversation) : "");
   return job;
 }
 
 JsonText tokenize(const Field& body, const Context& context) {
-  const chat::Prompt prompt =
-      body["messages"] ? read_chat_prompt(body, chat::ToolUse::none, context)
-                       : context.text.prompt(body["prompt"].string(), body["add_special_tokens"].boolean_or(true));
+  const chat::PromptOptions options{.add_special_tokens = read_prompt_options(body, context).add_special_tokens};
+  const chat::Prompt prompt = body["messages"]
+                                  ? context.text.prompt(read_conversation(body, {.use = chat::ToolUse::none}), options)
+                                  : context.text.prompt(body["prompt"].string(), options);
   JsonText names;
   if (body["return_token_strs"].boolean_or(false)) {
     names = array();

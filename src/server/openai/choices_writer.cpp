@@ -1,5 +1,6 @@
 #include "server/openai/choices_writer.h"
 
+#include <algorithm>
 #include <array>
 #include <variant>
 
@@ -26,11 +27,22 @@ const Tokenizer* naming_tokenizer(const Field& body, const chat::TextModel& text
   return !body["return_tokens_as_token_ids"].boolean_or(false) && text.has_tokenizer() ? &text.tokenizer() : nullptr;
 }
 
+chat::RepetitionLimit read_repetition(const Field& field) {
+  constexpr int kLongestPattern = 1024;
+  const int longest = field["max_pattern_size"].int_or(0, 0, kLongestPattern);
+  if (longest == 0) return {};
+  return {.shortest = std::max(field["min_pattern_size"].int_or(0, 0, longest), 1),
+          .longest = longest,
+          .count = static_cast<int>(field["min_count"].integer(2, INT32_MAX))};
+}
+
 }  // namespace
 
 ChoicesWriter::ChoicesWriter(const Field& body, const Context& context, const Names& names)
     : streamed_(body["stream"].boolean_or(false)),
-      final_usage_(body["stream_options"]["include_usage"].boolean_or(false)),
+      timed_(context.replies.enable_per_request_metrics),
+      final_usage_(context.replies.enable_force_include_usage ||
+                   body["stream_options"]["include_usage"].boolean_or(false)),
       running_usage_(final_usage_ && body["stream_options"]["continuous_usage_stats"].boolean_or(false)),
       token_ids_(body["return_token_ids"].boolean_or(false)),
       prompt_logprobs_(body["prompt_logprobs"]),
@@ -46,6 +58,7 @@ JsonText ChoicesWriter::whole(const chat::Generation& generation, const std::vec
   JsonText reply = envelope_;
   reply.add("choices", all).add("usage", usage_json(generation.usage())).add("system_fingerprint", nullptr);
   write_opening(generation, choices.front(), reply);
+  write_timing(generation, reply);
   return reply;
 }
 
@@ -62,7 +75,9 @@ void ChoicesWriter::stream(const chat::Generation& generation, const chat::Event
 
 void ChoicesWriter::end_stream(const chat::Generation& generation, std::string& out) {
   if (final_usage_) {
-    write_event(out, JsonText(envelope_).add("choices", array()).add("usage", usage_json(generation.usage())));
+    JsonText chunk = envelope_;
+    write_timing(generation, chunk.add("choices", array()).add("usage", usage_json(generation.usage())));
+    write_event(out, chunk);
   }
   out += kEndOfStream;
 }
@@ -77,6 +92,21 @@ void ChoicesWriter::write_prompt(const chat::Generation& generation, const chat:
   if (prompt_logprobs_) json.add("prompt_logprobs", logprobs_.for_prompt(event.prompt_scores));
 }
 
+// Several choices have no one timing.
+void ChoicesWriter::write_timing(const chat::Generation& generation, JsonText& json) const {
+  if (!timed_ || generation.choices() > 1) return;
+  const chat::Timing& timing = generation.timing(0);
+  const auto tokens = static_cast<double>(generation.usage().completion_tokens);
+  const auto ratio = [](double part, double whole) {
+    return whole > 0 ? JsonText(static_cast<float>(part / whole)) : nullptr;
+  };
+  json.add("metrics", object({{"time_to_first_token_ms", ratio(timing.prefill, 1e-3)},
+                              {"generation_time_ms", ratio(timing.decode, 1e-3)},
+                              {"queue_time_ms", ratio(timing.queued, 1e-3)},
+                              {"mean_itl_ms", ratio(timing.decode, 1e-3 * (tokens - 1))},
+                              {"tokens_per_second", ratio(tokens, timing.prefill + timing.decode)}}));
+}
+
 JsonText ChoicesWriter::choice(const chat::Generation& generation, const chat::Event& event) {
   progress_.resize(generation.choices());
   Progress& progress = progress_[event.choice];
@@ -86,7 +116,7 @@ JsonText ChoicesWriter::choice(const chat::Generation& generation, const chat::E
   progress.tokens += std::ssize(event.tokens);
 
   if (event.finish) {
-    constexpr std::array kReasons{"stop", "length", "tool_calls"};
+    constexpr std::array kReasons{"stop", "length", "tool_calls", "repetition"};
     const Overloaded to_json{[](std::monostate) { return JsonText(); },
                              [](const auto& stop) { return JsonText(stop); }};
     json.add("finish_reason", kReasons[static_cast<size_t>(event.finish->reason)]);
@@ -108,6 +138,7 @@ chat::GenerationOptions read_choices_options(const Field& body, const Context& c
   if (const Field best_of = body["best_of"]; best_of.int_or(options.n) != options.n) {
     best_of.reject("is not supported, unless it equals n");
   }
+  options.repetition = read_repetition(body["repetition_detection"]);
   const Field scores = body["prompt_logprobs"];
   if (scores && body["stream"].is_set()) scores.reject("cannot be streamed");
   options.prompt_top_logprobs = scores.int_or(kNoLogprobs, 0, kMaxTopLogprobs);

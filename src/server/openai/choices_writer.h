@@ -47,8 +47,10 @@ class ChoicesWriter : public ReplyWriter {
 
  private:
   JsonText choice(const chat::Generation& generation, const chat::Event& event);
+  void write_timing(const chat::Generation& generation, JsonText& json) const;
 
   bool streamed_;
+  bool timed_;
   bool final_usage_;
   bool running_usage_;
   bool token_ids_;

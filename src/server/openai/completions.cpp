@@ -46,16 +46,17 @@ Job read_completion(const Field& body, const Context& context) {
   const bool echo = body["echo"].boolean_or(false);
   Job job{.options = read_choices_options(body, context)};
   chat::GenerationOptions& options = job.options;
+  if (options.thinking_budget) body["thinking_token_budget"].reject("needs a chat");
   options.max_tokens = read_max_tokens(body["max_tokens"], echo ? 0 : 1).value_or(kDefaultMaxTokens);
   options.top_logprobs = body["logprobs"].int_or(kNoLogprobs, 0, kMaxTopLogprobs);
   if (echo) options.prompt_top_logprobs = std::max(options.prompt_top_logprobs, options.top_logprobs);
 
   const chat::TextModel& text = context.text;
-  const bool add_special_tokens = body["add_special_tokens"].boolean_or(true);
+  const chat::PromptOptions prompt_options = read_prompt_options(body, context);
   std::vector<std::string> echoes;
   const auto read_prompt = [&](const Field& field) {
     chat::Prompt whole =
-        field.is_string() ? text.prompt(field.string(), add_special_tokens) : chat::Prompt{.tokens = field.tokens()};
+        field.is_string() ? text.prompt(field.string(), prompt_options) : chat::Prompt{.tokens = field.tokens()};
     const size_t length = whole.tokens.size();
     const chat::Prompt& prompt = job.prompts.emplace_back(truncate(std::move(whole), body, context));
     if (!echo) return;

@@ -24,21 +24,26 @@ std::string qualified(const std::string& group, const std::string& name) {
   return group.empty() ? name : group + "__" + name;
 }
 
+// Codex offers it unasked, and a refusal would leave Codex unable to start.
+bool is_web_search(const Field& tool) { return tool["type"].string().starts_with("web_search"); }
+
 void read_tools(const Field& tools, const std::string& group, chat::Conversation& conversation, ToolOrigins& origins,
-                const Context& context) {
+                Job& job) {
   tools.each([&](const Field& field) {
-    if (field["type"].string().starts_with("web_search")) {  // Codex offers it unasked
-      return context.notices.log_once("The `web_search` tool is left out: Sluice cannot search the web");
+    if (is_web_search(field)) {
+      job.ignored.insert("web_search");
+      return;
     }
     const std::string& type = field["type"].one_of({"function", "custom", "namespace"});
-    if (type == "namespace") return read_tools(field["tools"], field["name"].string(), conversation, origins, context);
+    if (type == "namespace") return read_tools(field["tools"], field["name"].string(), conversation, origins, job);
 
-    chat::Tool tool = read_tool(field, "parameters", context);
+    chat::Tool tool = read_tool(field, "parameters");
     const ToolOrigin origin{.group = group, .name = tool.name, .custom = type == "custom"};
     if (origin.custom) {
       JsonText input = object({{"type", "string"}});
       if (const Field grammar = field["format"]["definition"]) {
         input.add("description", "Text in this grammar:\n" + grammar.string());
+        job.ignored.insert("format.definition");
       }
       tool.parameters =
           object({{"type", "object"}, {"properties", object({{"input", input}})}, {"required", array({"input"})}})
@@ -104,13 +109,18 @@ JsonText envelope(const Field& body, const Context& context, const chat::Generat
   const auto echoed = [&](std::string_view key, const JsonText& fallback = nullptr) {
     return body[key] ? JsonText::verbatim(body[key].text()) : fallback;
   };
+  JsonText tools = array();
+  body["tools"].each([&](const Field& tool) {
+    if (!is_web_search(tool)) tools.push(JsonText::verbatim(tool.text()));
+  });
   return object({{"id", "resp_" + context.request_id},
                  {"object", "response"},
                  {"created_at", unix_time()},
                  {"model", context.model},
                  {"instructions", echoed("instructions")},
                  {"metadata", echoed("metadata")},
-                 {"tools", echoed("tools", array())},
+                 {"tools", tools},
+                 {"text", echoed("text")},
                  {"tool_choice", echoed("tool_choice", "auto")},
                  {"parallel_tool_calls", echoed("parallel_tool_calls", true)},
                  {"temperature", options.sampling.temperature},
@@ -247,8 +257,7 @@ class ResponseWriter final : public BlockWriter {
 }  // namespace
 
 Job read_response(const Field& body, const Context& context) {
-  body.refuse_if_set({"previous_response_id", "conversation", "background", "prompt"});
-  check_output_format(body["text"]["format"]);
+  body.refuse_if_set({"previous_response_id", "conversation", "background", "prompt", "max_tool_calls"});
   if (const Field truncation = body["truncation"]) truncation.one_of({"disabled"});
   body["include"].each([](const Field& extra) {
     if (extra.is("message.output_text.logprobs")) extra.reject("is not supported. Chat completions give logprobs.");
@@ -256,7 +265,7 @@ Job read_response(const Field& body, const Context& context) {
   Job job{.options = read_generation_options(body, context)};
   job.options.max_tokens = read_max_tokens(body["max_output_tokens"]);
 
-  chat::Conversation conversation{.tool_use = read_tool_use(body),
+  chat::Conversation conversation{.tool_choice = read_tool_choice(body),
                                   .template_arguments = read_template_arguments(body, body["reasoning"]["effort"])};
   if (const Field instructions = body["instructions"]; instructions.is_set()) {
     conversation.messages.push_back({chat::Role::system, instructions.string()});
@@ -269,9 +278,9 @@ Job read_response(const Field& body, const Context& context) {
     input.each([&](const Field& item) { read_item(item, conversation.messages); });
   }
   ToolOrigins origins;
-  read_tools(body["tools"], "", conversation, origins, context);
+  read_tools(body["tools"], "", conversation, origins, job);
 
-  job.prompts.push_back(context.text.prompt(conversation));
+  job.prompts.push_back(context.text.prompt(conversation, {.context = context.max_model_len}));
   job.writer = std::make_unique<ResponseWriter>(envelope(body, context, job.options), std::move(origins));
   return job;
 }

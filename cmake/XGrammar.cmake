@@ -1,0 +1,31 @@
+# XGrammar, from its source archive on PyPI. pip is only the downloader: it checks the hash and follows the user's
+# mirror. For an offline build, put the archive into SLUICE_DOWNLOADS.
+set(SLUICE_DOWNLOADS ${PROJECT_SOURCE_DIR}/build/downloads CACHE PATH "Where downloaded sources are kept")
+
+function(sluice_add_xgrammar name)
+  set(archive ${SLUICE_DOWNLOADS}/${name}.tar.gz)
+  set(root ${CMAKE_BINARY_DIR}/${name})
+  if(NOT EXISTS ${archive})
+    message(STATUS "Downloading ${name}")
+    execute_process(
+      COMMAND python3 -m pip download --quiet --no-deps --no-binary=xgrammar --require-hashes
+              --dest ${SLUICE_DOWNLOADS} -r ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/xgrammar-requirements.txt
+      COMMAND_ERROR_IS_FATAL ANY)
+  endif()
+  if(NOT EXISTS ${root})
+    file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${CMAKE_BINARY_DIR}
+         PATTERNS ${name}/cpp ${name}/include ${name}/3rdparty/dlpack/include ${name}/3rdparty/picojson)
+  endif()
+
+  # Its own CMake file would add the Python bindings and link-time optimisation.
+  file(GLOB_RECURSE sources ${root}/cpp/*.cc)
+  list(FILTER sources EXCLUDE REGEX /tvm_ffi/)
+  add_library(xgrammar STATIC ${sources})
+  set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 COMPILE_OPTIONS -w EXPORT_COMPILE_COMMANDS OFF)
+  target_include_directories(xgrammar SYSTEM PUBLIC ${root}/include ${root}/3rdparty/dlpack/include
+                             PRIVATE ${root}/3rdparty/picojson)
+  target_compile_definitions(xgrammar PRIVATE NDEBUG XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_LOG_CUSTOMIZE=1)
+  target_link_libraries(xgrammar PRIVATE Threads::Threads)
+endfunction()
+
+sluice_add_xgrammar(xgrammar-0.2.9)

@@ -1,0 +1,125 @@
+// XGrammar has this syntax as its style qwen_xml, but with any whitespace around a value. To the parser all of that but
+// one newline is data, so a string could leave its enum or its length. The style is kept for what only it can express.
+#include "chat/xml_arguments_format.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "base/error.h"
+#include "text/grammar/formats.h"
+#include "text/grammar/schema.h"
+
+namespace sluice::chat {
+namespace {
+
+using grammar::literal;
+using grammar::sequence;
+
+Json in_xgrammars_style(const Json& schema) {
+  Json format = grammar::json_value(schema);
+  format["style"] = "qwen_xml";
+  return format;
+}
+
+// One parameter of a tool.
+class Parameter {
+ public:
+  Parameter(const Json& root, std::string name) : root_(root), name_(std::move(name)) {}
+
+  Json format(const Json& schema) {
+    add(schema);
+    return grammar::either(std::move(alternatives_));
+  }
+
+ private:
+  void add(const Json& given) {
+    if (--steps_left_ < 0) fail("the parameter '{:.64}' has too many alternatives", name_);
+    const Json& schema = grammar::resolve(given, root_);
+    for (const char* key : {"anyOf", "oneOf", "allOf"}) {
+      if (!schema.contains(key)) continue;
+      for (const Json& branch : schema[key]) add(branch);
+      return;
+    }
+    if (schema.contains("const")) return add_value(spelling(schema["const"]));
+    if (schema.contains("enum")) {
+      std::vector<Json> values;
+      for (const Json& value : schema["enum"]) values.push_back(spelling(value));
+      return add_value(grammar::either(std::move(values)));
+    }
+    if (!schema.contains("type")) return add_string(Json::object());
+    for (const Json& type : schema["type"]) {
+      Json typed = schema;
+      typed["type"] = type;
+      type == "string" ? add_string(typed) : add_value(grammar::json_value(standing_alone(std::move(typed))));
+    }
+  }
+
+  void add_string(const Json& schema) {
+    if (schema.contains("pattern")) return add_value(grammar::regex(schema["pattern"].get<std::string>()));
+    if (schema.contains("format")) {
+      const Json alone{{"type", "object"}, {"properties", {{name_, schema}}}, {"required", Json::array({name_})}};
+      Json format = in_xgrammars_style(alone);
+      format["max_whitespace_cnt"] = 1;
+      return alternatives_.push_back(std::move(format));
+    }
+    const int64_t least = schema.value("minLength", int64_t{0});
+    if (!schema.contains("maxLength")) {
+      Json rest = grammar::text_without({"</parameter>", "</function>\n</tool_call>"});
+      return add_value(least == 0 ? rest : sequence({grammar::regex(sluice::format("[^<]{{{}}}", least)), rest}));
+    }
+    // Without a `<` no closing tag can start.
+    add_value(grammar::regex(sluice::format("[^<]{{{},{}}}", least, schema["maxLength"].get<int64_t>())));
+  }
+
+  void add_value(Json value) {
+    alternatives_.push_back(
+        sequence({literal("<parameter=" + name_ + ">\n"), std::move(value), literal("\n</parameter>\n")}));
+  }
+
+  static Json spelling(const Json& value) {
+    return literal(value.is_string() ? value.get<std::string>() : to_text(value));
+  }
+
+  // A $ref counts from the tool's schema, so that comes along.
+  Json standing_alone(Json schema) const {
+    if (!redirect(schema)) return schema;
+    Json root = root_;
+    redirect(root);
+    schema["$tool"] = std::move(root);
+    return schema;
+  }
+
+  static bool redirect(Json& node) {
+    if (!node.is_structured()) return false;
+    bool found = node.contains("$ref") && node["$ref"].is_string() && node["$ref"].get<std::string>().starts_with('#');
+    if (found) node["$ref"] = "#/$tool" + node["$ref"].get<std::string>().substr(1);
+    for (Json& part : node) found = redirect(part) || found;
+    return found;
+  }
+
+  const Json& root_;
+  std::string name_;
+  std::vector<Json> alternatives_;
+  int steps_left_ = 256;
+};
+
+}  // namespace
+
+Json xml_arguments_format(const Json& schema) {
+  const Json& object = grammar::resolve(schema, schema);
+  const bool plain = object.contains("properties") && object.value("additionalProperties", Json(false)) == false &&
+                     !object.contains("minProperties") && !object.contains("maxProperties");
+  if (!plain) return in_xgrammars_style(schema);
+
+  const Json required = object.value("required", Json::array());
+  std::vector<Json> parameters{literal("")};
+  for (const auto& entry : object["properties"].items()) {
+    Json parameter = Parameter(schema, entry.key()).format(entry.value());
+    const bool needed = std::find(required.begin(), required.end(), entry.key()) != required.end();
+    parameters.push_back(needed ? std::move(parameter) : grammar::optional(std::move(parameter)));
+  }
+  return sequence(std::move(parameters));
+}
+
+}  // namespace sluice::chat

@@ -1,0 +1,128 @@
+#include "text/grammar/grammar.h"
+
+#include <xgrammar/xgrammar.h>
+
+#include <ctime>
+#include <utility>
+
+#include "base/error.h"
+
+namespace {
+
+thread_local std::string last_warning;
+
+}  // namespace
+
+// The hooks of XGRAMMAR_LOG_CUSTOMIZE. Without them a client's text would reach the log, and a source path the client.
+namespace xgrammar {
+
+[[noreturn]] void LogFatalImpl(const std::string&, int, const std::string& message) {
+  sluice::fail("{:.400}", message);
+}
+
+// Those about a regex are left out, since check_regex has already refused what would matter.
+void LogMessageImpl(const std::string&, int, int, const std::string& message) {
+  if (message.find("egex") == std::string::npos) last_warning = message;
+}
+
+}  // namespace xgrammar
+
+namespace sluice::grammar {
+namespace {
+
+constexpr int64_t kRuleCacheBytes = int64_t{256} << 20;
+
+// A mask takes tens of microseconds, and a few milliseconds inside a long pattern.
+constexpr double kSpareSeconds = 2;
+constexpr double kSecondsPerCall = 0.01;
+
+double thread_seconds() {
+  timespec now{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
+}
+
+// XGrammar throws exceptions of many types.
+template <typename Work>
+auto translating_errors(const Work& work) {
+  try {
+    return work();
+  } catch (const std::exception& error) {
+    fail("{:.400}", error.what());
+  }
+}
+
+}  // namespace
+
+class Grammar {
+ public:
+  xgrammar::CompiledGrammar compiled;
+};
+
+struct Matcher::Impl {
+  template <typename Work>
+  bool metered(const Work& work) {
+    const double start = thread_seconds();
+    const bool result = work();
+    spare_seconds = std::min(spare_seconds + kSecondsPerCall - (thread_seconds() - start), kSpareSeconds);
+    if (spare_seconds < 0) fail("the grammar takes too long to follow. Make it less ambiguous.");
+    return result;
+  }
+
+  xgrammar::GrammarMatcher matcher;
+  double spare_seconds = kSpareSeconds;
+};
+
+Matcher::Matcher(const Grammar& grammar) : impl_(new Impl{xgrammar::GrammarMatcher(grammar.compiled)}) {}
+Matcher::Matcher(const Matcher& other) : impl_(new Impl{other.impl_->matcher.Fork()}) {}
+Matcher::~Matcher() = default;
+
+void Matcher::fill(std::span<uint32_t> mask) {
+  int64_t words = std::ssize(mask);
+  DLTensor tensor{
+      .data = mask.data(), .device = {kDLCPU, 0}, .ndim = 1, .dtype = xgrammar::GetBitmaskDLType(), .shape = &words};
+  impl_->metered([&] { return impl_->matcher.FillNextTokenBitmask(&tensor); });
+}
+
+bool Matcher::accept(Token token) {
+  return impl_->metered([&] { return impl_->matcher.AcceptToken(token); });
+}
+
+bool Matcher::accept(std::string_view text) {
+  return impl_->metered([&] { return impl_->matcher.AcceptString(std::string(text)); });
+}
+
+void Matcher::roll_back() { impl_->matcher.Rollback(1); }
+bool Matcher::complete() const { return impl_->matcher.IsCompleted(); }
+
+struct Compiler::Impl {
+  xgrammar::GrammarCompiler compiler;
+};
+
+// Ending is left to the caller, so there are no stop tokens. There is one thread, since an exception in XGrammar's own
+// pool would end the process.
+Compiler::Compiler(const std::vector<std::string>& vocabulary)
+    : impl_(new Impl{{xgrammar::TokenizerInfo(vocabulary, xgrammar::VocabType::RAW, std::nullopt, std::vector<int>()),
+                      /*max_threads=*/1, /*cache_enabled=*/true, kRuleCacheBytes}}) {}
+
+Compiler::~Compiler() = default;
+
+std::shared_ptr<const Grammar> Compiler::compile(const std::string& format) {
+  const std::string tag = R"({"type": "structural_tag", "format": )" + format + "}";
+  return translating_errors([&] { return std::make_shared<Grammar>(impl_->compiler.CompileStructuralTag(tag)); });
+}
+
+int64_t memory_bytes(const Grammar& grammar) { return static_cast<int64_t>(grammar.compiled.MemorySizeBytes()); }
+
+void check_schema(const std::string& schema) {
+  last_warning.clear();
+  translating_errors([&] { return xgrammar::Grammar::FromJSONSchema(schema); });
+  if (!last_warning.empty()) fail("{:.400}", last_warning.substr(0, last_warning.find(';')));
+}
+
+std::string single_line_grammar(const std::string& schema) {
+  return translating_errors(
+      [&] { return xgrammar::Grammar::FromJSONSchema(schema, /*any_whitespace=*/false).ToString(); });
+}
+
+}  // namespace sluice::grammar
