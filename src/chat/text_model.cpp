@@ -8,12 +8,11 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "chat/chat_template.h"
+#include "checkpoint/model_files.h"
 #include "text/utf8.h"
 
 namespace sluice::chat {
 namespace {
-
-namespace fs = std::filesystem;
 
 Json parse_object(const std::string& text, const std::string& what) {
   Json json = parse_json(text, what);
@@ -25,18 +24,22 @@ Json parse_flag(const std::string& text, const std::string& flag) {
   return parse_object(text.empty() ? "{}" : text, flag);
 }
 
-Json read_object(const fs::path& path) { return parse_object(read_text(path), path.string()); }
+Json read_object(const ModelFiles& files, std::string_view name) {
+  return parse_object(files.read(name), files.label(name));
+}
 
-Json read_object_if_present(const fs::path& path) { return fs::exists(path) ? read_object(path) : Json::object(); }
+Json read_object_if_present(const ModelFiles& files, std::string_view name) {
+  return files.has(name) ? read_object(files, name) : Json::object();
+}
 
 // The keys that vLLM takes from generation_config.json. Like vLLM, this does not read do_sample.
-GenerationDefaults read_defaults(const fs::path& folder, const TextOptions& options) {
+GenerationDefaults read_defaults(const ModelFiles& files, const TextOptions& options) {
   constexpr const char* kFile = "generation_config.json";
   Json config = Json::object();
   if (options.generation_config == "auto") {
-    config = read_object_if_present(folder / kFile);
+    config = read_object_if_present(files, kFile);
   } else if (options.generation_config != "vllm") {
-    config = read_object(fs::path(options.generation_config) / kFile);
+    config = read_object(ModelFiles(options.generation_config), kFile);
   }
   const Json overrides = parse_flag(options.override_generation_config, "--override-generation-config");
   config.update(overrides);
@@ -76,9 +79,9 @@ GenerationDefaults read_defaults(const fs::path& folder, const TextOptions& opti
 }
 
 // bos_token, eos_token and the like, which a template gets as variables.
-Json read_special_tokens(const fs::path& folder, const Json& config) {
+Json read_special_tokens(const ModelFiles& files, const Json& config) {
   Json tokens = Json::object();
-  for (const Json& source : {read_object_if_present(folder / "special_tokens_map.json"),
+  for (const Json& source : {read_object_if_present(files, "special_tokens_map.json"),
                              config.value("extra_special_tokens", Json()), config}) {
     for (const auto& entry : source.items()) {
       if (!entry.key().ends_with("_token")) continue;
@@ -90,11 +93,11 @@ Json read_special_tokens(const fs::path& folder, const Json& config) {
 }
 
 // The model's template called `name`, or empty. As in transformers, a file wins over the tokenizer's config.
-std::string find_template(const fs::path& folder, const Json& config, const std::string& name) {
+std::string find_template(const ModelFiles& files, const Json& config, const std::string& name) {
   const bool is_default = name == "default";
-  const fs::path file = folder / (is_default ? "chat_template.jinja" : "additional_chat_templates/" + name + ".jinja");
-  if (fs::exists(file)) return read_text(file);
-  for (const Json& source : {config, read_object_if_present(folder / "chat_template.json")}) {
+  const std::string file = is_default ? "chat_template.jinja" : "additional_chat_templates/" + name + ".jinja";
+  if (files.has(file)) return files.read(file);
+  for (const Json& source : {config, read_object_if_present(files, "chat_template.json")}) {
     const Json templates = source.value("chat_template", Json());
     if (templates.is_string()) return is_default ? templates.get<std::string>() : "";
     for (const Json& entry : templates) {
@@ -104,7 +107,7 @@ std::string find_template(const fs::path& folder, const Json& config, const std:
   return "";
 }
 
-ChatTemplateOptions template_options(const fs::path& folder, const Json& config, Json variables,
+ChatTemplateOptions template_options(const ModelFiles& files, const Json& config, Json variables,
                                      const TextOptions& options) {
   variables.update(parse_flag(options.default_chat_template_kwargs, "--default-chat-template-kwargs"));
   ChatTemplateOptions settings{.source = options.chat_template,
@@ -112,8 +115,8 @@ ChatTemplateOptions template_options(const fs::path& folder, const Json& config,
                                .reasoning_parser = options.reasoning_parser,
                                .tool_call_parser = options.tool_call_parser};
   if (settings.source.empty()) {
-    settings.source = find_template(folder, config, "default");
-    settings.tool_source = find_template(folder, config, "tool_use");
+    settings.source = find_template(files, config, "default");
+    settings.tool_source = find_template(files, config, "tool_use");
   } else if (settings.source.find('{') == std::string::npos) {
     settings.source = read_text(options.chat_template);
   }
@@ -184,17 +187,19 @@ void refuse_long_prompt(const char* field, int context, std::string_view request
       context, request, tokens, room);
 }
 
-TextModel::TextModel(const fs::path& folder, const TextOptions& options) : defaults_(read_defaults(folder, options)) {
+TextModel::TextModel(const std::filesystem::path& model, const TextOptions& options) {
+  const ModelFiles files(model);
+  defaults_ = read_defaults(files, options);
   if (options.skip_tokenizer_init) return;
-  const fs::path& source = options.tokenizer.empty() ? folder : options.tokenizer;
-  if (!fs::exists(source / "tokenizer.json")) {
+  const ModelFiles source = options.tokenizer.empty() ? files : ModelFiles(options.tokenizer);
+  if (!source.has("tokenizer.json")) {
     fail(
         "{} has no tokenizer.json. Name a folder that has one with --tokenizer, or serve token ids alone with "
         "--skip-tokenizer-init.",
-        source.string());
+        source.path().string());
   }
-  tokenizer_.emplace(source / "tokenizer.json");
-  Json config = read_object_if_present(source / "tokenizer_config.json");
+  tokenizer_.emplace(source.read("tokenizer.json"), source.label("tokenizer.json"));
+  Json config = read_object_if_present(source, "tokenizer_config.json");
   const Json special_tokens = read_special_tokens(source, config);
   if (special_tokens.contains("eos_token")) eos_token_ = tokenizer_->find(special_tokens.value("eos_token", ""));
   const ChatTemplateOptions settings = template_options(source, config, special_tokens, options);

@@ -55,10 +55,11 @@ struct GenerationDefaults {
   std::optional<int> token_limit;  // the same if a flag gave it; no request may then ask for more
 };
 
-// The text side of a model folder: tokenizer, chat template and generation defaults. Safe to share between threads.
+// The text side of a model's folder or GGUF file: tokenizer, chat template and generation defaults. Safe to share
+// between threads.
 class TextModel {
  public:
-  explicit TextModel(const std::filesystem::path& folder, const TextOptions& options = {});
+  explicit TextModel(const std::filesystem::path& model, const TextOptions& options = {});
   ~TextModel();
 
   // Both throw BadRequest, also when the tokenizer or the template is absent.

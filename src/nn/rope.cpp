@@ -28,7 +28,9 @@ Variant variant_of(const Config& config) {
   for (const char* child : {"rope_scaling", "rope_parameters"}) {
     if (config.is_empty(child)) continue;
     const Config rope = config.child(child);
-    return {rope.choice(rope.has("rope_type") ? "rope_type" : "type", {"default", "linear", "llama3", "yarn"}), rope};
+    return {
+        rope.choice(rope.has("rope_type") ? "rope_type" : "type", {"default", "linear", "llama3", "yarn", "divided"}),
+        rope};
   }
   return {};
 }
@@ -72,6 +74,11 @@ Scaling scaling_of(const Config& config, double theta, int dims) {
   const auto [type, rope] = variant_of(config);
   if (type == "llama3") return llama3_scaling(*rope);
   if (type == "yarn") return yarn_scaling(*rope, original_context(config), theta, dims);
+  if (type == "divided") {  // how a GGUF file stores Llama 3's scaling
+    const std::vector<double> divisors = rope->positives("divisors");
+    if (std::ssize(divisors) != dims / 2) rope->refuse("divisors", "there must be one for each rotating pair");
+    return [=](int pair, double frequency) { return frequency / divisors[pair]; };
+  }
   const double factor = type == "linear" ? rope->positive("factor") : 1;
   return [=](int, double frequency) { return frequency / factor; };
 }

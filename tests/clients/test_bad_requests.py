@@ -1,9 +1,10 @@
 """A client's mistake, or a wish that cannot be met, is a 4xx that names the field."""
 
 import random
+import re
 
 import pytest
-from api import TINY, TOOLS, http_client, ok, user
+from api import CONTEXT, TINY, TOOLS, http_client, ok, user
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -53,11 +54,16 @@ SAMPLING = [
     {"request_id": "a\r\nb"},
     {"best_of": 2},
     {"use_beam_search": True},
-    {"bad_words": ["a"]},
-    {"allowed_token_ids": [1]},
-    {"guided_choice": ["a"]},
-    {"structured_outputs": {"regex": "a"}},
-    {"thinking_token_budget": 0},
+    {"bad_words": [" "]},
+    {"bad_words": ["a"], "guided_regex": "b"},
+    {"allowed_token_ids": []},
+    {"allowed_token_ids": [999999]},
+    {"guided_choice": []},
+    {"guided_regex": "a", "guided_json": {}},
+    {"min_tokens": 1, "guided_regex": "a"},
+    {"structured_outputs": {"disable_any_whitespace": True}},
+    {"thinking_token_budget": -2},
+    {"logprob_token_ids": [1]},
 ]
 MISTAKES = [
     *((path, fields, next(iter(fields))) for path in (CHAT, COMPLETIONS) for fields in SAMPLING),
@@ -82,14 +88,16 @@ MISTAKES = [
     ),
     (CHAT, {"logprobs": True, "top_logprobs": 5_000_000}, "top_logprobs"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
-    (CHAT, {"tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"tool_choice": {"type": "function", "function": {"name": "ping"}}}, "tool_choice"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format.type"),
+    (CHAT, {"tool_choice": "required", "tools": []}, "tool_choice"),
+    (CHAT, {"tool_choice": {"type": "function", "function": {"name": "pong"}}}, "tool_choice"),
+    (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
+    (CHAT, {"repetition_detection": {"max_pattern_size": 2}}, "repetition_detection.min_count"),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
     (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
     (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
     ("/v1/responses", {"previous_response_id": "resp_1"}, "previous_response_id"),
-    ("/v1/responses", {"text": {"format": {"type": "json_schema"}}}, "text.format.type"),
+    ("/v1/responses", {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
+    ("/v1/responses", {"tool_choice": {"type": "web_search"}}, "tool_choice.type"),
     ("/v1/responses", {"tools": [{"type": "file_search"}]}, "tools[0].type"),
     ("/detokenize", {"tokens": [999999]}, "tokens"),
 ]
@@ -145,6 +153,32 @@ def test_no_shape_of_body_is_a_server_error(http, path):
         assert http.post(path, json=body).status_code in (200, 400), body
 
 
+def test_no_shape_of_schema_is_a_server_error(http):
+    branch = {"properties": {"kind": {"const": 1}, "name": {"type": "string", "pattern": "a", "minLength": 0}}}
+    schema = {
+        "type": "object",
+        "properties": {"a": {"oneOf": [{"$ref": "#/$defs/b"}]}, "b": {"type": ["array"], "items": {"enum": [1]}}},
+        "required": ["a"],
+        "$defs": {"b": branch},
+    }
+    dice = random.Random(1)
+    for _ in range(150):
+        broken = mutated(schema, dice)
+        for fields in (
+            {"guided_json": broken},
+            {"tools": [{"function": {"name": "f", "parameters": broken, "strict": True}}]},
+        ):
+            assert http.post(CHAT, json=VALID[CHAT] | fields).status_code in (200, 400), fields
+
+
+def test_a_prompt_far_too_long_is_refused_without_counting_it(http):
+    for path, body in ((COMPLETIONS, {"prompt": "a b " * 5_000_000}), (CHAT, {"messages": user("a b " * 1_000_000)})):
+        message = http.post(path, json=body).json()["error"]["message"]
+        assert message.startswith(f"This model's maximum context length is {CONTEXT} tokens")
+        assert CONTEXT < int(re.search(r"at least (\d+) input tokens", message)[1]) < 10 * CONTEXT
+    ok(http.post(COMPLETIONS, json={"prompt": "a b " * 50_000, "truncate_prompt_tokens": 5, "max_tokens": 1}))
+
+
 def test_a_template_that_runs_away_is_stopped(serve):
     loops = "{% for a in range(2000) %}" * 3 + "{% endfor %}" * 3
     with serve(*TINY, "--chat-template", "{% if spin %}" + loops + "{% endif %}Hi") as server:
@@ -165,6 +199,6 @@ def test_a_body_has_a_limited_number_of_fields(http):
 def test_text_that_the_tokenizer_gives_up_on_is_the_clients_mistake(http):
     text = "a" + " " * 20_000_000 + "x"
     for path, body in ((COMPLETIONS, {"prompt": text}), (CHAT, {"messages": user(text)})):
-        error = http.post(path, json=body).json()["error"]
+        error = http.post(path, json=body | {"truncate_prompt_tokens": 1}).json()["error"]
         assert (error["code"], [error["param"]]) == (400, list(body))
         assert "cannot split" in error["message"]

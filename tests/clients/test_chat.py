@@ -1,6 +1,7 @@
 """/v1/chat/completions through the official client."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
@@ -183,3 +184,16 @@ def test_the_final_message_can_be_continued(client):
     messages = [*user("What is the capital of Japan?"), {"role": "assistant", "content": "The capital of"}]
     reply = chat(client, messages, {"continue_final_message": True, "add_generation_prompt": False})
     assert reply.choices[0].message.content == " Japan is Tokyo."
+    echoed = chat(client, messages, {"continue_final_message": True, "add_generation_prompt": False, "echo": True})
+    assert echoed.choices[0].message.content == REFERENCE["capital"]["output_text"]
+
+
+def test_late_and_repeated_system_messages_reach_the_prompt_of_every_api(http):
+    roles = ["system", "system", "user", "assistant", "system", "user"]
+    messages = [{"role": role, "content": f"text{i}"} for i, role in enumerate(roles)]
+    assert re.findall(r"text(\d)", prompt(http, messages)) == list("012345")
+    length = ok(http.post("/tokenize", json={"messages": messages}))["count"]
+    body = {"messages": messages, "input": messages, "max_tokens": 1, "max_output_tokens": 1}
+    for path in ("chat/completions", "messages", "responses"):
+        usage = ok(http.post(f"/v1/{path}", json=body))["usage"]
+        assert usage.get("prompt_tokens", usage.get("input_tokens")) + usage.get("cache_read_input_tokens", 0) == length

@@ -1,11 +1,12 @@
 """/v1/completions through the official client."""
 
 import itertools
+import json
 
 import openai
 import pytest
 from api import CONTEXT, MODEL, PLAIN_COMPLETIONS, REFERENCE, http_client, ok, openai_client, token_counts
-from programs import DENSE, ON_CPU
+from programs import DATA, DENSE, HYBRID, ON_CPU
 
 pytestmark = PLAIN_COMPLETIONS
 
@@ -168,3 +169,30 @@ def test_a_folder_with_only_a_config_serves_token_ids(serve, tmp_path):
             error = http_client(server).post("/v1/completions", json=body).json()["error"]
             assert (error["code"], error["param"]) == (400, field)
             assert "--skip-tokenizer-init" in error["message"]
+
+
+def test_a_repetition_ends_the_reply(http):
+    def complete(**limit):
+        body = {"prompt": "Monday,", "temperature": 0, "max_tokens": 99, "return_token_ids": True}
+        return ok(http.post("/v1/completions", json=body | {"repetition_detection": limit}))["choices"][0]
+
+    tokens = complete(max_pattern_size=0)["token_ids"]
+    twice = min(
+        end
+        for end in range(99)
+        for size in range(1, 31)
+        if tokens[max(end - 2 * size, 0) : end] == tokens[end - size : end] * 2 != []
+    )
+    choice = complete(max_pattern_size=30, min_count=2)
+    assert (choice["token_ids"], choice["finish_reason"]) == (tokens[:twice], "repetition")
+    assert complete(max_pattern_size=3, min_count=2)["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize("model", [DENSE, HYBRID], ids=lambda model: model.name)
+def test_yarn_scores_a_passage_as_transformers_does(serve, model):
+    expected = json.loads((DATA / f"expected/{model.name}-yarn.json").read_text())
+    with serve(model, *ON_CPU, "--hf-overrides", json.dumps(expected["overrides"])) as server:
+        body = {"prompt": expected["tokens"], "echo": True, "logprobs": 0, "max_tokens": 0}
+        scores = ok(http_client(server).post("/v1/completions", json=body))["choices"][0]["logprobs"]["token_logprobs"]
+    distances = [abs(ours - theirs) for ours, theirs in zip(scores[1:], expected["logprobs"], strict=True)]
+    assert sum(distances) / len(distances) <= 2 * expected["bfloat16_distance"]

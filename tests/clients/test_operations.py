@@ -105,21 +105,50 @@ def test_origins_and_hosts_can_be_allowed(serve):
             assert http.get("/health", headers=other).status_code == 403
 
 
-def test_what_is_accepted_but_not_enforced_is_logged_once(serve):
-    chat = {"messages": user("Hi"), "max_tokens": 1}
-    requests = {
-        "`strict`": ("chat/completions", chat | {"tools": [{"function": {"name": "ping", "strict": True}}]}),
-        "budget_tokens": ("messages", chat | {"thinking": {"type": "enabled", "budget_tokens": 1024}}),
-        "web_search": ("responses", {"input": "Hi", "max_output_tokens": 1, "tools": [{"type": "web_search"}]}),
-    }
-    with serve(*TINY) as server:
+def test_the_client_is_told_that_there_is_no_web_search(http):
+    body = {"input": "Hi", "max_output_tokens": 1}
+    response = http.post("/v1/responses", json=body | {"tools": [{"type": "web_search"}]})
+    assert (response.headers["sluice-ignored"], ok(response)["tools"]) == ("web_search", [])
+    assert "sluice-ignored" not in http.post("/v1/responses", json=body).headers
+
+
+def test_flags_that_shape_requests_and_replies(serve, http):
+    flags = "--root-path /llm/ --enable-log-requests --enable-per-request-metrics --enable-force-include-usage"
+    body = {"prompt": "A secret", "max_tokens": 5, "ignore_eos": True, "request_id": "mine"}
+    with serve(*TINY, *flags.split(), "--trust-request-chat-template") as server:
+        flagged = http_client(server)
+        timing = ok(flagged.post("/llm/v1/completions", json=body))["metrics"]
+        assert timing["generation_time_ms"] == pytest.approx(4 * timing["mean_itl_ms"], rel=1e-3)
+        assert "request mine: POST" in server.log() and "secret" not in server.log()
+        assert '"usage"' in flagged.post("/v1/completions", json=body | {"stream": True}).text
+
+        chat = {"messages": user("Hi"), "max_tokens": 1, "return_prompt_text": True}
+        reply = flagged.post("/v1/chat/completions", json=chat | {"chat_template": "<{{ messages[0].content }}>"})
+        assert ok(reply)["prompt_text"] == "<Hi>"
+        assert flagged.post("/v1/chat/completions", json=chat | {"chat_template": "{% if"}).status_code == 400
+    assert "metrics" not in ok(http.post("/v1/completions", json=body))
+    assert http.get("/llm/health").status_code == 404
+
+
+def test_the_servers_seed_repeats_a_run_of_unseeded_requests(serve):
+    def run():
+        with serve(*TINY, "--seed", 3) as server:
+            body = ENDLESS | {"max_tokens": 20, "temperature": 5}
+            return [ok(http_client(server).post("/v1/completions", json=body))["choices"][0]["text"] for _ in range(2)]
+
+    first = run()
+    assert first == run() and first[0] != first[1]
+
+
+def test_queued_tokens_are_bounded(serve):
+    with serve(*TINY, "--max-num-seqs", 1, "--max-num-queued-tokens", 50) as server:
         http = http_client(server)
-        ok(http.post("/v1/chat/completions", json=chat | {"tools": [{"function": {"name": "ping", "strict": False}}]}))
-        for field, (path, body) in requests.items():
-            assert field not in server.log()
-            for _ in range(2):
-                ok(http.post(f"/v1/{path}", json=body))
-            assert server.log().count(field) == 1
+        with posted(server, ENDLESS | {"n": 64}):
+            wait_until(lambda: metric(http, "generation_tokens_total") > 1)
+            with posted(server, {"prompt": [1] * 50}):
+                wait_until(lambda: ok(http.get("/load"))["server_load"] == 65)
+                assert http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 429
+        wait_until(lambda: http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 200)
 
 
 def test_the_operators_max_new_tokens_limits_every_request(serve):
@@ -149,9 +178,21 @@ def test_request_ids(http):
     assert ids(SHORT | {"request_id": "mine"}) == "mine"
 
 
+# Series in the queries of vLLM's Grafana dashboard.
+DASHBOARD = """
+e2e_request_latency_seconds_bucket e2e_request_latency_seconds_sum e2e_request_latency_seconds_count
+inter_token_latency_seconds_bucket inter_token_latency_seconds_sum inter_token_latency_seconds_count
+time_to_first_token_seconds_bucket time_to_first_token_seconds_sum time_to_first_token_seconds_count
+request_time_per_output_token_seconds_bucket request_time_per_output_token_seconds_sum
+prompt_tokens_total generation_tokens_total num_requests_running num_requests_waiting kv_cache_usage_perc
+request_prompt_tokens_bucket request_generation_tokens_bucket request_success_total request_queue_time_seconds_sum
+request_prefill_time_seconds_sum request_decode_time_seconds_sum request_max_num_generation_tokens_sum
+""".split()  # noqa: SIM905
+
+
 def test_metrics_count_what_was_served(serve):
     name = 'a "quoted"\\name'
-    with serve(CHECKPOINT, *ON_CPU, "--served-model-name", name) as server:
+    with serve(CHECKPOINT, *ON_CPU, "--served-model-name", name, "--speculative-config", "none") as server:
         http = http_client(server)
         ok(http.post("/v1/completions", json={"prompt": [5, 6, 7], "max_tokens": 4, "n": 2, "ignore_eos": True}))
         assert metric(http, "prompt_tokens_total", model_name=name, engine="0") == 6
@@ -161,6 +202,13 @@ def test_metrics_count_what_was_served(serve):
         assert metric(http, "inter_token_latency_seconds_bucket", le="+Inf") == 6
         assert [metric(http, "request_prompt_tokens_bucket", le=bound) for bound in ("2", "5")] == [0, 2]
         assert metric(http, "cache_config_info", block_size="64") == 1
+        assert metric(http, "request_max_num_generation_tokens_sum") == 4
+        assert metric(http, "request_params_max_tokens_sum") == 8
+        assert 3 <= metric(http, "request_prefill_kv_computed_tokens_sum") <= 6
+        stages = [metric(http, f"request_{stage}_time_seconds_sum") for stage in ("prefill", "decode", "inference")]
+        assert stages[0] + stages[1] == pytest.approx(stages[2])
+        for queried in DASHBOARD:
+            assert f"\nvllm:{queried}{{" in http.get("/metrics").text
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -1,0 +1,236 @@
+// A walk picks any token that a mask allows, as the worst of models would, and the parsers read what it wrote.
+#include "chat/constraints.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "base/json.h"
+#include "chat/choice_decoder.h"
+#include "chat/grammars.h"
+#include "printing.h"
+#include "support/checkpoints.h"
+
+namespace sluice::chat {
+namespace {
+
+using Kind = Piece::Kind;
+using Mask = std::vector<uint32_t>;
+using ::testing::AnyOf;
+using ::testing::MatchesRegex;
+
+constexpr int kVocabSize = 2176 - 5;  // more than the tokenizer has, and no multiple of 32
+constexpr Token kEnd = 2017;
+
+const TextModel& text() {
+  static const TextModel model(test::bundled_checkpoint("qwen3_5-moe-nvfp4"));
+  return model;
+}
+
+std::vector<Token> encode(std::string_view words) { return text().tokenizer().encode(words, false); }
+
+Mask mask_of(Constraint& constraint) {
+  Mask mask((kVocabSize + 31) / 32, 0x55555555);
+  if (!constraint.fill(mask)) allow_all(mask, kVocabSize);
+  return mask;
+}
+
+std::vector<Token> allowed_by(Constraint& constraint) {
+  const Mask mask = mask_of(constraint);
+  std::vector<Token> tokens;
+  for (Token token = 0; token < 32 * std::ssize(mask); ++token) {
+    if (mask[token / 32] >> (token % 32) & 1) tokens.push_back(token);
+  }
+  return tokens;
+}
+
+struct Case {
+  std::unique_ptr<Constraint> constraint() {
+    static Grammars grammars(text(), kVocabSize);
+    grammars.compile({.format = std::make_shared<ReplyFormat>(format)}, options);
+    return make_constraint({text(), kVocabSize, {kEnd}}, format, options);
+  }
+
+  bool allows(std::string_view reply) {
+    const auto rules = constraint();
+    return std::ranges::all_of(encode(reply), [&](Token token) { return rules->accept(token); }) && rules->accept(kEnd);
+  }
+
+  Event walk(std::mt19937& dice) {
+    const auto rules = constraint();
+    Update update{.finish = FinishReason::stop};
+    for (Token token = -1; token != kEnd && update.tokens.size() < 5000;) {
+      const std::vector<Token> allowed = allowed_by(*rules);
+      token = allowed.at(dice() % allowed.size());
+      if (dice() % 2 == 0 && std::ranges::binary_search(allowed, kEnd)) token = kEnd;
+      EXPECT_TRUE(rules->accept(token));
+      update.tokens.push_back({token});
+    }
+    return ChoiceDecoder(&text().tokenizer(), format, options).push(std::move(update));
+  }
+
+  ReplyFormat format;
+  GenerationOptions options;
+};
+
+const ReasoningSyntax* thinking() { return choose_reasoning_syntax("qwen3", ""); }
+const OutputFormat kYesOrNo{OutputFormat::Kind::choice, R"(["yes", "no"])"};
+
+const Tool kPaint{.name = "paint", .parameters = R"({"type": "object", "properties": {
+    "colour": {"enum": ["red", "green", null]}, "code": {"type": "string", "pattern": "^[a-f]{3}$"},
+    "at": {"$ref": "#/$defs/point"}, "coats": {"type": "integer", "minimum": 1, "maximum": 3}},
+  "required": ["colour", "code", "at"],
+  "$defs": {"point": {"type": "array", "items": {"$ref": "#/$defs/bit"}, "maxItems": 2}, "bit": {"type": "boolean"}}})", .strict = true};
+const Tool kPing{.name = "ping", .strict = true};
+
+class EverySyntax : public ::testing::TestWithParam<std::pair<const char*, const char*>> {
+ protected:
+  ReplyFormat format{.calls = choose_call_syntax(GetParam().first, GetParam().second), .tools = {kPaint, kPing}};
+};
+
+INSTANTIATE_TEST_SUITE_P(Calls, EverySyntax,
+                         ::testing::Values(std::pair("qwen3_xml", ""), std::pair("hermes", ""),
+                                           std::pair("llama3_json", ""), std::pair("mistral", ""),
+                                           std::pair("mistral", "[TOOL_CALLS][ARGS]"), std::pair("kimi_k2", "")));
+
+TEST_P(EverySyntax, AForcedAnswerIsNothingButValidCalls) {
+  std::mt19937 dice(7);
+  format.must_call = true;
+  size_t most_pieces = 0;
+  for (int round = 0; round < 24; ++round) {
+    format.one_call = round < 4;
+    const Event reply = Case{format}.walk(dice);
+    ASSERT_EQ(reply.finish->reason, Finish::Reason::tool_calls) << ::testing::PrintToString(reply.pieces);
+    most_pieces = std::max(most_pieces, reply.pieces.size());
+    for (size_t i = 0; i < reply.pieces.size(); i += 2) {
+      ASSERT_THAT(reply.pieces[i], AnyOf(Piece{Kind::call, "paint"}, Piece{Kind::call, "ping"}));
+      EXPECT_THAT(to_text(parse_json(reply.pieces.at(i + 1).text, "arguments")),
+                  MatchesRegex(reply.pieces[i].text == "ping" ? R"(\{\})"
+                                   : R"re(\{"colour":("red"|"green"|null),"code":"[a-f]{3}",)re"
+                                     R"re("at":\[((true|false),?){0,2}\](,"coats":[123])?\})re"));
+    }
+  }
+  EXPECT_GT(most_pieces, 2);
+}
+
+TEST_P(EverySyntax, StrictToolsLeaveTextFreeButNoOtherCall) {
+  const CallSyntax::Frame& frame = format.calls->frame;
+  const auto call = [&](std::string name) {
+    if (format.calls->ids == CallSyntax::Ids::name_and_index) name += ":0";
+    return sluice::format("{}{}{}{}{}{}{}", frame.start, frame.before_name, name, frame.after_name,
+                          format.calls->json ? "{}" : "", frame.after_arguments, frame.end);
+  };
+  Case strict{format};
+  EXPECT_TRUE(strict.allows("No tool fits, as 1 < 2."));
+  EXPECT_TRUE(strict.allows(call("ping")));
+  EXPECT_TRUE(strict.allows("Let me see.\n\n" + call("ping")));
+  EXPECT_FALSE(strict.allows(call("paint")));
+  EXPECT_FALSE(strict.allows(call("pong")));
+  for (const std::string_view opener : format.calls->openers) {
+    EXPECT_FALSE(strict.allows("Well " + std::string(opener) + "paint")) << opener;
+  }
+}
+
+TEST(XmlArguments, WhitespaceCannotTakeAStringOutOfItsSchema) {
+  const auto allows = [](const std::string& schema, const std::string& value) {
+    const Tool tool{"f", {}, R"({"properties": {"k": )" + schema + R"(}, "required": ["k"]})", true};
+    return Case{{.calls = choose_call_syntax("qwen3_xml", ""), .tools = {tool}}}.allows(
+        "<tool_call>\n<function=f>\n<parameter=k>\n" + value + "\n</parameter>\n</function>\n</tool_call>");
+  };
+  EXPECT_TRUE(allows(R"({"enum": ["red"]})", "red"));
+  EXPECT_FALSE(allows(R"({"enum": ["red"]})", " red"));
+  EXPECT_TRUE(allows(R"({"type": "string", "minLength": 3})", "abc <b>\n"));
+  EXPECT_FALSE(allows(R"({"type": "string", "minLength": 3})", "ab"));
+  EXPECT_FALSE(allows(R"({"type": "string", "maxLength": 3})", "abcd"));
+  EXPECT_TRUE(allows(R"({"type": ["string", "null"], "format": "date"})", "2027-01-02"));
+  EXPECT_TRUE(allows(R"({"type": ["string", "null"], "format": "date"})", "null"));
+  EXPECT_FALSE(allows(R"({"type": ["string", "null"], "format": "date"})", "today"));
+}
+
+TEST(Thinking, TheGrammarStartsWhereTheReasoningEnds) {
+  Case open{{.reasoning = thinking(), .starts_in_reasoning = true}, {.output = kYesOrNo}};
+  EXPECT_TRUE(open.allows("Hmm.\n</think>\n\nyes"));
+  EXPECT_FALSE(open.allows("Hmm.\n</think>\n\nmaybe"));
+  EXPECT_FALSE(open.allows("yes"));
+
+  Case undecided{{.reasoning = thinking()}, {.output = kYesOrNo}};
+  EXPECT_TRUE(undecided.allows("<think>Hmm.</think>no"));
+  EXPECT_TRUE(undecided.allows("no"));
+
+  Case closed{{.reasoning = thinking(), .starts_in_answer = true}, {.output = kYesOrNo}};
+  EXPECT_TRUE(closed.allows("no"));
+  EXPECT_FALSE(closed.allows("<think>Hmm.</think>no"));
+}
+
+TEST(Thinking, AClosingTagSpeltInPiecesCounts) {
+  const auto rules = Case{{.reasoning = thinking(), .starts_in_reasoning = true}, {.output = kYesOrNo}}.constraint();
+  for (const char letter : std::string_view("<</think>")) ASSERT_TRUE(rules->accept(encode({&letter, 1}).front()));
+  EXPECT_FALSE(rules->accept(encode("m").front()));
+}
+
+TEST(Thinking, ABudgetForcesTheClosingTag) {
+  std::mt19937 dice(3);
+  for (const int budget : {0, 1, 9}) {
+    Case limited{{.reasoning = thinking(), .starts_in_reasoning = true}, {.output = kYesOrNo, .thinking_budget = budget}};
+    const Event reply = limited.walk(dice);
+    EXPECT_EQ(reply.tokens.at(budget).token, encode("</think>").front());
+    EXPECT_THAT(reply.joined(Kind::text), AnyOf("yes", "no"));
+  }
+  Case alone{{.reasoning = thinking()}, {.thinking_budget = 1}};
+  EXPECT_TRUE(alone.allows("An answer of any length."));
+  EXPECT_TRUE(alone.allows("<think>a</think>An answer of any length."));
+  EXPECT_FALSE(alone.allows("<think>a b</think>"));
+}
+
+// Drafts may hold the end of the reasoning at any place, and any number of them may be taken back.
+TEST(Drafts, RollingBackRestoresEveryMask) {
+  const std::vector<Token> reply = encode("<think>a b c</think>\n\nyes");
+  for (Case rules : {Case{{.reasoning = thinking()}, {.output = kYesOrNo, .thinking_budget = 3}},
+                     Case{{}, {.bad_words = {"b d", "yes no"}}}}) {
+    const auto constraint = rules.constraint();
+    for (size_t done = 0; done < reply.size(); ++done) {
+      const Mask before = mask_of(*constraint->clone());
+      for (size_t drafts = 1; done + drafts <= reply.size(); ++drafts) {
+        for (size_t i = 0; i < drafts; ++i) ASSERT_TRUE(constraint->accept(reply[done + i]));
+        constraint->roll_back(static_cast<int>(drafts));
+        ASSERT_EQ(mask_of(*constraint), before);
+      }
+      const std::vector<Token> allowed = allowed_by(*constraint);
+      for (Token token = 0; token < kVocabSize; ++token) {
+        const bool accepted = constraint->accept(token);
+        ASSERT_EQ(accepted, std::ranges::binary_search(allowed, token)) << done << " " << token;
+        if (accepted) constraint->roll_back(1);
+      }
+      ASSERT_TRUE(constraint->accept(reply[done]));
+    }
+  }
+}
+
+TEST(Words, ABadWordIsBannedAtItsLastToken) {
+  Case rules{{}, {.bad_words = {"brown box"}}};
+  EXPECT_TRUE(rules.allows("a brown fox in a box"));
+  EXPECT_FALSE(rules.allows("a brown box"));
+  EXPECT_FALSE(rules.allows("brown box"));
+  EXPECT_EQ(allowed_by(*Case{{}, {.allowed_tokens = {{70, 5}}}}.constraint()), (std::vector<Token>{5, 70}));
+}
+
+TEST(Grammars, ASpecialTokenIsNoText) {
+  const auto rules = Case{{}, {.output = OutputFormat{OutputFormat::Kind::regex, ".+"}}}.constraint();
+  for (const Token token : allowed_by(*rules)) {
+    EXPECT_FALSE(text().tokenizer().is_special(token) || text().tokenizer().bytes(token).empty()) << token;
+  }
+}
+
+TEST(Grammars, OneIsCompiledOnce) {
+  Grammars grammars(text(), kVocabSize);
+  GenerationOptions first{.output = kYesOrNo}, second = first, none;
+  EXPECT_FALSE(grammars.find({}, first));
+  grammars.compile({}, first);
+  EXPECT_TRUE(grammars.find({}, second));
+  EXPECT_EQ(first.grammar, second.grammar);
+  EXPECT_TRUE(grammars.find({}, none));
+  EXPECT_EQ(none.grammar, nullptr);
+}
+
+}  // namespace
+}  // namespace sluice::chat
