@@ -97,11 +97,13 @@ class Group {
 
 void add_source(CLI::App& app, ModelFlags& flags) {
   Group group(app, kModel);
-  group.text("MODEL", "", flags.model, "A folder, or a Hugging Face id such as Qwen/Qwen3.5-0.8B");
+  group.text("MODEL", "", flags.model,
+             "A folder, a GGUF file, or a hub id such as Qwen/Qwen3.5-0.8B or ORG/REPO:Q4_K_M");
   group.text("--model", "MODEL", flags.model, "The same, as a flag");
   group.text("--revision", "NAME", flags.hub.revision, "A branch, tag or commit on the hub [main]");
   group.text("--download-dir", "DIR", flags.hub.download_dir, "Where downloads go [the Hugging Face cache]");
   group.text("--hf-overrides", "JSON", flags.hf_overrides, R"(Changes config.json, such as '{"rope_theta": 1e6}')");
+  group.text("-q,--quantization", "NAME", flags.quantization, "fp8 converts a bf16 checkpoint at load [as stored]");
 }
 
 void add_device(CLI::App& app, ModelFlags& flags) {
@@ -118,10 +120,12 @@ void add_device(CLI::App& app, ModelFlags& flags) {
 void add_engine(CLI::App& app, ModelFlags& flags) {
   add_source(app, flags);
   Group(app, kModel)
-      .choice(
-          "--load-format", flags.load_format,
-          {{"auto", LoadFormat::safetensors}, {"safetensors", LoadFormat::safetensors}, {"dummy", LoadFormat::dummy}},
-          "dummy makes up weights from config.json alone");
+      .choice("--load-format", flags.load_format,
+              {{"auto", LoadFormat::safetensors},
+               {"safetensors", LoadFormat::safetensors},
+               {"gguf", LoadFormat::safetensors},
+               {"dummy", LoadFormat::dummy}},
+              "dummy makes up weights from config.json alone");
   add_device(app, flags);
 
   EngineOptions& engine = flags.engine;

@@ -16,9 +16,10 @@ namespace sluice::cli {
 
 // A model, and where and how it runs.
 struct ModelFlags {
-  std::string model;  // a folder or a hub id
+  std::string model;  // a folder, a GGUF file or a hub id
   HubOptions hub;
   std::string hf_overrides;
+  std::string quantization;
   LoadFormat load_format = LoadFormat::safetensors;
   std::optional<Device> device;  // unset: the GPU if there is one
   int threads = 0;

@@ -57,11 +57,14 @@ std::filesystem::path locate(const ModelFlags& flags, decltype(HubOptions::check
   return locate_model(flags.model, hub);
 }
 
+Model record(const std::filesystem::path& folder, LoadFormat format, const ModelFlags& flags) {
+  return load_model(folder, format, flags.hf_overrides, {}, flags.quantization);
+}
+
 }  // namespace
 
 std::filesystem::path model_folder(const ModelFlags& flags) {
-  return locate(
-      flags, [&](const std::filesystem::path& folder) { load_model(folder, LoadFormat::dummy, flags.hf_overrides); });
+  return locate(flags, [&](const std::filesystem::path& folder) { record(folder, LoadFormat::dummy, flags); });
 }
 
 Prepared prepare(ModelFlags flags, Purpose purpose) {
@@ -78,13 +81,13 @@ Prepared prepare(ModelFlags flags, Purpose purpose) {
   // A rehearsal on made-up weights meets every failure that the real ones are not to blame for.
   const std::filesystem::path folder = locate(flags, [&](const std::filesystem::path& described) {
     prepared.backend = backend.get();
-    const Model rehearsed = load_model(described, LoadFormat::dummy, flags.hf_overrides);
+    const Model rehearsed = record(described, LoadFormat::dummy, flags);
     prepared.text = text_of(described);
     plan_capacity(rehearsed, *prepared.backend, prepared.precision, prepared.options);
   });
   auto text =
       std::async(std::launch::async, [&] { return prepared.text ? std::move(prepared.text) : text_of(folder); });
-  prepared.model = load_model(folder, flags.load_format, flags.hf_overrides);
+  prepared.model = record(folder, flags.load_format, flags);
   if (backend.valid()) prepared.backend = backend.get();
   prepared.text = text.get();
   if (prepared.text) compare_vocabularies(*prepared.text, prepared.model);
