@@ -270,7 +270,7 @@ void describe(CLI::App& app, Bench& bench) {
   app.description("Measure a server of its own, or any OpenAI-style server");
   Group group(app, "Measures");
   group.text("--measure", "LIST", bench.measures,
-             "Of decode-N, prefill-N, agent-N, serve and start [decode-1,prefill-1024]");
+             "Of the measures below [decode-1,prefill-1024]");
   group.toggle("--profile", bench.profile, "Times each launch of the plan, without a server");
   group.toggle("--json", bench.json, "Prints JSON");
   constexpr Range kClients{.most = 4096};
@@ -290,9 +290,14 @@ void describe(CLI::App& app, Bench& bench) {
   add_engine(app, bench.model);
   Group(app, kModel).toggle("--skip-tokenizer-init", bench.model.text.skip_tokenizer_init, "Loads no tokenizer");
   app.footer(R"(decode-N    ms per step while N sequences decode
+mtpK-N      the same with K MTP drafts for each
+json-N      decode-N under a JSON schema, beside free text
 prefill-N   ms to the first token of one prompt of N tokens
 agent-N     ms to the first token of a turn that continues a conversation of N tokens
+stall-N     the longest wait of a stream for a token, in ms, while a prompt of N tokens is read
 serve       output tokens a second under load
+serve-N     the same with N clients; sweep-N is serve-1, serve-2, serve-4 and so on up to N
+busy-N      the percentage of serve-N for which the device has a step to run
 start       seconds from launch to the first token; always given for a server of its own
 
 Examples:

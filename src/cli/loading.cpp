@@ -58,7 +58,14 @@ std::filesystem::path locate(const ModelFlags& flags, decltype(HubOptions::check
 }
 
 Model record(const std::filesystem::path& folder, LoadFormat format, const ModelFlags& flags) {
-  return load_model(folder, format, flags.hf_overrides, {}, flags.quantization);
+  const SpeculationOptions& speculation = flags.engine.speculation;
+  DrafterOptions drafter{.mtp = speculation.uses_mtp()};
+  if (!speculation.model.empty()) {
+    HubOptions hub{.download_dir = flags.hub.download_dir, .weights = format != LoadFormat::dummy};
+    if (!speculation.revision.empty()) hub.revision = speculation.revision;
+    drafter.dflash = locate_model(speculation.model, hub);
+  }
+  return load_model(folder, format, flags.hf_overrides, drafter, flags.quantization);
 }
 
 }  // namespace
@@ -68,7 +75,10 @@ std::filesystem::path model_folder(const ModelFlags& flags) {
 }
 
 Prepared prepare(ModelFlags flags, Purpose purpose) {
-  if (purpose == Purpose::plan) flags.load_format = LoadFormat::dummy;
+  if (purpose == Purpose::plan) {
+    flags.load_format = LoadFormat::dummy;
+    flags.engine.speculation.method = SpeculationOptions::Method::none;
+  }
   const Device device = choose_device(flags);
   Prepared prepared{.options = flags.engine};
   prepared.options.precision = precision_overrides(flags);
