@@ -1,5 +1,6 @@
 #include "backends/cuda/backend.h"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "backends/cuda/device/device.h"
@@ -24,8 +25,8 @@ class CudaBackend : public Backend {
   }
 
   Plan plan(const Program& program, const Precision& precision, const StepShape& shape) const override {
-    const Capacity capacity{
-        .slots = shape.decode_rows + 1, .context = 1, .rows = shape.rows(), .readouts = shape.readouts};
+    const Capacity capacity{.slots = shape.decodes() + 1, .context = 1, .rows = shape.rows(), .readouts = shape.readouts,
+                            .drafts = std::max(shape.drafted, ceil_div(shape.draft_rows, std::max(shape.decodes(), 1)))};
     return Layout(card_.gpu, program, precision, capacity, nullptr).schedule(shape).plan;
   }
 

@@ -2,10 +2,10 @@
 #include <array>
 #include <map>
 
+#include "backends/cuda/device/copier.h"
 #include "backends/cuda/device/device.h"
 #include "backends/cuda/device/handles.h"
 #include "backends/cuda/device/upload.h"
-#include "backends/cuda/plan/copies.h"
 #include "backends/cuda/plan/gemm_tiling.h"
 #include "backends/cuda/plan/patches.h"
 #include "runtime/traffic.h"
@@ -18,74 +18,97 @@ namespace {
 struct Mailbox {
   PinnedArray<std::byte> inbox;
   PinnedArray<ReadoutResult> outbox;
-  PinnedArray<Patch> patches;
-  size_t patch_capacity = 0;
-  Event done = make_event();
+  PinnedArray<Token> decoded_tokens;
+  PinnedBuffer<Patch> patches;
+  PinnedBuffer<uint32_t> masks;
+  Event drafted = make_event(), done = make_event();
   std::vector<int> top_logprobs;  // of each readout
 };
 
 // Decode steps replay a graph. Prefill steps are long enough to hide their launches, and vary too much for graphs.
 struct Runnable {
   Schedule schedule;
-  std::array<Graph, kStepsInFlight> graphs;
+  std::map<std::array<size_t, 3>, Graph> graphs;  // by mailbox, first launch and end
+  size_t last_use = 0;
 };
+
+// A step with masks stops twice: once the model has its tokens, and before the model's logits are sampled.
+size_t after_drafts(const Schedule& schedule) {
+  const auto embeds = [](const Kernel& kernel) { return std::holds_alternative<Embed>(kernel); };
+  return schedule.kernels.rend() - std::find_if(schedule.kernels.rbegin(), schedule.kernels.rend(), embeds);
+}
+
+size_t before_sampling(const Schedule& schedule) {
+  const auto samples = [](const Kernel& kernel) {
+    return std::holds_alternative<Sample>(kernel) && !std::get<Sample>(kernel).drafting;
+  };
+  return std::ranges::find_if(schedule.kernels, samples) - schedule.kernels.begin();
+}
 
 class CudaExecutor : public Executor {
  public:
   CudaExecutor(const Gpu& gpu, const Program& program, const Precision& precision, const Capacity& capacity)
       : memory_(allocate_device<std::byte>(Layout(gpu, program, precision, capacity, nullptr).memory.size())),
         layout_(gpu, program, precision, capacity, memory_.get()),
-        stamps_(allocate_device<uint64_t>(layout_.schedule(layout_.largest).kernels.size() + 1)),
-        folded_(capacity.slots) {
+        stamps_(allocate_device<uint64_t>(layout_.largest_schedule().kernels.size() + 1)),
+        copier_(layout_.memory, capacity) {
     check(cudaMemset(memory_.get(), 0, layout_.memory.size()), "clearing GPU memory");
-    const std::span arrays(layout_.memory.cache_arrays());
-    check(cudaMemcpy(cache_arrays_.get(), arrays.data(), arrays.size_bytes(), cudaMemcpyHostToDevice),
-          "listing the caches");
     check(cudaMemset(layout_.split_sums, kNoSum & 0xFF, split_sum_bytes(gpu)), "clearing GPU memory");
     upload_weights(layout_.memory);
     for (Mailbox& mailbox : mailboxes_) {
-      mailbox.inbox = allocate_pinned<std::byte>(layout_.step_bytes);
+      mailbox.inbox = allocate_pinned<std::byte>(layout_.inbox_bytes);
       mailbox.outbox = allocate_pinned<ReadoutResult>(layout_.largest.readouts);
+      mailbox.decoded_tokens = allocate_pinned<Token>(layout_.largest.decode_rows);
     }
   }
 
   ~CudaExecutor() override { cudaStreamSynchronize(stream_.get()); }
 
   void submit(const Step& step) override {
-    const size_t turn = submitted_++ % kStepsInFlight;
-    Mailbox& mailbox = mailboxes_[turn];
+    if (awaited_masks_ > 0) fail("a step was submitted before the masks of the one before");
+    ++submitted_;
+    Mailbox& mailbox = last_mailbox();
     update_slots(step, mailbox);
     mailbox.top_logprobs.clear();
     for (const Step::Readout& readout : step.readouts) mailbox.top_logprobs.push_back(readout.top_logprobs);
 
-    const StepShape shape = shape_of(step);
-    last_ = &runnable_for(bucket_of(shape));
-    last_rows_ = shape.rows();
-    const StepCounts counts = last_->schedule.step.write(step, folded_, mailbox.inbox.get());
-    const auto launch_all = [&] {
-      Queue queue{stream_.get(), layout_.gpu.hopper, stamps_.get(), counts, mailbox.inbox.get(), mailbox.outbox.get()};
-      for (const Kernel& kernel : last_->schedule.kernels) {
-        std::visit([&](const auto& arguments) { launch(arguments, queue); }, kernel);
-        ++queue.stamp;
-      }
-    };
-    if (shape.prefill_rows > 0) {
-      launch_all();
-    } else {
-      if (!last_->graphs[turn]) last_->graphs[turn] = capture(stream_.get(), launch_all);
-      check(cudaGraphLaunch(last_->graphs[turn].get(), stream_.get()), "starting a step");
-    }
-    check(cudaEventRecord(mailbox.done.get(), stream_.get()), "starting a step");
+    last_ = &runnable_for(shape_of(step));
+    const Schedule& schedule = last_->schedule;
+    counts_ = schedule.step.write(step, mailbox.inbox.get());
+    awaited_masks_ = std::ranges::count(step.readouts, true, &Step::Readout::masked);
+    if (awaited_masks_ == 0) return run(0, schedule.kernels.size(), mailbox.done);
+    run(0, after_drafts(schedule), mailbox.drafted);
+    run(after_drafts(schedule), before_sampling(schedule), nullptr);
+  }
+
+  std::vector<Token> await_drafts() override {
+    if (awaited_masks_ == 0) fail("no step is waiting for masks");
+    const Mailbox& mailbox = last_mailbox();
+    check(cudaEventSynchronize(mailbox.drafted.get()), "drafting");
+    return {mailbox.decoded_tokens.get(), mailbox.decoded_tokens.get() + counts_.decode_rows};
+  }
+
+  // The rest of the step is queued only now, so the GPU never waits for the host inside a kernel.
+  void supply_masks(std::span<const uint32_t> masks) override {
+    if (awaited_masks_ == 0 || masks.size() != awaited_masks_ * mask_words(layout_.program.vocab_size()))
+      fail("{} words of masks were supplied for {} masked readouts", masks.size(), awaited_masks_);
+    Mailbox& mailbox = last_mailbox();
+    check(cudaMemcpyAsync(layout_.masks, mailbox.masks.hold(masks), masks.size_bytes(), cudaMemcpyHostToDevice,
+                          stream_.get()),
+          "copying masks");
+    awaited_masks_ = 0;
+    run(before_sampling(last_->schedule), last_->schedule.kernels.size(), mailbox.done);
   }
 
   std::vector<ScoredToken> collect() override {
+    if (awaited_masks_ > 0 && collected_ + 1 == submitted_) fail("a step was collected before its masks were supplied");
     const Mailbox& mailbox = mailboxes_[collected_++ % kStepsInFlight];
     check(cudaEventSynchronize(mailbox.done.get()), "running a step");
     std::vector<ScoredToken> tokens(mailbox.top_logprobs.size());
     for (size_t i = 0; i < tokens.size(); ++i) {
       const ReadoutResult& result = mailbox.outbox.get()[i];
       tokens[i].token = result.token;
-      if (mailbox.top_logprobs[i] == kNoLogprobs) continue;
+      if (mailbox.top_logprobs[i] == kNoLogprobs || result.token == kRejected) continue;
       const int top = std::min(mailbox.top_logprobs[i], layout_.program.vocab_size());
       tokens[i] = {result.token, result.logprob, result.rank, {result.top, result.top + top}};
     }
@@ -101,7 +124,7 @@ class CudaExecutor : public Executor {
     std::vector<uint64_t> stamps(kernels.size() + 1);
     check(cudaMemcpy(stamps.data(), stamps_.get(), stamps.size() * sizeof(uint64_t), cudaMemcpyDeviceToHost),
           "reading times");
-    if (!std::holds_alternative<Sample>(kernels.back()))
+    if (!std::holds_alternative<Sample>(kernels.back()) && !std::holds_alternative<AttentionStore>(kernels.back()))
       stamps.back() = stamps[kernels.size() - 1];  // no end is recorded
     std::vector<double> seconds;
     for (size_t i = 0; i < kernels.size(); ++i)
@@ -113,20 +136,41 @@ class CudaExecutor : public Executor {
     const ValueInfo& info = layout_.program.info(kept);
     const DType dtype = layout_.precision[info.role];
     const int64_t stride = layout_.stride(kept);
-    std::vector<std::byte> stored(last_rows_ * stride * size_of(dtype));
+    std::vector<std::byte> stored(counts_.rows * stride * size_of(dtype));
     check(cudaMemcpy(stored.data(), layout_.values[kept.id], stored.size(), cudaMemcpyDeviceToHost), "reading a value");
     std::vector<float> values;
-    for (int row = 0; row < last_rows_; ++row) {
+    for (int row = 0; row < counts_.rows; ++row) {
       for (int col = 0; col < info.width; ++col) values.push_back(load_float(dtype, stored.data(), row * stride + col));
     }
     return values;
   }
 
  private:
-  void update_slots(const Step& step, Mailbox& mailbox) {
-    for (const CopyBatch& batch : plan_copies(step, folded_)) {
-      apply_copies(batch, cache_arrays_.get(), static_cast<int>(layout_.memory.cache_arrays().size()), stream_.get());
+  size_t last_turn() const { return (submitted_ - 1) % kStepsInFlight; }
+  Mailbox& last_mailbox() { return mailboxes_[last_turn()]; }
+
+  // Queues launches [first, end) of the last step, and then `event` if there is one.
+  void run(size_t first, size_t end, const Event& event) {
+    const Mailbox& mailbox = last_mailbox();
+    const auto launch_all = [&] {
+      Queue queue{stream_.get(), layout_.gpu.hopper,  stamps_.get() + first,
+                  counts_,       mailbox.inbox.get(), mailbox.outbox.get()};
+      if (awaited_masks_ > 0) queue.decoded_tokens = mailbox.decoded_tokens.get();
+      for (size_t i = first; i < end; ++i, ++queue.stamp)
+        std::visit([&](const auto& arguments) { launch(arguments, queue); }, last_->schedule.kernels[i]);
+    };
+    if (counts_.prefills > 0) {
+      launch_all();
+    } else {
+      Graph& graph = last_->graphs[{last_turn(), first, end}];
+      if (!graph) graph = capture(stream_.get(), launch_all);
+      check(cudaGraphLaunch(graph.get(), stream_.get()), "starting a step");
     }
+    if (event) check(cudaEventRecord(event.get(), stream_.get()), "starting a step");
+  }
+
+  void update_slots(const Step& step, Mailbox& mailbox) {
+    copier_.copy(step, stream_.get());
     const int64_t vocab_size = layout_.program.vocab_size();
     for (const Step::Admission& admission : step.admissions) {
       if (!adjusts_logits(admission)) continue;
@@ -136,34 +180,36 @@ class CudaExecutor : public Executor {
     patches_.clear();
     add_patches(layout_, step, patches_);
     if (patches_.empty()) return;
-    if (patches_.size() > mailbox.patch_capacity) {
-      mailbox.patch_capacity = std::max<size_t>(2 * patches_.size(), 1 << 16);
-      mailbox.patches = allocate_pinned<Patch>(mailbox.patch_capacity);
-    }
-    std::ranges::copy(patches_, mailbox.patches.get());
-    apply_patches(mailbox.patches.get(), static_cast<int>(patches_.size()), stream_.get());
+    apply_patches(mailbox.patches.hold(patches_), static_cast<int>(patches_.size()), stream_.get());
   }
 
-  Runnable& runnable_for(const StepShape& bucket) {
-    constexpr size_t kMostSchedules = 256;
-    const std::array key{bucket.prefill_rows, bucket.decode_rows, bucket.readouts};
-    if (const auto found = runnables_.find(key); found != runnables_.end()) return found->second;
-    if (runnables_.size() >= kMostSchedules)
-      std::erase_if(runnables_, [](const auto& entry) { return entry.first[0] > 0; });
-    return runnables_.emplace(key, Runnable{layout_.schedule(bucket)}).first->second;
+  Runnable& runnable_for(const StepShape& shape) {
+    constexpr size_t kMostSchedules = 128;
+    const Bucket bucket = Bucket::of(layout_.program, shape);
+    auto found = runnables_.find(bucket);
+    if (found == runnables_.end()) {
+      if (runnables_.size() >= kMostSchedules) {  // one without graphs is cheaper to make again
+        runnables_.erase(std::ranges::min_element(runnables_, {}, [](const auto& entry) {
+          return entry.second.last_use + (entry.second.graphs.empty() ? 0 : 1 << 16);
+        }));
+      }
+      found = runnables_.emplace(bucket, Runnable{layout_.schedule(shape)}).first;
+    }
+    found->second.last_use = submitted_;
+    return found->second;
   }
 
   DeviceArray<std::byte> memory_;
   Layout layout_;
-  DeviceArray<CacheArray> cache_arrays_ = allocate_device<CacheArray>(layout_.memory.cache_arrays().size() + 1);
   DeviceArray<uint64_t> stamps_;
+  Copier copier_;
   Stream stream_ = make_stream();
   std::array<Mailbox, kStepsInFlight> mailboxes_;
-  std::map<std::array<int, 3>, Runnable> runnables_;
-  std::vector<int> folded_;
+  std::map<Bucket, Runnable> runnables_;
   std::vector<Patch> patches_;
   Runnable* last_ = nullptr;
-  int last_rows_ = 0;
+  StepCounts counts_;  // of the last step
+  size_t awaited_masks_ = 0;
   size_t submitted_ = 0;
   size_t collected_ = 0;
 };

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
+#include <span>
 #include <type_traits>
 
 #include "backends/cuda/kernels/launch.h"
@@ -49,6 +51,24 @@ PinnedArray<T> allocate_pinned(size_t count) {
   check(cudaMallocHost(&array, count * sizeof(T)), "allocating pinned memory");
   return PinnedArray<T>(array);
 }
+
+// Pinned memory that grows to hold what it is given. The device must be done with what it held.
+template <typename T>
+class PinnedBuffer {
+ public:
+  const T* hold(std::span<const T> values) {
+    if (values.size() > capacity_) {
+      capacity_ = std::max<size_t>(2 * values.size(), 1 << 16);
+      array_ = allocate_pinned<T>(capacity_);
+    }
+    std::ranges::copy(values, array_.get());
+    return array_.get();
+  }
+
+ private:
+  PinnedArray<T> array_;
+  size_t capacity_ = 0;
+};
 
 // Records the launches that `enqueue_all` makes on `stream`.
 template <typename Body>

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/kernels/launch.cuh"
 #include "backends/cuda/kernels/launch.h"
+#include "backends/cuda/kernels/step_view.cuh"
 #include "backends/cuda/kernels/tensor_core.cuh"
 
 // What the decode and prefill kernels of attention share.
@@ -38,21 +39,23 @@ struct AttentionAddresses {
 };
 
 // Two of a word's four E4M3 values as a bf16 pair. See codecs.cuh for the method.
-__device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int pair) {
-  const uint32_t spread = __byte_perm(word, 0, pair == 0 ? 0x1404 : 0x3424);
+__device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int low, int high) {
+  const uint32_t spread = __byte_perm(word, 0, 0x0404 | low << 4 | high << 12);
   const uint32_t tiny = (spread & 0x80008000) | (spread >> 4 & 0x07F007F0);
   const __nv_bfloat162 value = __hmul2(reinterpret_cast<const __nv_bfloat162&>(tiny), __float2bfloat162_rn(0x1p120F));
   return reinterpret_cast<const uint32_t&>(value);
 }
+
+__device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int pair) { return widen_fp8(word, 2 * pair, 2 * pair + 1); }
 
 __device__ __forceinline__ uint4 widen_fp8(uint2 words) {
   return {widen_fp8(words.x, 0), widen_fp8(words.x, 1), widen_fp8(words.y, 0), widen_fp8(words.y, 1)};
 }
 
 // Fills `turns` with the cosine and sine of each frequency. The angle is rounded to f32, as in transformers.
-__device__ __forceinline__ void compute_turns(float2* turns, const AttentionLayer& layer, int position) {
+__device__ __forceinline__ void compute_turns(float2* turns, const AttentionLayer& layer, int position, int thread = threadIdx.x, int threads = blockDim.x) {
   constexpr double kTwoPi = 6.283185307179586;
-  for (int j = threadIdx.x; j < layer.frequency_count; j += blockDim.x) {
+  for (int j = thread; j < layer.frequency_count; j += threads) {
     const double angle = static_cast<float>(position) * __ldg(layer.frequencies + j);
     __sincosf(static_cast<float>(angle - kTwoPi * rint(angle * (1 / kTwoPi))), &turns[j].y, &turns[j].x);
   }
@@ -69,6 +72,11 @@ struct HeadVector {
   __device__ __forceinline__ void load(const Bf16* source) {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) pairs[i] = unpack_bf16(load_pair(source + dimension(i)));
+  }
+
+  __device__ __forceinline__ void load_shared(const Bf16* source) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) pairs[i] = unpack_bf16(*reinterpret_cast<const uint32_t*>(source + dimension(i)));
   }
 
   __device__ __forceinline__ void load(const float* source) {
@@ -116,21 +124,14 @@ struct HeadVector {
     __syncwarp();
   }
 
-  // Rounds the vector to what the cache holds, and writes it there if `target` is given.
-  __device__ __forceinline__ void cache(const AttentionLayer& layer, CachePart part, std::byte* target) {
+  // Writes the vector as the cache holds it.
+  __device__ __forceinline__ void cache(const AttentionLayer& layer, CachePart part, std::byte* target) const {
+    if (!layer.fp8_cache) return store(reinterpret_cast<Bf16*>(target));
+    const float scale = part == kKeys ? layer.key_scale : layer.value_scale;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      if (layer.fp8_cache) {
-        const float scale = part == kKeys ? layer.key_scale : layer.value_scale;
-        const uint16_t codes =
-            __nv_cvt_float2_to_fp8x2({pairs[i].x / scale, pairs[i].y / scale}, __NV_SATFINITE, __NV_E4M3);
-        if (target) *reinterpret_cast<uint16_t*>(target + dimension(i)) = codes;
-        pairs[i] = unpack_bf16(widen_fp8(codes, 0));
-      } else {
-        const uint32_t codes = pack_bf16(pairs[i].x, pairs[i].y);
-        if (target) *reinterpret_cast<uint32_t*>(target + 2 * dimension(i)) = codes;
-        pairs[i] = unpack_bf16(codes);
-      }
+      *reinterpret_cast<uint16_t*>(target + dimension(i)) =
+          __nv_cvt_float2_to_fp8x2({pairs[i].x / scale, pairs[i].y / scale}, __NV_SATFINITE, __NV_E4M3);
     }
   }
 };

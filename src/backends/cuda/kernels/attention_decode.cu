@@ -1,116 +1,170 @@
 #include "backends/cuda/kernels/attention.cuh"
+#include "backends/cuda/kernels/tensor_maps.cuh"
 
-// Attention for sequences of one row, split along the keys (Dao et al., "Flash-Decoding", 2023).
+// Attention for sequences that decode, split along the keys (Dao et al., "Flash-Decoding", 2023).
 //
-// The products are transposed, with 16 keys as A and the query heads of one KV head as the narrow B. A sum may run over
-// its dimensions in any order, so each lane multiplies exactly the bytes it copied: warps stream the cache through
-// private rings with no barrier, and start before the previous launch has ended. The row's own key and value are not in
-// the cache by then, and join as one more partial result.
+// A block stays for all of its equal share of the batch's keys. One warp streams them from the cache, and starts before
+// the previous launch has ended. Four attend: each to every key for one of a sequence's rows, or, with fewer rows, to
+// the slices of keys in turn. The products are transposed, with a slice as A and a row's query heads as the narrow B.
+// The step's own keys are not in the cache by then, and make one more slice.
 namespace sluice::cuda {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kSliceKeys = 16;
+constexpr int kWarps = kRangeRows;
+constexpr int kMaxStages = 16;
 
-// A warp's stream of the cache: 16 keys, their 16 values, the next keys, and so on.
-template <int kDim, bool kFp8, int kRingBytes>
-class CacheStream {
- public:
-  __device__ CacheStream(const AttentionLayer& layer, std::byte* ring, const KeyRange& range, int kv_head)
-      : at_{layer}, ring_(ring + lane_index() * kPieceBytes), range_(range), kv_head_(kv_head) {
-#pragma unroll
-    for (int unit = 0; unit < kUnits; ++unit) request();
+__device__ __forceinline__ void synchronise_warps() { synchronise_first<32 * kWarps>(); }
+
+// Up to kSliceKeys keys and their values in shared memory, as the cache holds them, cut into panels.
+template <int kDim, bool kFp8>
+struct Slice {
+  static constexpr int kKeyBytes = kFp8 ? kDim : 2 * kDim;
+  static constexpr int kPieces = kKeyBytes / 16;
+  static constexpr int kPanels = ceil_div(kKeyBytes, kPanelRowBytes);
+  static constexpr int kKeysPerRow = ceil_div(kPanelRowBytes, kKeyBytes);  // of a panel
+
+  uint32_t start;
+  int keys;
+
+  static SLUICE_PORTABLE constexpr int bytes(int keys) {
+    return 2 * kPanels * ceil_div(keys, kKeysPerRow) * kPanelRowBytes;
   }
 
-  __device__ int first_key(int slice) const { return range_.begin + (slice * kWarps + threadIdx.x / 32) * kSliceKeys; }
-  __device__ void await() const { await_copies<kUnits - 1>(); }
-
-  // Eight values of the current unit. Keys: row g + 8 (i % 2) at 8 (4 (i / 2) + t).
-  // Values: row 2t + (i % 2) + 8 (i / 2 % 2) at 8 (8 (i / 4) + g).
-  __device__ uint4 piece(int i) const {
-    const std::byte* address = ring_ + slot_ * kUnitBytes + i * 32 * kPieceBytes;
-    if constexpr (kFp8) return widen_fp8(*reinterpret_cast<const uint2*>(address));
-    return *reinterpret_cast<const uint4*>(address);
+  __device__ __forceinline__ uint32_t address(CachePart part, unsigned key, unsigned piece) const {
+    return start + (part * kPanels + piece / 8) * (bytes(keys) / (2 * kPanels)) +
+           panel_offset(key / kKeysPerRow, key % kKeysPerRow * kPieces + piece % 8);
   }
 
-  // Refills the current unit's place, and moves on.
-  __device__ void request() {
-    const int key = first_key(requested_ / 2), g = lane_index() / 4, t = lane_index() % 4;
-    if (key < range_.end) {
-      const auto part = static_cast<CachePart>(requested_ % 2);
-      const std::byte* source = at_.cached(part, range_.slot, key, kv_head_);
-      const uint32_t target = shared_address(ring_) + slot_ * kUnitBytes;
-      const auto copy = [&](int i, int row, int piece) {
-        copy_async<kPieceBytes>(target + i * 32 * kPieceBytes, source + (row * kDim / 8 + piece) * kPieceBytes,
-                                key + row < range_.end);
-      };
-      if (part == kKeys) {
-#pragma unroll
-        for (int i = 0; i < kDim / 16; ++i) copy(i, g + i % 2 * 8, i / 2 * 4 + t);
-      } else {
-#pragma unroll
-        for (int i = 0; i < kDim / 16; ++i) copy(i, 2 * t + i % 2 + i / 2 % 2 * 8, i / 4 * 8 + g);
+  // Two pieces of each key: those of keys 0 to 7 and 8 to 15 for the first, then the same for the second.
+  template <CachePart kPart>
+  __device__ __forceinline__ void load(Fragment& matrices, int pair) const {
+    const unsigned piece = 2 * (pair % 4) + lane_index() / 16;
+    load_matrices<kPart == kValues>(
+        matrices, address(kPart, min(lane_index() % 16, keys - 1), piece) + pair / 4 * (bytes(keys) / (2 * kPanels)));
+  }
+};
+
+// What follows the ring in shared memory, as offsets. `handover` takes the place of the three before it.
+template <int kDim, bool kFp8>
+struct SharedLayout {
+  static constexpr int kQueryStride = kDim + 8;
+
+  int statistics;  // [warp][head]
+  int turns;       // [warp][frequency]
+  int exchange;    // [warp][kDim]
+  int queries;     // [row][head][kQueryStride]
+  int own_slice;
+  int handover;  // [warp][three quarters of its sums]
+  int end;
+
+  SharedLayout(const AttentionDecode& layer, int stages) {
+    using Keys = Slice<kDim, kFp8>;
+    statistics = stages * Keys::bytes(kSliceKeys) + kMaxStages * Ring::kBarrierBytes;
+    turns = statistics + kWarps * kDecodeHeads * 8;
+    handover = exchange = round_up(turns + kWarps * layer.frequency_count * 8, kPanelRowBytes);
+    queries = exchange + kWarps * kDim * 4;
+    own_slice = queries + std::min(layer.longest_run, kWarps) * kDecodeHeads * kQueryStride * 2;
+    end = std::max(own_slice + Keys::bytes(layer.longest_run), handover + (kWarps - 1) * kDecodeHeads * kDim * 4);
+  }
+};
+
+__device__ __forceinline__ int first_visible(const AttentionLayer& layer, int position) {
+  return max(layer.first_key, layer.window > 0 ? position + 1 - layer.window : 0);
+}
+
+// A KeyRange at its sequence's true position.
+struct Work : KeyRange {
+  int cached;  // keys
+  bool last;
+
+  __device__ __forceinline__ Work(const AttentionLayer& layer, int index)
+      : KeyRange(load_struct(layer.step.key_ranges + index)) {
+    cached = position_of(layer.step, sequence.slot, offset);
+    last = end == kAll;
+    begin = max(begin, first_visible(layer, cached + first_row) / kSliceKeys * kSliceKeys);
+    end = min(end, cached);
+  }
+};
+
+template <typename Body>
+__device__ __forceinline__ void for_each_range(const AttentionLayer& layer, Body body) {
+  int index = blockIdx.y;
+  do {
+    const Work work(layer, index);
+    if (work.rows == 0) return;
+    body(work, index == blockIdx.y);
+    index = work.next;
+  } while (index != 0);
+}
+
+__device__ __forceinline__ int block_kv_head(const AttentionLayer& layer) {
+  return blockIdx.x / head_groups(layer.shape);
+}
+
+// Slices are copied whole. What lies past the sequence's end may be anything, even NaN.
+template <int kDim, bool kFp8>
+__device__ __forceinline__ void stream_cache(const AttentionDecode& layer, const CUtensorMap& map, Ring ring) {
+  using Keys = Slice<kDim, kFp8>;
+  constexpr int kPartBytes = kPageTokens * Keys::kKeyBytes;
+  const AttentionAddresses<kDim> at{layer};
+  for_each_range(layer, [&](const Work& work, bool) {
+    for (int key = work.begin; key < work.end; key += kSliceKeys, ring.advance()) {
+      const std::byte* source = at.cached(kKeys, work.sequence.slot, key, block_kv_head(layer));
+      ring.await_free();
+      if (layer.tensor_map) {
+        const int3 corner{key % kPageTokens / Keys::kKeysPerRow, 0,
+                          static_cast<int>((source - layer.cache) / kPartBytes)};
+        if (is_elected()) copy_box(ring.data(), map, corner, Keys::bytes(kSliceKeys), ring.full(), true);
+        continue;
       }
+      const Keys slice{ring.data(), kSliceKeys};
+#pragma unroll 4
+      for (int i = lane_index(); i < kSliceKeys * Keys::kPieces; i += 32) {
+        for (const CachePart part : {kKeys, kValues}) {
+          copy_async(slice.address(part, i / Keys::kPieces, i % Keys::kPieces), source + part * kPartBytes + 16 * i);
+        }
+      }
+      ring.full().arrive_after_copies();
     }
-    commit_copies();
-    ++requested_;
-    slot_ = slot_ + 1 == kUnits ? 0 : slot_ + 1;
+  });
+  await_all_copies();
+}
+
+// Online softmax of one row, in which a lane has heads 2t and 2t + 1.
+template <int kDim, bool kFp8>
+struct Softmax {
+  static constexpr int kTiles = kDim / 16;
+
+  uint2 queries[kTiles];
+  float sums[kTiles][4] = {};
+  float largest[2] = {kLowestScore, kLowestScore};
+  float total[2] = {};
+
+  // A sum may run over its dimensions in any order, so the queries follow whichever the keys come in.
+  __device__ __forceinline__ explicit Softmax(const Bf16* query) {
+    const int t = lane_index() % 4;
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      const uint32_t* pairs = reinterpret_cast<const uint32_t*>(query + 16 * i);
+      queries[i] = kFp8 ? reinterpret_cast<const uint2*>(pairs)[t] : uint2{pairs[t], pairs[t + 4]};
+    }
   }
 
- private:
-  static constexpr int kPieceBytes = kFp8 ? 8 : 16;
-  static constexpr int kUnitBytes = kSliceKeys * kDim / 8 * kPieceBytes;
-  static constexpr int kUnits = std::min(kRingBytes / kUnitBytes, 8);
+  // Of sums[tile][2 * half] and the next.
+  static __device__ __forceinline__ int dimension(int tile, int half) {
+    return 16 * tile + (kFp8 ? lane_index() / 4 * 2 + half : lane_index() / 4 + 8 * half);
+  }
 
-  AttentionAddresses<kDim> at_;
-  std::byte* ring_;
-  KeyRange range_;
-  int kv_head_;
-  int requested_ = 0;
-  int slot_ = 0;
-};
-
-template <int kDim, int kRingBytes>
-struct DecodeShared {
-  static constexpr int kSumStride = kDim + 2;
-
-  std::byte rings[kWarps][kRingBytes];  // afterwards each warp's sums, [head][kSumStride]
-  float exchange[kWarps][kDim];
-  Bf16 queries[kDecodeHeads][kDim];
-  float own_key[kDim], own_value[kDim];
-  float2 turns[kDim / 2];
-  float2 statistics[kWarps][kDecodeHeads];
-  float own_scores[kDecodeHeads];
-
-  __device__ float* sums(int warp, int head) { return reinterpret_cast<float*>(rings[warp]) + head * kSumStride; }
-};
-
-// Online softmax over a warp's slices, for heads 2t and 2t + 1. Leaves sums and statistics in shared memory.
-template <int kDim, typename Stream, typename Shared>
-__device__ __forceinline__ void attend(const AttentionLayer& layer, Stream& stream, int end, Shared& shared) {
-  const int warp = threadIdx.x / 32, g = lane_index() / 4, t = lane_index() % 4;
-  uint4 queries[kDim / 32];
-#pragma unroll
-  for (int i = 0; i < kDim / 32; ++i) queries[i] = reinterpret_cast<const uint4*>(shared.queries[g])[4 * i + t];
-
-  float sums[kDim / 16][4] = {}, largest[2] = {kLowestScore, kLowestScore}, total[2] = {};
-  for (int slice = 0; stream.first_key(slice) < end; ++slice) {
-    float products[2][4] = {};
-    stream.await();
-#pragma unroll
-    for (int i = 0; i < kDim / 32; ++i) {
-      const uint4 upper = stream.piece(2 * i), lower = stream.piece(2 * i + 1);
-      mma(products[0], {upper.x, lower.x, upper.y, lower.y}, queries[i].x, queries[i].y);
-      mma(products[1], {upper.z, lower.z, upper.w, lower.w}, queries[i].z, queries[i].w);
-    }
-    stream.request();
-
-    float weights[4], correction[2];
+  // Takes the slice's keys [first, end).
+  __device__ __forceinline__ void add(const Slice<kDim, kFp8>& slice, int first, int end, float factor) {
+    float weights[4];
+    score(slice, weights);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const bool cached = stream.first_key(slice) + g + i / 2 * 8 < end;
-      weights[i] = cached ? (products[0][i] + products[1][i]) * score_factor(layer) : -INFINITY;
+      const int key = lane_index() / 4 + i / 2 * 8;
+      weights[i] = key >= first && key < end ? weights[i] * factor : -INFINITY;
     }
+    float correction[2];
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
       const float next = fmaxf(largest[j], lanes_max<4, 32>(fmaxf(weights[j], weights[2 + j])));
@@ -121,213 +175,316 @@ __device__ __forceinline__ void attend(const AttentionLayer& layer, Stream& stre
       total[j] = total[j] * correction[j] + weights[j] + weights[2 + j];
     }
     const uint32_t b0 = transpose(pack_bf16(weights[0], weights[1])), b1 = transpose(pack_bf16(weights[2], weights[3]));
+    if (__any_sync(kAllLanes, correction[0] != 1 || correction[1] != 1)) scale(correction);
+    add_values(slice, end, b0, b1);
+  }
 
-    stream.await();
+  __device__ __forceinline__ void scale(const float (&factors)[2]) {
 #pragma unroll
-    for (int i = 0; i < kDim / 64; ++i) {
-      const uint4 v[4] = {stream.piece(4 * i), stream.piece(4 * i + 1), stream.piece(4 * i + 2),
-                          stream.piece(4 * i + 3)};
+    for (int i = 0; i < 4 * kTiles; ++i) sums[i / 4][i % 4] *= factors[i % 2];
+  }
+
+ private:
+  static constexpr int kPairs = Slice<kDim, kFp8>::kPieces / 2;
+
+  __device__ __forceinline__ void score(const Slice<kDim, kFp8>& slice, float (&scores)[4]) const {
+    float chains[4][4] = {};
+    const auto multiply = [&](int tile, const Fragment& a) {
+      mma(chains[tile % 4], a, queries[tile].x, queries[tile].y);
+    };
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const auto of = [&](int row) { return reinterpret_cast<const uint32_t*>(&v[row])[word]; };
-        float(&c)[4] = sums[4 * i + word];
+    for (int pair = 0; pair < kPairs; ++pair) {
+      Fragment k;
+      slice.template load<kKeys>(k, pair);
+      if constexpr (kFp8) {
 #pragma unroll
-        for (int e = 0; e < 4; ++e) c[e] *= correction[e % 2];
-        mma(c,
-            {__byte_perm(of(0), of(1), 0x5410), __byte_perm(of(0), of(1), 0x7632), __byte_perm(of(2), of(3), 0x5410),
-             __byte_perm(of(2), of(3), 0x7632)},
-            b0, b1);
+        for (int i = 0; i < 4; i += 2) {
+          multiply(2 * pair + i / 2,
+                   {widen_fp8(k[i], 0), widen_fp8(k[i + 1], 0), widen_fp8(k[i], 1), widen_fp8(k[i + 1], 1)});
+        }
+      } else {
+        multiply(pair, k);
       }
     }
-    stream.request();
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scores[i] = chains[0][i] + chains[1][i] + (chains[2][i] + chains[3][i]);
   }
 
-  await_copies<0>();
-  __syncwarp();
+  // Values past the end are zeroed, since a weight of zero would not cancel a NaN.
+  __device__ __forceinline__ void add_values(const Slice<kDim, kFp8>& slice, int end, uint32_t b0, uint32_t b1) {
+    const auto mask = [&](int key) { return key + 1 < end ? 0xFFFFFFFFU : key < end ? 0xFFFFU : 0; };
+    const uint32_t masks[2] = {mask(lane_index() % 4 * 2), mask(lane_index() % 4 * 2 + 8)};
 #pragma unroll
-  for (int j = 0; j < 2; ++j) {
-    total[j] = lanes_sum<4, 32>(total[j]);
-    if (g == 0) shared.statistics[warp][2 * t + j] = {largest[j], total[j]};
+    for (int pair = 0; pair < kPairs; ++pair) {
+      Fragment v;
+      slice.template load<kValues>(v, pair);
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) {
-      *reinterpret_cast<float2*>(shared.sums(warp, 2 * t + j) + i / 4 * 64 + g * 8 + i % 4 * 2) = {sums[i][j],
-                                                                                                   sums[i][2 + j]};
-    }
-  }
-}
-
-template <int kDim, bool kFp8, int kRingBytes>
-__global__ void __maxnreg__(224)
-    attention_decode_kernel(const __grid_constant__ AttentionDecode layer, uint64_t* stamp) {
-  extern __shared__ __align__(16) std::byte memory[];
-  auto& shared = *reinterpret_cast<DecodeShared<kDim, kRingBytes>*>(memory);
-  const AttentionAddresses<kDim> at{layer};
-  const int warp = warp_index();
-  const int kv_head = blockIdx.x / head_groups(layer.shape), head_group = blockIdx.x % head_groups(layer.shape);
-  const int heads_per_kv = layer.shape.heads / layer.shape.kv_heads;
-  const int first_head = kv_head * heads_per_kv + head_group * kDecodeHeads;
-  const int heads = min(kDecodeHeads, heads_per_kv - head_group * kDecodeHeads);
-
-  const int ranges = __ldcg(&layer.step.counts->key_ranges);
-  admit_successor();
-  for (int index = blockIdx.y; index < ranges; index += gridDim.y) {
-    const KeyRange range = load_struct(layer.step.key_ranges + index);
-    CacheStream<kDim, kFp8, kRingBytes> stream(layer, shared.rings[warp], range, kv_head);
-    const int position = __ldcg(&layer.step.rows[range.row].position);
-    const bool adds_own = range.begin == 0, handles_own = adds_own && warp < 2;
-    const auto part = static_cast<CachePart>(warp);
-    std::byte* own_place = handles_own && head_group == 0 ? at.cached(part, range.slot, position, kv_head) : nullptr;
-    const HeadTransform<kDim> transform(layer, shared.turns);
-    compute_turns(shared.turns, layer, position);
-    __syncthreads();
-    if (index == blockIdx.y) await_predecessor(stamp);
-
-    HeadVector<kDim> queries[2] = {}, own;
+      for (int i = 0; i < 4; ++i) v[i] &= masks[i % 2];
+      if constexpr (kFp8) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (2 * warp + i < heads) queries[i].load(at.query(range.row, first_head + 2 * warp + i));
-    }
-    if (handles_own) own.load(at.fresh(part, range.row, kv_head));
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      transform.query(queries[i], shared.exchange[warp]);
-      queries[i].store(shared.queries[2 * warp + i]);
-    }
-    if (handles_own) {
-      if (part == kKeys) transform.key(own, shared.exchange[warp]);
-      own.cache(layer, part, own_place);
-      own.store(part == kKeys ? shared.own_key : shared.own_value);
-    }
-    __syncthreads();
-    if (adds_own) own.load(shared.own_key);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float score = adds_own ? own.dot(queries[i]) * score_factor(layer) : -INFINITY;
-      if (lane_index() == 0) shared.own_scores[2 * warp + i] = score;
-    }
-
-    attend<kDim>(layer, stream, range.end, shared);
-    __syncthreads();
-
-    for (int head = warp; head < heads; head += kWarps) {
-      float largest = shared.own_scores[head];
-#pragma unroll
-      for (int w = 0; w < kWarps; ++w) largest = fmaxf(largest, shared.statistics[w][head].x);
-      float total = 0;
-      HeadVector<kDim> sum = {};
-      const auto add = [&](const float* source, float2 statistics) {
-        const float weight = fast_exp2(statistics.x - largest);
-        HeadVector<kDim> part_sum;
-        part_sum.load(source);
-        total += weight * statistics.y;
-#pragma unroll
-        for (int i = 0; i < sum.kPairs; ++i) {
-          sum.pairs[i] = {sum.pairs[i].x + weight * part_sum.pairs[i].x, sum.pairs[i].y + weight * part_sum.pairs[i].y};
+        for (int i = 0; i < 4; i += 2) {
+          mma(sums[2 * pair + i / 2],
+              {widen_fp8(v[i], 0, 2), widen_fp8(v[i], 1, 3), widen_fp8(v[i + 1], 0, 2), widen_fp8(v[i + 1], 1, 3)}, b0,
+              b1);
         }
-      };
-#pragma unroll
-      for (int w = 0; w < kWarps; ++w) add(shared.sums(w, head), shared.statistics[w][head]);
-      if (adds_own) add(shared.own_value, {shared.own_scores[head], 1});
-      const int64_t partial = int64_t{index} * layer.shape.heads + first_head + head;
-      sum.store(layer.partials.sums + partial * kDim);
-      if (lane_index() == 0) reinterpret_cast<float2*>(layer.partials.statistics)[partial] = {largest, total};
-    }
-    __syncthreads();
-  }
-}
-
-// A softmax-weighted sum over some ranges, for four dimensions.
-struct Partial {
-  float4 sum = {};
-  float2 statistics = {kLowestScore, 0};
-
-  template <int kCount>
-  __device__ __forceinline__ void add(const Partial (&others)[kCount]) {
-    float largest = statistics.x;
-#pragma unroll
-    for (const Partial& other : others) largest = fmaxf(largest, other.statistics.x);
-    const float correction = fast_exp2(statistics.x - largest);
-    sum = sum * correction;
-    statistics = {largest, statistics.y * correction};
-#pragma unroll
-    for (const Partial& other : others) {
-      const float weight = fast_exp2(other.statistics.x - largest);
-      statistics.y += weight * other.statistics.y;
-      accumulate(sum, weight, other.sum);
+      } else {
+        mma(sums[pair], {v[0], v[2], v[1], v[3]}, b0, b1);
+      }
     }
   }
 };
 
-constexpr int kMergeBatch = 5;  // ranges that a thread loads at once
-constexpr int kMergeWays = 4;   // threads that share the ranges, at most
+// One of the warps that attend, for one range. The `ways` warps of a row take its slices in turn.
+template <int kDim, bool kFp8>
+class RangeWarp {
+ public:
+  using Shared = SharedLayout<kDim, kFp8>;
 
-// A block joins one head of one row. Threads go along the dimensions in x and share the ranges in y.
-template <int kDim>
-__global__ void __launch_bounds__(kDim / 4 * kMergeWays)
-    attention_merge_kernel(const __grid_constant__ AttentionMerge layer, uint64_t* stamp) {
-  __shared__ float4 sums[kMergeWays][kDim / 4];
-  __shared__ float2 statistics[kMergeWays];
-  admit_successor();
-  const AttentionAddresses<kDim> at{layer};
-  const int head = blockIdx.x, row = blockIdx.y, ways = blockDim.y;
-  const RangeList ranges = load_struct(layer.step.range_lists + row);
-  if (row >= __ldcg(&layer.step.counts->decode_rows)) return;
-  await_predecessor(stamp);
-  const uint2 gates =
-      layer.shape.gated ? __ldcg(reinterpret_cast<const uint2*>(at.gate(row, head)) + threadIdx.x) : uint2{};
+  __device__ __forceinline__ RangeWarp(const AttentionDecode& layer, std::byte* memory, const Shared& shared,
+                                       const Work& work)
+      : layer_(layer),
+        at_{layer},
+        memory_(memory),
+        shared_(shared),
+        work_(work),
+        warp_(warp_index()),
+        way_bits_(work.rows > 2 ? 0 : 3 - work.rows),
+        way_(warp_ & ways() - 1),
+        row_(warp_ >> way_bits_) {
+    const int heads_per_kv = layer.shape.heads / layer.shape.kv_heads;
+    const int skipped = blockIdx.x % head_groups(layer.shape) * kDecodeHeads;
+    first_head_ = block_kv_head(layer) * heads_per_kv + skipped;
+    heads_ = min(kDecodeHeads, heads_per_kv - skipped);
+    writes_cache_ = skipped == 0;
+  }
 
-  Partial all;
-#pragma unroll 1
-  for (int first = threadIdx.y; first < ranges.count; first += kMergeBatch * ways) {
-    Partial batch[kMergeBatch];
-#pragma unroll
-    for (int i = 0; i < kMergeBatch; ++i) {
-      if (first + i * ways >= ranges.count) continue;
-      const int partial = (ranges.first + first + i * ways) * layer.shape.heads + head;
-      batch[i] = {__ldcg(reinterpret_cast<const float4*>(layer.partials.sums) + partial * (kDim / 4) + threadIdx.x),
-                  __ldcg(reinterpret_cast<const float2*>(layer.partials.statistics) + partial)};
+  __device__ __forceinline__ void run(Ring& ring, bool first, uint64_t* stamp) {
+    const HeadTransform<kDim> transform(layer_, turns());
+    if (live()) {
+      prepare(transform, first, stamp);
+    } else if (first) {
+      await_predecessor(stamp);
     }
-    all.add(batch);
-  }
-  if (ways > 1) {
-    sums[threadIdx.y][threadIdx.x] = all.sum;
-    if (threadIdx.x == 0) statistics[threadIdx.y] = all.statistics;
-    __syncthreads();
-    if (threadIdx.y > 0) return;
-    Partial others[kMergeWays - 1];
-#pragma unroll
-    for (int way = 1; way < kMergeWays; ++way) others[way - 1] = {sums[way][threadIdx.x], statistics[way]};
-    all.add(others);
+    if (work_.last && own_keys() > work_.rows) file_other_rows(transform);
+    synchronise_warps();
+    Softmax<kDim, kFp8> softmax(query(live() ? row_ : 0, lane_index() / 4));
+    const int slices = ceil_div(max(work_.end - work_.begin, 0), kSliceKeys);
+    for (int i = 0; i < slices + work_.last; ++i) {
+      const bool cached = i < slices;
+      const int key = cached ? work_.begin + i * kSliceKeys : work_.cached;
+      if (cached) ring.await_full();  // even for another's slice, so that no warp can be a phase ahead
+      if (live() && (i & ways() - 1) == way_) {
+        softmax.add(cached ? Keys{ring.data(), kSliceKeys} : own_slice(),
+                    first_visible(layer_, work_.cached + own_row()) - key,
+                    cached          ? work_.end - key
+                    : layer_.causal ? own_row() + 1
+                                    : own_keys(),
+                    score_factor(layer_));
+      }
+      if (cached) ring.free().arrive_as_warp(), ring.advance();
+    }
+    finish(softmax);
   }
 
-  float4 result = all.sum * __fdividef(value_factor(layer), all.statistics.y);
-  if (const float4 gate = unpack_bf16(gates); layer.shape.gated) {
-    result = {result.x * sigmoid(gate.x), result.y * sigmoid(gate.y), result.z * sigmoid(gate.z),
-              result.w * sigmoid(gate.w)};
+ private:
+  using Keys = Slice<kDim, kFp8>;
+
+  template <typename T>
+  __device__ __forceinline__ T* array(int offset) const {
+    return reinterpret_cast<T*>(memory_ + offset);
   }
-  store_four(layer.output + at.head_offset(row, head) + 4 * threadIdx.x, result);
+
+  __device__ __forceinline__ int ways() const { return 1 << way_bits_; }
+  __device__ __forceinline__ bool live() const { return row_ < work_.rows; }
+  __device__ __forceinline__ int own_row() const { return work_.first_row + row_; }  // in the sequence
+  __device__ __forceinline__ float* exchange() const { return array<float>(shared_.exchange) + warp_ * kDim; }
+
+  __device__ __forceinline__ Bf16* query(int row, int head) const {
+    return array<Bf16>(shared_.queries) + (row * kDecodeHeads + head) * Shared::kQueryStride;
+  }
+
+  __device__ __forceinline__ Keys own_slice() const {
+    return {shared_address(memory_ + shared_.own_slice), own_keys()};
+  }
+
+  __device__ __forceinline__ int own_keys() const {
+    return layer_.causal ? work_.first_row + work_.rows : work_.sequence.rows;
+  }
+  __device__ __forceinline__ float2* turns() const {
+    return array<float2>(shared_.turns) + warp_ * layer_.frequency_count;
+  }
+
+  // Norms and rotates this warp's share of its row's queries, key and value.
+  __device__ __forceinline__ void prepare(const HeadTransform<kDim>& transform, bool first, uint64_t* stamp) const {
+    const int kv_head = block_kv_head(layer_), row = own_row();
+    compute_turns(turns(), layer_, work_.cached + row, lane_index(), 32);
+    std::byte* place = writes_cache_ ? at_.cached(kKeys, work_.sequence.slot, work_.cached + row, kv_head) : nullptr;
+    if (first) await_predecessor(stamp);
+
+    for (int head = way_; head < kDecodeHeads; head += ways()) {
+      const Bf16* source = at_.query(work_.sequence.first_row + row, first_head_ + min(head, heads_ - 1));
+      if (lane_index() < kDim / 8)
+        copy_async(shared_address(query(row_, head) + 8 * lane_index()), source + 8 * lane_index(), head < heads_);
+    }
+    const bool has_key = work_.last && way_ == ways() - 1, has_value = work_.last && way_ == max(ways() - 2, 0);
+    HeadVector<kDim> key, value;
+    if (has_key) key.load(at_.fresh(kKeys, work_.sequence.first_row + row, kv_head));
+    if (has_value) value.load(at_.fresh(kValues, work_.sequence.first_row + row, kv_head));
+    await_all_copies();
+    __syncwarp();
+
+#pragma unroll 1
+    for (int head = way_; head < heads_; head += ways()) {
+      HeadVector<kDim> vector;
+      vector.load_shared(query(row_, head));
+      transform.query(vector, exchange());
+      vector.store(query(row_, head));
+    }
+    if (has_key) transform.key(key, exchange()), file(kKeys, row, key, place);
+    if (has_value) file(kValues, row, value, place);
+  }
+
+  // The sequence's other rows have ranges of their own, which write them to the cache.
+  __device__ __forceinline__ void file_other_rows(const HeadTransform<kDim>& transform) const {
+#pragma unroll 1
+    for (int other = warp_; other < own_keys() - work_.rows; other += kWarps) {
+      const int row = other < work_.first_row ? other : other + work_.rows;
+      HeadVector<kDim> key, value;
+      key.load(at_.fresh(kKeys, work_.sequence.first_row + row, block_kv_head(layer_)));
+      value.load(at_.fresh(kValues, work_.sequence.first_row + row, block_kv_head(layer_)));
+      compute_turns(turns(), layer_, work_.cached + row, lane_index(), 32);
+      transform.key(key, exchange());
+      file(kKeys, row, key, nullptr);
+      file(kValues, row, value, nullptr);
+    }
+  }
+
+  // Puts a row's key or value in the step's own slice, and in the cache if the key's `place` there is given.
+  __device__ __forceinline__ void file(CachePart part, int row, const HeadVector<kDim>& vector,
+                                       std::byte* place) const {
+    vector.cache(layer_, part, reinterpret_cast<std::byte*>(exchange()));
+    __syncwarp();
+    if (const int piece = lane_index(); piece < Keys::kPieces) {
+      const uint4 codes = reinterpret_cast<const uint4*>(exchange())[piece];
+      *at_shared<uint4>(own_slice().address(part, row, piece)) = codes;
+      if (place) reinterpret_cast<uint4*>(place + part * kPageTokens * Keys::kKeyBytes)[piece] = codes;
+    }
+    __syncwarp();
+  }
+
+  // Joins the ways and stores the row's partial result. Quarter q of the dimensions falls to way q % ways.
+  __device__ __forceinline__ void finish(Softmax<kDim, kFp8>& softmax) const {
+    constexpr int kQuarter = kDim / 64;  // in tiles
+    const int g = lane_index() / 4, t = lane_index() % 4, first_warp = warp_ - way_;
+    const auto statistics = [&](int warp) { return array<float4>(shared_.statistics) + warp * kDecodeHeads / 2 + t; };
+    const auto owns = [&](int quarter) { return (quarter & ways() - 1) == way_; };
+    const auto handover = [&](int way, int tile) {
+      const int third = (tile / kQuarter ^ way) - 1;
+      return array<float4>(shared_.handover) + (((first_warp + way) * 3 + third) * kQuarter + tile % kQuarter) * 32 +
+             lane_index();
+    };
+    float4 all = {softmax.largest[0], lanes_sum<4, 32>(softmax.total[0]), softmax.largest[1],
+                  lanes_sum<4, 32>(softmax.total[1])};
+    if (g == 0 && ways() > 1) *statistics(warp_) = all;
+    synchronise_warps();
+
+    if (ways() > 1) {
+      float4 of[kWarps];
+#pragma unroll
+      for (int way = 0; way < kWarps; ++way) {
+        of[way] = way < ways() ? *statistics(first_warp + way) : float4{kLowestScore, 0, kLowestScore, 0};
+        all = {fmaxf(all.x, of[way].x), 0, fmaxf(all.z, of[way].z), 0};
+      }
+#pragma unroll
+      for (const float4& other : of) {
+        all.y += other.y * fast_exp2(other.x - all.x), all.w += other.w * fast_exp2(other.z - all.z);
+      }
+      softmax.scale({fast_exp2(softmax.largest[0] - all.x), fast_exp2(softmax.largest[1] - all.z)});
+#pragma unroll
+      for (int tile = 0; tile < softmax.kTiles; ++tile) {
+        const float(&c)[4] = softmax.sums[tile];
+        if (!owns(tile / kQuarter)) *handover(way_, tile) = {c[0], c[1], c[2], c[3]};
+      }
+      synchronise_warps();
+    }
+
+    const int64_t partial = int64_t{work_.first_partial + row_} * layer_.shape.heads + first_head_ + 2 * t;
+    const bool even = live() && 2 * t < heads_, odd = live() && 2 * t + 1 < heads_;
+    float* sums = layer_.partials.sums + partial * kDim;
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      if (!owns(quarter)) continue;
+#pragma unroll
+      for (int tile = quarter * kQuarter; tile < (quarter + 1) * kQuarter; ++tile) {
+        const float(&c)[4] = softmax.sums[tile];
+        float4 sum = {c[0], c[1], c[2], c[3]};
+#pragma unroll
+        for (int other = 1; other < kWarps; ++other) {
+          if (other < ways()) accumulate(sum, 1, *handover(way_ ^ other, tile));
+        }
+        if (even) sums[softmax.dimension(tile, 0)] = sum.x, sums[softmax.dimension(tile, 1)] = sum.z;
+        if (odd) sums[kDim + softmax.dimension(tile, 0)] = sum.y, sums[kDim + softmax.dimension(tile, 1)] = sum.w;
+      }
+    }
+    if (float2* target = reinterpret_cast<float2*>(layer_.partials.statistics) + partial; way_ == 0 && g == 0) {
+      if (even) target[0] = {all.x, all.y};
+      if (odd) target[1] = {all.z, all.w};
+    }
+    if (ways() > 1 && work_.next != 0) synchronise_warps();
+  }
+
+  const AttentionDecode& layer_;
+  AttentionAddresses<kDim> at_;
+  std::byte* memory_;
+  const Shared& shared_;
+  const Work& work_;
+  int warp_, way_bits_, way_;
+  int row_;  // among the range's
+  int first_head_, heads_;
+  bool writes_cache_;
+};
+
+// 160 registers leave room for a GEMM's block on the same multiprocessor.
+template <int kDim, bool kFp8>
+__global__ void __maxnreg__(160)
+    attention_decode_kernel(const __grid_constant__ AttentionDecode layer, const __grid_constant__ CUtensorMap map,
+                            const __grid_constant__ SharedLayout<kDim, kFp8> shared, int stages, uint64_t* stamp) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  admit_successor();
+  Ring ring(memory, stages, Slice<kDim, kFp8>::bytes(kSliceKeys));
+  if (layer.tensor_map && threadIdx.x == 0) prefetch_map(map);
+  ring.initialise(kWarps, layer.tensor_map ? 1 : 32);
+  if (warp_index() == kWarps) return stream_cache<kDim, kFp8>(layer, map, ring);
+  for_each_range(layer, [&](const Work& work, bool first) {
+    RangeWarp<kDim, kFp8>(layer, memory, shared, work).run(ring, first, stamp);
+  });
+}
+
+template <int kDim, bool kFp8>
+void launch_decode(const AttentionDecode& layer, const Queue& queue) {
+  using Keys = Slice<kDim, kFp8>;
+  using Shared = SharedLayout<kDim, kFp8>;
+  CUtensorMap map{};
+  if (layer.tensor_map) {
+    map =
+        encode(layer.cache, CU_TENSOR_MAP_DATA_TYPE_UINT8, CU_TENSOR_MAP_SWIZZLE_128B,
+               {{kPanelRowBytes, 1, kPanelRowBytes},
+                {kPageTokens / Keys::kKeysPerRow, Keys::kKeysPerRow * Keys::kKeyBytes, kSliceKeys / Keys::kKeysPerRow},
+                {Keys::kPanels, kPanelRowBytes, Keys::kPanels},
+                {int64_t{2} * layer.pages * layer.shape.kv_heads, kPageTokens * Keys::kKeyBytes, 2}});
+  }
+  const int stages = std::min((layer.shared_bytes - Shared(layer, 0).end) / Keys::bytes(kSliceKeys), kMaxStages);
+  const Shared shared(layer, stages);
+  const dim3 blocks(layer.shape.kv_heads * head_groups(layer.shape), layer.parallel_ranges);
+  enqueue<attention_decode_kernel<kDim, kFp8>>(queue, {blocks, 32 * (kWarps + 1), shared.end}, layer, map, shared,
+                                               stages);
 }
 
 }  // namespace
 
 void launch(const AttentionDecode& layer, const Queue& queue) {
-  constexpr int kDeep = 24 * 1024, kShallow = 16 * 1024;
-  const dim3 blocks(layer.shape.kv_heads * head_groups(layer.shape), layer.parallel_ranges);
   dispatch_head_dim(layer, [&](auto dim) {
-    dispatch<false, true>(layer.fp8_cache, [&](auto fp8) {
-      dispatch<kDeep, kShallow>(int{sizeof(DecodeShared<dim.value, kDeep>)} <= layer.shared_bytes ? kDeep : kShallow,
-                                [&](auto ring) {
-                                  enqueue<attention_decode_kernel<dim.value, fp8.value, ring.value>>(
-                                      queue, {blocks, 32 * kWarps, sizeof(DecodeShared<dim.value, ring.value>)}, layer);
-                                });
-    });
-  });
-}
-
-void launch(const AttentionMerge& layer, const Queue& queue) {
-  dispatch_head_dim(layer, [&](auto dim) {
-    enqueue<attention_merge_kernel<dim.value>>(
-        queue, {dim3(layer.shape.heads, layer.rows), dim3(dim.value / 4, layer.rows <= 8 ? kMergeWays : 1)}, layer);
+    dispatch<false, true>(layer.fp8_cache, [&](auto fp8) { launch_decode<dim.value, fp8.value>(layer, queue); });
   });
 }
 

@@ -17,8 +17,9 @@ __global__ void __launch_bounds__(32 * kPrepareWarps)
   const AttentionAddresses<kDim> at{layer};
   const int warp = warp_index(), index = __ldcg(&layer.step.counts->decode_rows) + blockIdx.x;
   const Row row = load_struct(layer.step.rows + index);
+  const int position = position_of(layer.step, row);
   const HeadTransform<kDim> transform(layer, turns);
-  compute_turns(turns, layer, row.position);
+  compute_turns(turns, layer, position);
   __syncthreads();
   await_predecessor(stamp);
 
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(32 * kPrepareWarps)
     } else {
       const CachePart part = i < heads + kv_heads ? kKeys : kValues;
       if (part == kKeys) transform.key(head, exchange[warp]);
-      head.cache(layer, part, at.cached(part, row.slot, row.position, (i - heads) % kv_heads));
+      head.cache(layer, part, at.cached(part, row.slot, position, (i - heads) % kv_heads));
     }
   }
 }

@@ -1,6 +1,6 @@
 #include "backends/cuda/kernels/launch.h"
 
-// A step's copies of recurrent states and KV pages. A thread moves the same words of every entry of one array, so the
+// A step's copies of recurrent states and KV pages, on the device or to and from host memory. A thread moves the same words of every entry of one array, so the
 // copies take effect in order without a barrier.
 namespace sluice::cuda {
 namespace {
@@ -15,8 +15,13 @@ __global__ void copy_kernel(const CacheArray* arrays, const __grid_constant__ Co
   const CopyList& list = array.paged ? batch.pages : batch.states;
   const int words = array.entry_bytes / sizeof(uint4);
   for (int c = 0; c < list.count; ++c) {
-    const uint4* from = reinterpret_cast<uint4*>(array.base) + int64_t{list.copies[c].from} * words;
-    uint4* to = reinterpret_cast<uint4*>(array.base) + int64_t{list.copies[c].to} * words;
+    const CacheCopy& copy = list.copies[c];
+    const auto entry = [&](int64_t index) {
+      return reinterpret_cast<uint4*>(index == CacheCopy::kHost ? copy.host + array.host_offset
+                                                                : array.base + index * array.entry_bytes);
+    };
+    const uint4* from = entry(copy.from);
+    uint4* to = entry(copy.to);
     for (int first = blockIdx.x * kThreads + threadIdx.x; first < words; first += kWordsInFlight * kStride) {
       uint4 held[kWordsInFlight];
 #pragma unroll
@@ -34,7 +39,6 @@ __global__ void copy_kernel(const CacheArray* arrays, const __grid_constant__ Co
 }  // namespace
 
 void apply_copies(const CopyBatch& batch, const CacheArray* arrays, int array_count, cudaStream_t stream) {
-  if (array_count == 0) return;
   copy_kernel<<<dim3(kBlocksPerArray, array_count), kThreads, 0, stream>>>(arrays, batch);
   check(cudaGetLastError(), "copying cached state");
 }

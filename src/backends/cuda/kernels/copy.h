@@ -3,8 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "runtime/step.h"
-
 namespace sluice::cuda {
 
 // One array of a layer, with an entry for each slot or for each page.
@@ -12,14 +10,22 @@ struct CacheArray {
   std::byte* base = nullptr;
   int entry_bytes = 0;  // a multiple of 16
   bool paged = false;
+  int64_t host_offset = 0;  // of its entry, among those of a slot or a page that lies in host memory
+};
+
+struct CacheCopy {
+  static constexpr int kHost = -1;
+
+  int from = 0, to = 0;
+  std::byte* host = nullptr;  // pinned, for the end that is kHost
 };
 
 // Copies that travel as a kernel's arguments, of which there may be 4 KiB.
 struct CopyList {
-  static constexpr int kMost = 192;
+  static constexpr int kMost = 120;
 
   int count = 0;
-  Step::Copy copies[kMost];
+  CacheCopy copies[kMost];
 };
 
 struct CopyBatch {

@@ -26,7 +26,7 @@ struct GdnHead {
   __device__ int64_t of(int owner) const { return int64_t{owner} * layer.shape.value_heads + head; }
 
   __device__ float* state(int slot) const { return layer.states + of(slot) * kGdnDim * kGdnDim; }
-  __device__ float* log(int slot) const { return layer.logs + of(slot) * (kGdnFoldPeriod - 1) * kGdnLogFloats; }
+  __device__ float* log(int slot) const { return layer.logs + of(slot) * layer.log_entries * kGdnLogFloats; }
 
   __device__ float2 load_gates(int row) const {
     const Bf16* b = layer.gates + int64_t{row} * layer.gates_stride + head;
@@ -39,8 +39,12 @@ __device__ __forceinline__ float log_decay(float a, float dt_bias, float rate) {
   return -rate * (x > 20 ? x : log1pf(__expf(x)));
 }
 
+__device__ __forceinline__ Bf16* history_at(const GdnLayer& layer, int slot, int place) {
+  return layer.history + (int64_t{slot} * layer.history_rows + place) * layer.shape.channels();
+}
+
 __device__ __forceinline__ Bf16* history_row(const GdnLayer& layer, int slot, int position) {
-  return layer.history + (int64_t{slot} * kGdnConvWidth + position % kGdnConvWidth) * layer.shape.channels();
+  return history_at(layer, slot, position % layer.history_rows);
 }
 
 }  // namespace sluice::cuda

@@ -1,169 +1,316 @@
 #include "backends/cuda/kernels/gdn.cuh"
 
-// One row of the gated delta net, from the packed projections to the gated norm. A block holds one head's state in
-// registers. It rebuilds the state from the checkpoint and the log while the projection is still running, and then
-// appends to the log, writing the checkpoint only once in kGdnFoldPeriod rows (ReplaySSM, Dao AI Lab, 2026).
+// The gated delta net for a sequence that decodes, from the packed projections to the gated norm. A block holds one
+// head's state in registers, and rebuilds it from the checkpoint and the log while the projection is still running
+// (ReplaySSM, Dao AI Lab, 2026). New rows only append to the log, so rejecting a draft undoes nothing, and the
+// checkpoint is written only when the log has no room for them.
 namespace sluice::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kConvolvers = 3 * kGdnDim / 2;  // threads, of two channels each
+constexpr int kGroupRows = 4;                 // whose keys and queries fill the narrow side of one product
 
-// A thread has four values' rows of the state, and of each, four runs of four keys. Eight lanes cover all keys.
-struct StateShare {
-  float4 s[4][4];
+struct Shared {
+  float log[kGdnLongestLog][kGdnLogFloats];
+  Bf16 keys_and_queries[2 * kMaxRunRows][kGdnDim + 16];  // of each row in turn, not normalised
+  float values[kMaxRunRows][kGdnDim + 8];                // replaced by the outputs
+  float4 output_gates[kMaxRunRows][kGdnDim / 4];  // silu(z) times the norm's scale
+  float2 gates[kMaxRunRows];                             // beta and the decay
+};
 
-  static __device__ __forceinline__ int value(int r) { return threadIdx.x / 8 * 4 + r; }
-  static __device__ __forceinline__ int run(int i) { return 8 * i + threadIdx.x % 8; }
-  static __device__ __forceinline__ int index(int e) { return value(e / 4) * kGdnDim / 4 + run(e % 4); }
+// The first of a lane's two values.
+__device__ __forceinline__ int lane_value() { return threadIdx.x / 4 * 2; }
 
-  __device__ __forceinline__ void scale(float factor) {
+__device__ __forceinline__ uint32_t to_tf32(float value) {
+  uint32_t rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+  return rounded;
+}
+
+// A warp's 16 values of the state by all keys, as tiles of C. Of each 16 keys, one tile has the even ones and the next
+// the odd ones, which gives a lane four neighbours.
+class State {
+ public:
+  __device__ __forceinline__ void load(const float* state) {
 #pragma unroll
-    for (int e = 0; e < 16; ++e) s[e / 4][e % 4] = s[e / 4][e % 4] * factor;
-  }
-
-  // s += u k^T
-  __device__ __forceinline__ void add(float4 u, const float* k) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float4 keys = reinterpret_cast<const float4*>(k)[run(i)];
-      accumulate(s[0][i], u.x, keys);
-      accumulate(s[1][i], u.y, keys);
-      accumulate(s[2][i], u.z, keys);
-      accumulate(s[3][i], u.w, keys);
+    for (int i = 0; i < 16; ++i) {
+      const float4 four = __ldcs(reinterpret_cast<const float4*>(state) + index(i));
+      at(i, 0) = four.x, at(i, 1) = four.y, at(i, 2) = four.z, at(i, 3) = four.w;
     }
   }
 
-  __device__ __forceinline__ float4 times(float4 run_values, int i) const {
-    return {dot(s[0][i], run_values), dot(s[1][i], run_values), dot(s[2][i], run_values), dot(s[3][i], run_values)};
+  __device__ __forceinline__ void store(float* state) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      __stcs(reinterpret_cast<float4*>(state) + index(i), float4{at(i, 0), at(i, 1), at(i, 2), at(i, 3)});
   }
+
+  __device__ __forceinline__ void clear() {
+#pragma unroll
+    for (int i = 0; i < 64; ++i) tiles_[i / 4][i % 4] = 0;
+  }
+
+  __device__ __forceinline__ void scale(float factor) {
+#pragma unroll
+    for (int i = 0; i < 64; ++i) tiles_[i / 4][i % 4] *= factor;
+  }
+
+  // Adds four updates u k^T, of which a lane gives number t. `pair(i)` is its keys i and i + 1, which are exact in bf16.
+  template <typename Pair>
+  __device__ __forceinline__ void add(float2 u, Pair pair) {
+    const uint32_t a0 = to_tf32(u.x), a1 = to_tf32(u.y);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const float2 keys = pair(16 * j + lane_index() / 4 * 2);
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        float(&c)[4] = tiles_[2 * j + odd];
+        asm("mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(a0), "r"(a1), "r"(__float_as_uint(odd ? keys.y : keys.x)));
+      }
+    }
+  }
+
+  // Multiplies eight vectors by the state and by each other. A lane gives number g.
+  __device__ __forceinline__ void multiply(const Bf16* vector, float (&recalled)[4], float (&products)[4]) {
+    float chains[2][2][4] = {};
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const uint2 b = reinterpret_cast<const uint2*>(vector)[4 * j + lane_index() % 4];
+      const auto pair = [&](int half, int key) { return pack_bf16(at(2 * j + half, key), at(2 * j + half, key + 1)); };
+      mma(chains[0][j % 2], {pair(0, 0), pair(1, 0), pair(0, 2), pair(1, 2)}, b.x, b.y);
+      mma(chains[1][j % 2], {b.x, 0, b.y, 0}, b.x, b.y);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      recalled[i] = chains[0][0][i] + chains[0][1][i], products[i] = chains[1][0][i] + chains[1][1][i];
+  }
+
+ private:
+  // A lane's four number i is of value i % 2 and of the (i / 2)th 16 keys.
+  static __device__ __forceinline__ int index(int i) {
+    return (lane_value() + i % 2) * (kGdnDim / 4) + i / 2 * 4 + lane_index() % 4;
+  }
+
+  __device__ __forceinline__ float& at(int i, int key) { return tiles_[i / 2 * 2 + key % 2][i % 2 * 2 + key / 2]; }
+
+  float tiles_[16][4];
 };
 
-__device__ __forceinline__ float4 sum_over_keys(float4 x) {
-  return {lanes_sum<1, 8>(x.x), lanes_sum<1, 8>(x.y), lanes_sum<1, 8>(x.z), lanes_sum<1, 8>(x.w)};
+__device__ __forceinline__ void replay(State& state, const Shared& shared, int logged) {
+  const int lane = lane_index();
+  float decay_from = lane < logged ? shared.log[lane][2 * kGdnDim] : 1;  // becomes the product from this update on
+#pragma unroll
+  for (int distance = 1; distance < kGdnLongestLog; distance *= 2)
+    decay_from *= __shfl_down_sync(kAllLanes, decay_from, distance);
+  state.scale(__shfl_sync(kAllLanes, decay_from, 0));
+#pragma unroll 1
+  for (int first = 0; first < logged; first += 4) {
+    const int index = first + lane % 4;
+    const float* entry = shared.log[min(index, logged - 1)];
+    const float decay = __shfl_sync(kAllLanes, decay_from, index + 1), weight = index < logged ? decay : 0;
+    const float2 u = *reinterpret_cast<const float2*>(entry + kGdnDim + lane_value());
+    state.add({u.x * weight, u.y * weight}, [&](int key) { return *reinterpret_cast<const float2*>(entry + key); });
+  }
+}
+
+// Two channels of the convolution.
+class Convolver {
+ public:
+  __device__ __forceinline__ Convolver(const GdnHead& at, const DecodeSpan& span, int position)
+      : layer_(at.layer), span_(span), part_(threadIdx.x / 64), channel_(at.channel(part_) + threadIdx.x % 64 * 2) {
+    if (threadIdx.x >= kConvolvers) return;
+    even_ = __ldg(reinterpret_cast<const float4*>(layer_.conv) + channel_);
+    odd_ = __ldg(reinterpret_cast<const float4*>(layer_.conv) + channel_ + 1);
+    place_ = position % layer_.history_rows;
+#pragma unroll
+    for (int age = 1; age < kGdnConvWidth; ++age) {
+      const int place = place_ - age + (place_ < age ? layer_.history_rows : 0);
+      past_[age - 1] = position >= age ? load_pair(history_at(layer_, span.slot, place) + channel_) : 0;
+    }
+    remembers_ = part_ == kValue || at.head % (layer_.shape.value_heads / layer_.shape.key_heads) == 0;
+  }
+
+  // Fills in the rows' queries, keys and values, and the keys of their entries in the log.
+  __device__ __forceinline__ void run(Shared& shared, float* entries) {
+    const int channels = layer_.shape.channels(), column = threadIdx.x % 64 * 2;
+#pragma unroll 1
+    for (int first = 0; first < span_.rows; first += kGroupRows) {
+      uint32_t inputs[kGroupRows];
+#pragma unroll
+      for (int i = 0; i < kGroupRows; ++i) {
+        if (first + i < span_.rows)
+          inputs[i] = load_pair(layer_.qkv + int64_t{span_.first_row + first + i} * channels + channel_);
+      }
+#pragma unroll
+      for (int i = 0; i < kGroupRows; ++i) {
+        const int row = first + i;
+        if (row >= span_.rows) break;
+        const float2 x = next(inputs[i]);
+        if (part_ == kValue) {
+          *reinterpret_cast<float2*>(&shared.values[row][column]) = x;
+        } else {
+          const uint32_t pair = pack_bf16(x.x, x.y);
+          *reinterpret_cast<uint32_t*>(&shared.keys_and_queries[2 * row + (part_ == kQuery)][column]) = pair;
+          if (part_ == kKey) *reinterpret_cast<float2*>(entries + row * kGdnLogFloats + column) = unpack_bf16(pair);
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ float2 next(uint32_t input) {
+    const float2 a = unpack_bf16(past_[2]), b = unpack_bf16(past_[1]), c = unpack_bf16(past_[0]);
+    const float2 d = unpack_bf16(input);
+    past_[2] = past_[1], past_[1] = past_[0], past_[0] = input;
+    if (remembers_) *reinterpret_cast<uint32_t*>(history_at(layer_, span_.slot, place_) + channel_) = input;
+    place_ = place_ + 1 == layer_.history_rows ? 0 : place_ + 1;
+    return {silu(dot(even_, {a.x, b.x, c.x, d.x})), silu(dot(odd_, {a.y, b.y, c.y, d.y}))};
+  }
+
+  const GdnLayer& layer_;
+  const DecodeSpan& span_;
+  int part_, channel_;
+  float4 even_, odd_;
+  uint32_t past_[kGdnConvWidth - 1];  // newest first
+  int place_;
+  bool remembers_;
+};
+
+// Rows [first, first + kGroupRows) of those below `rows`, of which a lane has number t. Each row's update corrects what
+// the later ones recall from the state, which advances only if more rows follow.
+__device__ __forceinline__ void recur(State& state, Shared& shared, int first, int rows, float* entries) {
+  const int g = lane_index() / 4, t = lane_index() % 4, row = min(first + t, rows - 1);
+  float recalled[4], products[4];  // by the row's key, then by its query
+  state.multiply(shared.keys_and_queries[min(2 * first + g, 2 * rows - 1)], recalled, products);
+  const auto product = [&](int vector, int with) { return __shfl_sync(kAllLanes, products[with], 4 * vector + t); };
+  const float k_factor = fast_rsqrt(product(2 * t, 0) + kGdnNormEps);
+  const float q_factor = fast_rsqrt(product(2 * t + 1, 1) + kGdnNormEps) * kGdnQueryScale;
+  float2* value = reinterpret_cast<float2*>(&shared.values[row][lane_value()]);
+  const float2 v = *value;
+  const float gain = shared.gates[row].x * k_factor;  // so that the update is u times the key as it is
+
+  float2 u = {};
+  float decay_after = 1, decay_of_all = 1;
+#pragma unroll
+  for (int j = 0; j < kGroupRows; ++j) {
+    if (first + j >= rows) break;
+    const float decay = shared.gates[first + j].y, by_key = product(2 * j, 0), by_query = product(2 * j, 1);
+    if (t == j) u = {gain * (v.x - decay * k_factor * recalled[0]), gain * (v.y - decay * k_factor * recalled[2])};
+    const float x = __shfl_sync(kAllLanes, u.x, j, 4), y = __shfl_sync(kAllLanes, u.y, j, 4);
+    if (t >= j) {
+      recalled[0] = recalled[0] * decay + by_key * x, recalled[1] = recalled[1] * decay + by_query * x;
+      recalled[2] = recalled[2] * decay + by_key * y, recalled[3] = recalled[3] * decay + by_query * y;
+    } else {
+      decay_after *= decay;
+    }
+    decay_of_all *= decay;
+  }
+  __syncwarp();
+  if (first + t < rows) {
+    *value = {recalled[1] * q_factor, recalled[3] * q_factor};
+    *reinterpret_cast<float2*>(entries + row * kGdnLogFloats + kGdnDim + lane_value()) = u;
+  }
+  if (first + kGroupRows >= rows) return;
+  state.scale(decay_of_all);
+  state.add({u.x * decay_after, u.y * decay_after}, [&](int key) {
+    return unpack_bf16(*reinterpret_cast<const uint32_t*>(&shared.keys_and_queries[2 * row][key]));
+  });
+}
+
+// By one warp.
+__device__ __forceinline__ void gate_outputs(const GdnHead& at, const DecodeSpan& span, float4 scale, Shared& shared) {
+#pragma unroll 1
+  for (int first = 0; first < span.rows; first += kGroupRows) {
+    float4 z[kGroupRows];
+    const auto load_rows = [&](bool wide) {
+#pragma unroll
+      for (int i = 0; i < kGroupRows; ++i) {
+        const int row = span.first_row + min(first + i, span.rows - 1);
+        z[i] = load_four(at.layer.z, at.of(row) * kGdnDim + 4 * lane_index(), wide);
+      }
+    };
+    at.layer.wide ? load_rows(true) : load_rows(false);
+#pragma unroll
+    for (int i = 0; i < kGroupRows; ++i) {
+      if (first + i >= span.rows) break;
+      shared.output_gates[first + i][lane_index()] = {scale.x * silu(z[i].x), scale.y * silu(z[i].y),
+                                                      scale.z * silu(z[i].z), scale.w * silu(z[i].w)};
+    }
+  }
+}
+
+// Memory would idle while blocks compute, so each fetches the state of one that starts later.
+__device__ __forceinline__ void prefetch(const GdnHead& at, int sequence) {
+  const int slot = __ldcg(&at.layer.step.decodes[sequence].slot);
+  prefetch_to_l2(at.state(slot), kGdnDim * kGdnDim * 4);
+  const Run& run = at.layer.step.runs[slot];
+  const int logged = __ldcg(&run.position) - __ldcg(&run.folded);
+  if (logged > 0) prefetch_to_l2(at.log(slot), logged * kGdnLogFloats * 4);
 }
 
 // 112 registers leave room for a GEMM's block on the same multiprocessor.
 __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDecode layer, uint64_t* stamp) {
-  __shared__ __align__(16) float log[kGdnFoldPeriod - 1][kGdnLogFloats];
-  __shared__ __align__(16) float qkv[3][kGdnDim];
-  __shared__ __align__(16) float outputs[kGdnDim];
-  __shared__ float step_gates[2];  // beta and the decay
+  __shared__ __align__(16) Shared shared;
   const GdnHead at{layer, static_cast<int>(blockIdx.x)};
-  const int index = blockIdx.y, thread = threadIdx.x;
+  const int thread = threadIdx.x;
   admit_successor();
-  const Row row = load_struct(layer.step.rows + index);
-  const int rows = __ldcg(&layer.step.counts->decode_rows);
-  if (index >= rows) return;
+  const DecodeSpan span = load_struct(layer.step.decodes + blockIdx.y);
+  const int sequences = __ldcg(&layer.step.counts->decodes);
+  if (blockIdx.y >= sequences) return;
 
-  const int logged = row.position - row.folded;
+  const Run& run = layer.step.runs[span.slot];
+  const int position = __ldcg(&run.position), folded = __ldcg(&run.folded), logged = position - folded;
+  State state;
+  state.load(at.state(span.slot));
   for (int i = thread; i < logged * kGdnLogFloats / 4; i += kThreads) {
-    copy_async(shared_address(log) + 16 * i, at.log(row.slot) + 4 * i);
+    copy_async(shared_address(shared.log) + 16 * i, at.log(span.slot) + 4 * i);
   }
-  float4* checkpoint = reinterpret_cast<float4*>(at.state(row.slot));
-  StateShare state;
-#pragma unroll
-  for (int e = 0; e < 16; ++e) state.s[e / 4][e % 4] = row.folded > 0 ? __ldcs(checkpoint + state.index(e)) : float4{};
-
-  // Memory would idle while blocks compute, so each fetches the state of one that starts later.
-  if (const int later = index + layer.prefetch_rows;
-      thread == kThreads - 1 && later < rows && layer.prefetch_rows > 0) {
-    const Row other = load_struct(layer.step.rows + later);
-    prefetch_to_l2(at.state(other.slot), kGdnDim * kGdnDim * 4);
-    if (other.position > other.folded)
-      prefetch_to_l2(at.log(other.slot), (other.position - other.folded) * kGdnLogFloats * 4);
-  }
-
-  // Each of 192 threads convolves two channels. All but the newest tap can be summed now.
-  const bool convolves = thread < 3 * kGdnDim / 2;
-  const int part = thread / 64, channel = at.channel(part) + thread % 64 * 2;
-  float2 earlier = {}, newest_taps = {};
-  if (convolves) {
-    const float4 even = __ldg(reinterpret_cast<const float4*>(layer.conv) + channel);
-    const float4 odd = __ldg(reinterpret_cast<const float4*>(layer.conv) + channel + 1);
-    const auto past = [&](int age) {
-      return unpack_bf16(row.position >= age ? load_pair(history_row(layer, row.slot, row.position - age) + channel)
-                                             : 0U);
-    };
-    const float2 x3 = past(3), x2 = past(2), x1 = past(1);
-    earlier = {even.x * x3.x + even.y * x2.x + even.z * x1.x, odd.x * x3.y + odd.y * x2.y + odd.z * x1.y};
-    newest_taps = {even.w, odd.w};
-  }
-  const float norm_scale = __ldg(layer.norm + thread % kGdnDim);
+  Convolver convolver(at, span, position);
+  const float4 norm_scale = __ldg(reinterpret_cast<const float4*>(layer.norm) + lane_index());
   const float dt_bias = __ldg(layer.dt_bias + at.head), rate = __ldg(layer.decay_rate + at.head);
+  if (const int later = blockIdx.y + layer.prefetch_sequences; thread == kThreads - 1 && later < sequences)
+    prefetch(at, later);
 
+  if (folded == 0) state.clear();
   await_all_copies();
   __syncthreads();
-  float decay_since = 1;
-  for (int j = 0; j < logged; ++j) decay_since *= log[j][2 * kGdnDim];
-  state.scale(decay_since);
-  decay_since = 1;
-  for (int j = logged - 1; j >= 0; --j) {
-    state.add(reinterpret_cast<const float4*>(log[j] + kGdnDim)[thread / 8] * decay_since, log[j]);
-    decay_since *= log[j][2 * kGdnDim];
-  }
+  replay(state, shared, logged);
+  const bool folds = gdn_folds(logged, span.rows, layer.log_entries);
+  if (folds) state.store(at.state(span.slot));  // no other launch of this step reads it
+  float* entries = at.log(span.slot) + (folds ? 0 : logged) * kGdnLogFloats;
   await_predecessor(stamp);
 
-  const int64_t output_index = at.of(index) * kGdnDim + thread % kGdnDim;
-  const float z = load(layer.z, output_index, layer.wide);
-  if (convolves) {
-    const uint32_t input = load_pair(layer.qkv + int64_t{index} * layer.shape.channels() + channel);
-    const float2 x = unpack_bf16(input);
-    reinterpret_cast<float2*>(qkv)[thread] = {silu(earlier.x + newest_taps.x * x.x),
-                                              silu(earlier.y + newest_taps.y * x.y)};
-    if (part == kValue || at.head % (layer.shape.value_heads / layer.shape.key_heads) == 0) {
-      *reinterpret_cast<uint32_t*>(history_row(layer, row.slot, row.position) + channel) = input;
-    }
-  } else if (thread == kThreads - 1) {
-    const float2 gates = at.load_gates(index);
-    step_gates[0] = sigmoid(gates.x);
-    step_gates[1] = __expf(log_decay(gates.y, dt_bias, rate));
+  if (thread < kConvolvers) {
+    convolver.run(shared, entries);
+  } else if (thread < kConvolvers + 32) {
+    gate_outputs(at, span, norm_scale, shared);
+  } else if (const int row = lane_index(); row < span.rows) {
+    const float2 gates = at.load_gates(span.first_row + row);
+    const float decay = __expf(log_decay(gates.y, dt_bias, rate));
+    shared.gates[row] = {sigmoid(gates.x), decay};
+    *reinterpret_cast<float4*>(entries + row * kGdnLogFloats + 2 * kGdnDim) = {decay};
   }
   __syncthreads();
-
-  // With q and k still unnormalised: u = beta (v - decay S k), and the output is decay S q + (k . q) u.
-  float4 sk = {}, sq = {}, products = {};
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float4 q = reinterpret_cast<const float4*>(qkv[kQuery])[state.run(i)];
-    const float4 k = reinterpret_cast<const float4*>(qkv[kKey])[state.run(i)];
-    accumulate(sk, 1, state.times(k, i));
-    accumulate(sq, 1, state.times(q, i));
-    accumulate(products, 1, {dot(q, q), dot(k, k), dot(q, k), 0});
-  }
-  sk = sum_over_keys(sk), sq = sum_over_keys(sq), products = sum_over_keys(products);
-  const float q_factor = rsqrtf(products.x + kGdnNormEps) * kGdnQueryScale, k_factor = rsqrtf(products.y + kGdnNormEps);
-  const float beta = step_gates[0], decay = step_gates[1];
-  float4 u = reinterpret_cast<const float4*>(qkv[kValue])[thread / 8];
-  accumulate(u, -decay * k_factor, sk);
-  u = u * (beta * k_factor);  // so that the update is u times the unnormalised k
-  float4 output = sq * decay;
-  accumulate(output, products.z, u);
-  if (thread % 8 == 0) reinterpret_cast<float4*>(outputs)[thread / 8] = output * q_factor;
+#pragma unroll 1
+  for (int first = 0; first < span.rows; first += kGroupRows) recur(state, shared, first, span.rows, entries);
   __syncthreads();
 
-  if (thread < kGdnDim) {
-    const float4 four = reinterpret_cast<const float4*>(outputs)[lane_index()];
-    const float factor = rsqrtf(lanes_sum(dot(four, four)) / kGdnDim + layer.eps);
-    layer.output[output_index] = narrow(outputs[thread] * factor * norm_scale * silu(z));
-  }
-
-  if ((row.position + 1) % kGdnFoldPeriod == 0) {
-    state.scale(decay);
-    state.add(u, qkv[kKey]);
-#pragma unroll
-    for (int e = 0; e < 16; ++e) __stcs(checkpoint + state.index(e), state.s[e / 4][e % 4]);
-  } else {
-    float* entry = at.log(row.slot) + logged * kGdnLogFloats;
-    if (thread < kGdnDim) entry[thread] = qkv[kKey][thread];
-    if (thread % 8 == 0) reinterpret_cast<float4*>(entry + kGdnDim)[thread / 8] = u;
-    if (thread == 0) *reinterpret_cast<float4*>(entry + 2 * kGdnDim) = {decay};
+  for (int row = thread / 32; row < span.rows; row += kThreads / 32) {
+    const float4 x = reinterpret_cast<const float4*>(shared.values[row])[lane_index()];
+    const float4 y = x * fast_rsqrt(lanes_sum(dot(x, x)) / kGdnDim + layer.eps);
+    const float4 gate = shared.output_gates[row][lane_index()];
+    store_four(layer.output + at.of(span.first_row + row) * kGdnDim + 4 * lane_index(),
+               {y.x * gate.x, y.y * gate.y, y.z * gate.z, y.w * gate.w});
   }
 }
 
 }  // namespace
 
 void launch(const GdnDecode& layer, const Queue& queue) {
-  enqueue<gdn_decode_kernel>(queue, {dim3(layer.shape.value_heads, layer.rows), kThreads}, layer);
+  enqueue<gdn_decode_kernel>(queue, {dim3(layer.shape.value_heads, layer.sequences), kThreads}, layer);
 }
 
 }  // namespace sluice::cuda

@@ -200,7 +200,7 @@ class Scan {
   }
 
   __device__ __forceinline__ void restore_state() {
-    const int folded = __ldcg(&layer_.step.rows[sequence_.first_row].folded);
+    const int folded = __ldcg(&layer_.step.runs[sequence_.slot].folded);
     for_each_state_pair([&](float& even, float& odd, int value, int key) {
       const float2* stored = reinterpret_cast<const float2*>(at_.state(sequence_.slot) + value * kGdnDim + key);
       const float2 pair = folded > 0 ? __ldcg(stored) : float2{};

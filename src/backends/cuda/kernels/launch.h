@@ -8,6 +8,7 @@ namespace sluice::cuda {
 
 void launch(const BeginStep& arguments, const Queue& queue);
 void launch(const Embed& arguments, const Queue& queue);
+void launch(const Join& arguments, const Queue& queue);
 void launch(const Stage& arguments, const Queue& queue);
 void launch(const Gemm& arguments, const Queue& queue);
 void launch(const RoundInputs& arguments, const Queue& queue);
@@ -18,6 +19,7 @@ void launch(const AttentionDecode& arguments, const Queue& queue);
 void launch(const AttentionMerge& arguments, const Queue& queue);
 void launch(const AttentionPrepare& arguments, const Queue& queue);
 void launch(const AttentionPrefill& arguments, const Queue& queue);
+void launch(const AttentionStore& arguments, const Queue& queue);
 void launch(const GdnDecode& arguments, const Queue& queue);
 void launch(const GdnPrefill& arguments, const Queue& queue);
 void launch(const Sample& arguments, const Queue& queue);

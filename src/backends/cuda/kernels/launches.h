@@ -14,10 +14,14 @@
 // behind them is loading meanwhile.
 namespace sluice::cuda {
 
-// Copies the step to the device and zeroes the sums of squares.
+// Copies the step to the device, starts each sequence's Run from its slot's Cursor, and zeroes the sums of squares.
 struct BeginStep {
   std::byte* step = nullptr;
-  int step_bytes = 0;
+  int step_bytes = 0;  // the RunStarts follow these in the inbox
+  int sequences = 0;
+  int log_entries = 0;
+  Cursor* cursors = nullptr;
+  Run* runs = nullptr;
   double* squares = nullptr;
   int64_t square_count = 0;
 };
@@ -26,9 +30,28 @@ struct Embed {
   StepView step;
   int rows = 0;
   PackedMatrix table;
-  const Token* last_sampled = nullptr;
   Bf16* output = nullptr;
   Staging norm;
+};
+
+constexpr int kMaxJoinWidth = 8192;
+
+// See op::Join.
+struct Join {
+  struct Norm {
+    const float* scale = nullptr;  // none without it
+    float eps = 0;
+  };
+
+  StepView step;
+  int rows = 0;
+  bool upkeep = false;
+  PackedMatrix table;
+  const Bf16* hidden = nullptr;
+  int hidden_width = 0;
+  Norm token_norm, operand_norm, hidden_norm;
+  Bf16* carried = nullptr;  // by slot, after the operand's norm
+  Bf16* output = nullptr;
 };
 
 // Stages a value for a norm that its producer did not.
@@ -112,6 +135,8 @@ struct AttentionLayer {
   const float* frequencies = nullptr;
   int frequency_count = 0;
   float score_scale = 0;
+  int first_key = 0, window = 0;
+  bool causal = true;
 
   std::byte* cache = nullptr;  // [page][kv head][K, V][kPageTokens][head_dim]
   bool fp8_cache = false;
@@ -122,13 +147,16 @@ struct AttentionLayer {
 
 // Softmax-weighted sums over key ranges, not yet normalised.
 struct AttentionPartials {
-  float* sums = nullptr;        // [range][head][head_dim]
-  float* statistics = nullptr;  // [range][head][largest score in base 2, sum of weights]
+  float* sums = nullptr;        // [partial][head][head_dim]
+  float* statistics = nullptr;  // [partial][head][largest score in base 2, sum of weights]
 };
 
-// Norms, rotation, the cache write and attention over one key range.
+// Norms, rotation, the cache write and attention over key ranges.
 struct AttentionDecode : AttentionLayer {
   int parallel_ranges = 0;
+  int longest_run = 0;  // rows of one sequence
+  int pages = 0;
+  bool tensor_map = false;
   int shared_bytes = 0;  // that a block may use
   AttentionPartials partials;
 };
@@ -144,6 +172,12 @@ struct AttentionPrepare : AttentionLayer {
   Bf16* queries = nullptr;
 };
 
+// The norm, the rotation and the cache write of op::Store.
+struct AttentionStore : AttentionLayer {
+  int rows = 0;
+  const Bf16* kv = nullptr;
+};
+
 struct AttentionPrefill : AttentionLayer {
   const Bf16* queries = nullptr;
   bool wgmma = false;
@@ -154,8 +188,14 @@ struct AttentionPrefill : AttentionLayer {
 
 constexpr int kGdnDim = 128;
 constexpr int kGdnConvWidth = 4;
-constexpr int kGdnFoldPeriod = 8;  // decoding writes the state at every position that is a multiple of this
 constexpr int kGdnLogFloats = 2 * kGdnDim + 4;  // an update: k, u, then its decay
+constexpr int kGdnLongestLog = kMaxRunRows;
+
+// Drafts fill a log faster, and mostly the checkpoint is what costs.
+constexpr int gdn_log_entries(int drafts) { return drafts > 0 ? kGdnLongestLog : 8; }
+
+// Whether decoding folds the log into the checkpoint before it appends its rows.
+constexpr bool gdn_folds(int logged, int rows, int log_entries) { return logged + rows > log_entries; }
 
 struct GdnLayer {
   StepView step;
@@ -173,15 +213,17 @@ struct GdnLayer {
   const float* norm = nullptr;
   float eps = 0;
 
-  Bf16* history = nullptr;  // [slot][position % kGdnConvWidth][channel], before the convolution
+  int history_rows = 0;
+  int log_entries = 0;
+  Bf16* history = nullptr;  // [slot][position % history_rows][channel], before the convolution
   float* states = nullptr;  // [slot][head][value][key]
-  float* logs = nullptr;    // [slot][head][kGdnFoldPeriod - 1][kGdnLogFloats]
+  float* logs = nullptr;    // [slot][head][log_entries][kGdnLogFloats]
 };
 
-// One row from the convolution to the gated norm.
+// The rows of sequences that decode, from the convolution to the gated norm.
 struct GdnDecode : GdnLayer {
-  int rows = 0;
-  int prefetch_rows = 0;  // how far ahead
+  int sequences = 0;
+  int prefetch_sequences = 0;  // how far ahead
 };
 
 // The four passes of the chunked form.
@@ -204,6 +246,8 @@ struct SlotSampling {
   SamplingParams params;
   int bias_count = 0;
   bool adjusts = false;  // has penalties or biases, and so a row of TokenRecords
+  int stop_count = 0;
+  Token stops[kMaxStops] = {};
 };
 
 // What a slot knows of one token, as three bit fields.
@@ -220,13 +264,16 @@ struct LogitSummary {
   uint64_t best;   // the winner if nothing is truncated
 };
 
+// For the model it also accepts drafts and moves the slots on. For the drafter it fills in the next draft.
 struct Sample {
   enum class Pass : uint8_t { summarise, choose };
 
   Pass pass = Pass::summarise;
   StepView step;
   int readouts = 0;
-  int vocab_size = 0;
+  bool drafting = false;
+  int vocab_size = 0;             // logits
+  int frequent = 0, omitted = 0;  // see Drafter
   const std::byte* logits = nullptr;
   int stride = 0;
   bool wide = false;
@@ -234,13 +281,15 @@ struct Sample {
   const SlotSampling* slots = nullptr;
   const LogitBias* biases = nullptr;  // [slot][kMaxLogitBiases], by token
   uint32_t* records = nullptr;        // [slot][vocab_size]
-  Token* last_sampled = nullptr;
+  const uint32_t* masks = nullptr;    // [masked readout][mask_words]
+  Cursor* cursors = nullptr;
 
   LogitSummary* summaries = nullptr;
   float* candidates = nullptr;  // [readout][vocab_size]
 };
 
-using Kernel = std::variant<BeginStep, Embed, Stage, Gemm, RoundInputs, RoundWeights, Route, Combine, AttentionDecode,
-                            AttentionMerge, AttentionPrepare, AttentionPrefill, GdnDecode, GdnPrefill, Sample>;
+using Kernel = std::variant<BeginStep, Embed, Join, Stage, Gemm, RoundInputs, RoundWeights, Route, Combine,
+                            AttentionDecode, AttentionMerge, AttentionPrepare, AttentionPrefill, AttentionStore,
+                            GdnDecode, GdnPrefill, Sample>;
 
 }  // namespace sluice::cuda

@@ -1,6 +1,6 @@
 #include "backends/cuda/kernels/launch.cuh"
 #include "backends/cuda/kernels/launch.h"
-#include "backends/cuda/kernels/primitives.cuh"
+#include "backends/cuda/kernels/step_view.cuh"
 
 // Sampling without sorting. `summarise` reduces each group of logits to its maxima and sums. `choose` turns the groups'
 // maxima into a lower bound on any logit that matters, visits only the groups that reach it, and finds the exact
@@ -25,8 +25,13 @@ class Logits {
       : sample_(sample),
         readout_(readout),
         task(load_struct(sample.step.readouts + readout)),
-        slot(sample.slots[task.slot]) {}
+        slot(sample.slots[task.slot]),
+        adjusts(slot.adjusts && !sample.drafting),
+        position_(position_of(sample.step, task.slot, task.offset) + 1),
+        draft_(adjusts && lane_index() < min(task.offset, task.drafts) ? token_at(run(), lane_index() + 1) : -1) {}
 
+  __device__ Run& run() const { return sample_.step.runs[task.slot]; }
+  __device__ Token true_token(Token token) const { return token < sample_.frequent ? token : token + sample_.omitted; }
   __device__ int groups() const { return ceil_div(sample_.vocab_size, kLogitGroup); }
   __device__ LogitSummary* summaries() const { return sample_.summaries + int64_t{readout_} * groups(); }
   __device__ uint32_t* records() const { return sample_.records + int64_t{task.slot} * sample_.vocab_size; }
@@ -47,10 +52,10 @@ class Logits {
   __device__ uint64_t contend(float logit, Token token) const {
     const float temperature = slot.params.temperature;
     if (greedy()) return ranked(logit, token);
-    return ranked(logit + temperature * gumbel_noise(slot.params.seed, task.position, token), token);
+    return ranked(logit + temperature * gumbel_noise(slot.params.seed, position_, true_token(token)), token);
   }
 
-  // This lane's logits of a group. Those past the vocabulary are minus infinity.
+  // This lane's logits of a group, for the whole warp at once. Those past the vocabulary are minus infinity.
   __device__ void load_group(int group, bool adjusted, float (&logits)[kPerLane]) const {
     const int64_t index = int64_t{readout_} * sample_.stride + token(group, 0);
     float4 low = {}, high = {};
@@ -63,12 +68,25 @@ class Logits {
     const float loaded[kPerLane] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) logits[i] = token(group, i) < sample_.vocab_size ? loaded[i] : -INFINITY;
-    if (!adjusted || !slot.adjusts) return;
+    if (!adjusted) return;
+    if (task.mask != kNoMask && token(group, 0) < sample_.vocab_size) {
+      const uint32_t* mask = sample_.masks + int64_t{task.mask} * mask_words(sample_.vocab_size);
+      const uint32_t allowed = __ldcg(mask + token(group, 0) / 32) >> token(group, 0) % 32;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) logits[i] = allowed >> i & 1 ? logits[i] : -INFINITY;
+    }
+    if (!adjusts) return;
 
     uint32_t known[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i)
       known[i] = token(group, i) < sample_.vocab_size ? __ldcg(records() + token(group, i)) : 0;
+    for (unsigned lanes = __ballot_sync(kAllLanes, draft_ >= 0 && draft_ / kLogitGroup == group); lanes != 0;
+         lanes &= lanes - 1) {
+      const Token draft = __shfl_sync(kAllLanes, draft_, __ffs(lanes) - 1);
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) known[i] += token(group, i) == draft;
+    }
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
       if (known[i] != 0) logits[i] = adjust(logits[i], token(group, i), known[i]);
@@ -82,7 +100,7 @@ class Logits {
     const LogitBias* biases = sample_.biases + task.slot * kMaxLogitBiases;
     for (int i = static_cast<int>(record >> TokenRecord::kBiasShift) - 1;
          i >= 0 && i < slot.bias_count && biases[i].token == token; ++i) {
-      if (task.position < biases[i].until) logit += biases[i].bias;
+      if (position_ < biases[i].until) logit += biases[i].bias;
     }
     return slot.params.penalise(logit, record & TokenRecord::kInPrompt, record & TokenRecord::kTimesOutput);
   }
@@ -93,6 +111,11 @@ class Logits {
  public:
   const ReadoutTask task;
   const SlotSampling slot;
+  const bool adjusts;
+
+ private:
+  int position_;  // that a sample would take
+  Token draft_;   // this lane's of those up to the row, which the penalties count
 };
 
 __device__ void summarise(const Logits& logits, int group) {
@@ -302,6 +325,37 @@ class Chooser {
   int turn_ = 0;
 };
 
+// By one warp, with a row's sample. That of the sequence's last row to finish keeps the run of rows whose drafts equal
+// the samples before them, and moves the slot past those.
+__device__ void accept(const Sample& sample, const Logits& logits, Token token, ReadoutResult* own_result) {
+  const ReadoutTask& task = logits.task;
+  Run& run = logits.run();
+  const int lane = lane_index();
+  int kept = 1;
+  if (task.drafts > 0) {
+    unsigned earlier = 0;
+    if (lane == 0) {
+      run.samples[task.offset] = token;
+      __threadfence();
+      earlier = atomicAdd(&run.sampled, 1);
+    }
+    if (__shfl_sync(kAllLanes, earlier, 0) != task.drafts) return;
+    __threadfence();
+    const int row = min(lane, task.drafts);
+    const Token input = token_at(run, row);
+    token = __ldcg(run.samples + row);
+    bool stops = false;
+    for (int i = 0; i < logits.slot.stop_count; ++i) stops |= input == sample.slots[task.slot].stops[i];
+    const Token expected = __shfl_up_sync(kAllLanes, stops ? kRejected : token, 1);
+    kept = __ffs(__ballot_sync(kAllLanes, lane > task.drafts || (lane > 0 && (stops || input != expected)))) - 1;
+    if (lane == 0) run.kept = kept, sample.cursors[task.slot].position = position_of(sample.step, task.slot, kept);
+    own_result -= task.offset;
+  }
+  if (lane <= task.drafts) own_result[lane].token = lane < kept ? token : kRejected;
+  if (lane < kept && logits.adjusts) atomicAdd(logits.records() + token, 1);
+  if (lane == kept - 1) sample.cursors[task.slot].last_sampled = token;
+}
+
 __global__ void __launch_bounds__(kChooseThreads)
     choose_kernel(const __grid_constant__ Sample sample, ReadoutResult* outbox, uint64_t* stamp) {
   __shared__ Chooser::Shared shared;
@@ -312,10 +366,13 @@ __global__ void __launch_bounds__(kChooseThreads)
 
   const bool samples = logits.task.token == kSample;
   const Token token = samples ? chooser.sample() : logits.task.token;
-  if (threadIdx.x == 0) {
-    outbox[blockIdx.x].token = token;
-    if (samples) sample.last_sampled[logits.task.slot] = token;
-    if (samples && logits.slot.adjusts) atomicAdd(logits.records() + token, 1);
+  if (sample.drafting) {
+    Token* draft = logits.run().tokens + logits.task.offset + 1;
+    if (threadIdx.x == 0 && __ldcg(draft) == kDraft) *draft = logits.true_token(token);
+  } else if (!samples) {
+    if (threadIdx.x == 0) outbox[blockIdx.x].token = token;
+  } else if (warp_index() == 0) {
+    accept(sample, logits, token, outbox + blockIdx.x);
   }
   if (logits.task.top_logprobs != kNoLogprobs) chooser.score(token, outbox[blockIdx.x]);
   record_time(stamp + 1);

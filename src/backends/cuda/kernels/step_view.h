@@ -6,28 +6,74 @@
 #include "runtime/step.h"
 
 // A step as kernels see it. The host writes it to pinned memory, and the step's first kernel copies it to the device.
+//
+// The host cannot know how many drafts the step in flight will accept. So it gives each row an offset, and that kernel
+// looks up where the row's sequence stands.
 namespace sluice::cuda {
 
-struct Row {
-  Token token;
-  int slot;
+constexpr int kMaxRunRows = kMaxDrafts + 1;
+
+// Where a slot's last step left it. It is copied with the recurrent state.
+struct alignas(16) Cursor {
   int position;
   int folded;  // the recurrent checkpoint covers positions below this; the log holds the rest
+  Token last_sampled;
 };
 
-// A share of one decode row's cached keys.
-struct KeyRange {
-  int row;
+// A slot's sequence in the step that is running.
+struct Run {
+  int position;               // of its first row
+  int folded;                 // when the step began
+  int kept;                   // rows; all, until sampling rejects some
+  unsigned sampled;           // rows
+  Token tokens[kMaxRunRows];  // of its first row and its drafts; kDraft repeats the one before
+  Token samples[kMaxRunRows];
+};
+
+// What the host knows of a Run.
+struct RunStart {
   int slot;
-  int begin, end;
+  int rows;  // 0 marks an unused entry
+  int decodes;
+  Token token;
+  int guess_position;
+  Token guess[kMaxGuess];  // padded with kDraft
 };
 
-// The key ranges of a decode row.
+struct Row {
+  Token token;  // if negative, the Run has it
+  int slot;
+  int offset;  // from the Run's position
+};
+
+// The rows of a sequence that decodes.
+struct DecodeSpan {
+  int first_row;
+  int rows;
+  int slot;
+};
+
+constexpr int kSliceKeys = 16;  // that decode attention takes at once
+constexpr int kRangeRows = 4;   // that share one pass over the keys
+
+// A share of a sequence's keys, for some of its rows.
+struct KeyRange {
+  static constexpr int kAll = INT32_MAX;
+
+  DecodeSpan sequence;
+  int offset;           // of the sequence's first row
+  int first_row, rows;  // within the sequence; no rows mark an unused entry
+  int begin, end;       // an end of kAll takes the rest of the cache, and then the sequence's own rows
+  int first_partial;
+  int next;  // the range that the same blocks take afterwards, or 0
+};
+
+// Where a decode row's partial results lie.
 struct RangeList {
-  int first, count;
+  int first, count, stride;
 };
 
-// Consecutive rows of one sequence.
+// Consecutive rows of a sequence that does not decode.
 struct RowSpan {
   int first_row;
   int rows;
@@ -36,18 +82,25 @@ struct RowSpan {
   int before, after;  // the sequence's other rows in this step
 };
 
+constexpr int kNoMask = -1;
+
 struct ReadoutTask {
   int slot;
-  int position;  // that a sample would take
+  int offset;  // of its row
   Token token;
   int top_logprobs;
+  int drafts;  // of its sequence
+  int mask;
 };
 
 constexpr int kChunkRows = 64;  // of the chunked delta rule
 
+// The rows of the model, or those of one pass of the drafter.
 struct StepView {
+  Run* runs;  // by slot
   StepCounts* counts;
   Row* rows;
+  DecodeSpan* decodes;
   KeyRange* key_ranges;
   RangeList* range_lists;
   RowSpan* prefills;     // whole sequences

@@ -7,19 +7,24 @@ namespace sluice::cuda {
 namespace {
 
 void plan_decode(const op::Attention& attention, const AttentionLayer& layer, Scheduler& scheduler) {
-  const int64_t partials = int64_t{scheduler.step_layout().max_ranges()} * layer.shape.heads;
+  const int64_t partials = int64_t{scheduler.step_layout().max_partials()} * layer.shape.heads;
   const AttentionPartials results{scheduler.scratch<float>(partials * layer.shape.head_dim),
                                   scheduler.scratch<float>(2 * partials)};
   const Gpu& gpu = scheduler.layout().gpu;
-  scheduler.add(
-      "attention_decode",
-      AttentionDecode{layer, scheduler.step_layout().parallel_ranges(), gpu.shared_bytes_per_block(1), results},
-      scheduler.decode_tally().reads(attention.qkv).extends_cache(attention).attends(attention));
+  // Where launches overlap, a GEMM's block keeps just over half of the shared memory.
+  const int shared_bytes = gpu.hopper ? gpu.shared_bytes_per_block(2) - 2048 : gpu.shared_bytes_per_block(1);
+  scheduler.add("attention_decode",
+                AttentionDecode{layer, scheduler.step_layout().parallel_ranges(),
+                                scheduler.bucket().drafts ? 1 + scheduler.layout().capacity.drafts : 1,
+                                scheduler.layout().capacity.pages, gpu.hopper, shared_bytes, results},
+                scheduler.decode_tally().reads(attention.qkv).extends_cache(attention).attends(attention));
   scheduler.add("attention_merge", AttentionMerge{layer, scheduler.bucket().decode_rows, results},
                 scheduler.decode_tally().writes(attention.output));
 }
 
 void plan_prefill(const op::Attention& attention, const AttentionLayer& layer, Scheduler& scheduler) {
+  if (attention.first_key > 0 || attention.window > 0 || !attention.causal)
+    fail("on the GPU only a drafter's attention can have a mask other than the causal one");
   const int64_t width = int64_t{layer.shape.heads} * layer.shape.head_dim,
                 elements = scheduler.shape().prefill_rows * width;
   Bf16* queries = scheduler.scratch<Bf16>(scheduler.bucket().rows() * width);
@@ -48,7 +53,7 @@ OpPlanner place(const op::Attention& attention, Layout& layout) {
 
   DeviceMemory& memory = layout.memory;
   const DType cache_dtype = layout.precision[Role::kv_cache];
-  const AttentionLayer placed{
+  const AttentionLayer& placed = layout.attention_layers[&attention] = {
       .shape = shape,
       .qkv = reinterpret_cast<Bf16*>(layout.values[attention.qkv.id]),
       .output = reinterpret_cast<Bf16*>(layout.values[attention.output.id]),
@@ -59,6 +64,9 @@ OpPlanner place(const op::Attention& attention, Layout& layout) {
       .frequencies = memory.floats(attention.frequencies),
       .frequency_count = static_cast<int>(attention.frequencies.size()),
       .score_scale = attention.score_scale,
+      .first_key = attention.first_key,
+      .window = attention.window,
+      .causal = attention.causal,
       .cache = memory.per_page(int64_t{2} * kPageTokens * shape.kv_heads * shape.head_dim * size_of(cache_dtype)),
       .fp8_cache = cache_dtype == DType::fp8,
       .key_scale = attention.key_cache_scale,
@@ -71,6 +79,15 @@ OpPlanner place(const op::Attention& attention, Layout& layout) {
     layer.step = scheduler.step();
     if (scheduler.bucket().decode_rows > 0) plan_decode(attention, layer, scheduler);
     if (scheduler.bucket().prefill_rows > 0) plan_prefill(attention, layer, scheduler);
+  };
+}
+
+OpPlanner place(const op::Store& store, Layout& layout) {
+  const auto& attention = std::get<op::Attention>(layout.program.drafter->pass[store.attention].kind);
+  return [&store, placed = layout.attention_layers.at(&attention)](Scheduler& scheduler) {
+    AttentionStore kernel{placed, scheduler.bucket().rows(), scheduler.address(store.kv)};
+    kernel.step = scheduler.step();
+    scheduler.add("attention_store", kernel, scheduler.tally().runs(scheduler.op()));
   };
 }
 

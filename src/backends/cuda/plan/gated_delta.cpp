@@ -7,16 +7,16 @@ namespace {
 constexpr int64_t kStateFloats = int64_t{kGdnDim} * kGdnDim;
 
 void plan_decode(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& scheduler) {
-  // Averaged over a period of the log.
-  const int64_t heads = int64_t{scheduler.shape().decode_rows} * layer.shape.value_heads;
-  const int64_t read = kStateFloats + kGdnLogFloats * (kGdnFoldPeriod - 1) / 2;
-  const int64_t written = (kStateFloats + int64_t{kGdnLogFloats} * (kGdnFoldPeriod - 1)) / kGdnFoldPeriod;
+  // Averaged over a period of the log, were every draft accepted.
+  const int64_t heads = layer.shape.value_heads, rows = scheduler.shape().decode_rows;
+  const int64_t read = scheduler.shape().decodes() * (kStateFloats + kGdnLogFloats * layer.log_entries / 2);
+  const int64_t written = rows * (kStateFloats / layer.log_entries + kGdnLogFloats);
   Tally tally = scheduler.decode_tally();
   tally.reads(delta.qkv).reads(delta.z).reads(delta.gates).convolves(delta).writes(delta.output);
   tally.reads(Role::ssm_state, heads * read).writes(Role::ssm_state, heads * written);
   const int blocks_ahead = 3 * scheduler.layout().gpu.multiprocessors / 2;
   scheduler.add("gdn_decode_packed",
-                GdnDecode{layer, scheduler.bucket().decode_rows, ceil_div(blocks_ahead, layer.shape.value_heads)},
+                GdnDecode{layer, scheduler.bucket().decodes, ceil_div(blocks_ahead, layer.shape.value_heads)},
                 tally);
 }
 
@@ -59,6 +59,7 @@ OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
          kGdnDim, kGdnConvWidth, shape.key_dim, shape.value_dim, shape.conv_width);
   }
   DeviceMemory& memory = layout.memory;
+  const int history_rows = kGdnConvWidth + layout.capacity.drafts, log_entries = gdn_log_entries(layout.capacity.drafts);
   const GdnLayer placed{
       .shape = shape,
       .qkv = reinterpret_cast<Bf16*>(layout.values[delta.qkv.id]),
@@ -72,9 +73,11 @@ OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
       .dt_bias = memory.floats(delta.dt_bias),
       .norm = memory.floats(delta.norm.scale),
       .eps = delta.norm.eps,
-      .history = memory.recurrent_state<Bf16>(int64_t{kGdnConvWidth} * shape.channels()),
+      .history_rows = history_rows,
+      .log_entries = log_entries,
+      .history = memory.recurrent_state<Bf16>(int64_t{history_rows} * shape.channels()),
       .states = memory.recurrent_state<float>(shape.value_heads * kStateFloats),
-      .logs = memory.recurrent_state<float>(int64_t{shape.value_heads} * (kGdnFoldPeriod - 1) * kGdnLogFloats)};
+      .logs = memory.recurrent_state<float>(int64_t{shape.value_heads} * log_entries * kGdnLogFloats)};
 
   return [&delta, placed](Scheduler& scheduler) {
     GdnLayer layer = placed;

@@ -23,9 +23,15 @@ bool can_stage(const Op& op) {
                 : std::holds_alternative<op::Embed>(op.kind) || std::holds_alternative<op::Moe>(op.kind);
 }
 
-template <typename DrafterOp>
-OpPlanner place(const DrafterOp& /*op*/, Layout& /*layout*/) {
-  fail("this op belongs in a drafter");
+StepShape largest_shape(const Capacity& capacity) {
+  const int decodes = std::min(capacity.slots, capacity.rows);
+  // Every draft is read out.
+  const int drafts = std::min({decodes * capacity.drafts, capacity.readouts, capacity.rows});
+  return {.decode_rows = decodes + drafts,
+          .prefill_rows = capacity.rows,
+          .readouts = std::max(capacity.readouts, capacity.slots),
+          .draft_rows = drafts,
+          .drafted = capacity.drafts};
 }
 
 }  // namespace
@@ -36,36 +42,54 @@ Layout::Layout(const Gpu& gpu, const Program& program, const Precision& precisio
       program(program),
       precision(precision),
       capacity(capacity),
-      largest(bucket_of(
-          {std::min(capacity.slots, capacity.rows), capacity.rows, std::max(capacity.readouts, capacity.slots)})),
+      largest(Bucket::of(program, largest_shape(capacity))),
       memory(base, capacity),
       pages_per_slot(ceil_div(capacity.context, kPageTokens)) {
   page_tables = memory.per_slot<int>(pages_per_slot);
-  last_sampled = memory.per_slot<Token>(1);
+  cursors = memory.recurrent_state<Cursor>(1);
+  runs = memory.per_slot<Run>(1);
   sampling = memory.per_slot<SlotSampling>(1);
   biases = memory.per_slot<LogitBias>(kMaxLogitBiases);
   token_records = memory.per_slot<uint32_t>(program.vocab_size());
+  const auto list = [&](const std::vector<Op>& ops) {
+    for (const Op& op : ops) ops_.push_back(&op);
+  };
+  if (program.drafter) list(program.drafter->pass);
+  pass_ops_ = static_cast<int>(ops_.size());
+  list(program.ops);
+  if (program.drafter) list(program.drafter->upkeep);
   place_values();
-  for (const Op& op : program.ops)
-    planners_.push_back(std::visit([&](const auto& kind) { return place(kind, *this); }, op.kind));
+  // The model comes first, so that its embedding decides how a matrix of that name is packed.
+  planners_.resize(ops_.size());
+  const auto place_ops = [&](size_t first, size_t end) {
+    for (size_t i = first; i < end; ++i)
+      planners_[i] = std::visit([&](const auto& kind) { return place(kind, *this); }, ops_[i]->kind);
+  };
+  place_ops(pass_ops_, pass_ops_ + program.ops.size());
+  place_ops(0, pass_ops_);
+  place_ops(pass_ops_ + program.ops.size(), ops_.size());
 
-  step_bytes = StepLayout(gpu, largest, capacity.slots, attention_blocks).bytes();
-  step = memory.workspace<std::byte>(step_bytes);
-  squares = memory.workspace<double>(std::ssize(norms) * std::max(largest.rows(), kSpreadRows * kSpreadStride) +
-                                     kTurnsPerOp * std::ssize(program.ops));
+  inbox_bytes = StepLayout(gpu, largest, capacity.slots, attention_blocks).bytes();
+  step = memory.workspace<std::byte>(inbox_bytes);
+  masks = memory.workspace<uint32_t>(int64_t{largest.readouts} * mask_words(program.vocab_size()));
+  const auto squares_of = [](int64_t norms, int rows, int64_t ops) {
+    return norms * std::max(rows, kSpreadRows * kSpreadStride) + kTurnsPerOp * ops;
+  };
+  squares = memory.workspace<double>(largest.passes * squares_of(pass_norms, largest.pass().rows(), pass_ops_) +
+                                     squares_of(model_norms, largest.rows(), std::ssize(ops_)));
   split_sums = memory.workspace<std::byte>(split_sum_bytes(gpu));
   route_counters = memory.workspace<unsigned>(int64_t{kMaxExperts} * kCounterStride);
   scratch = memory.workspace<std::byte>(0);
-  memory.workspace<std::byte>(schedule(largest).scratch_bytes);
+  memory.workspace<std::byte>(largest_schedule().scratch_bytes);
 }
 
 // Values and their staged copies have one address in all plans.
 void Layout::place_values() {
-  const int ops = static_cast<int>(program.ops.size());
+  const int ops = static_cast<int>(ops_.size());
   std::vector<Lifetime> lifetimes(program.values.size());
   std::vector<NormSite*> sites;
   for (int i = 0; i < ops; ++i) {
-    const Op& op = program.ops[i];
+    const Op& op = *ops_[i];
     for (const Value value : inputs_of(op)) lifetimes[value.id].last = std::max(lifetimes[value.id].last, i);
     for (const Value value : outputs_of(op)) {
       const ValueInfo& info = program.info(value);
@@ -77,30 +101,48 @@ void Layout::place_values() {
     if (operand == nullptr || !operand->norm) continue;
     const Lifetime source = lifetimes[operand->value.id];
     NormSite& site = norms[operand];
-    site.index = static_cast<int>(sites.size());
+    site.index = i < pass_ops_ ? pass_norms++ : model_norms++;
     site.staging = {.scale = memory.floats(operand->norm->scale),
                     .inverse_width = 1.0F / static_cast<float>(program.info(operand->value).width),
                     .eps = operand->norm->eps};
-    site.by_producer = can_stage(program.ops[source.first]) && producer_norms.emplace(operand->value.id, &site).second;
+    site.by_producer = can_stage(*ops_[source.first]) && producer_norms.emplace(operand->value.id, &site).second;
     lifetimes.push_back({source.bytes, source.first, i});
     sites.push_back(&site);
+  }
+
+  // A pass reads what the one before has left.
+  for (int i = 0; i < pass_ops_; ++i) {
+    if (const auto* join = std::get_if<op::Join>(&ops_[i]->kind)) {
+      Lifetime& hidden = lifetimes[join->hidden.value.id];
+      hidden = {hidden.bytes, 0, std::max(hidden.last, pass_ops_ - 1)};
+    }
   }
 
   const ArenaLayout arena = lay_out(lifetimes);
   value_bytes = arena.bytes;
   auto* base = memory.workspace<std::byte>(arena.bytes);
   for (size_t i = 0; i < program.values.size(); ++i) values.push_back(base + arena.offsets[i]);
-  for (NormSite* site : sites)
-    site->staging.scaled = reinterpret_cast<Bf16*>(base + arena.offsets[values.size() + site->index]);
+  for (size_t i = 0; i < sites.size(); ++i)
+    sites[i]->staging.scaled = reinterpret_cast<Bf16*>(base + arena.offsets[values.size() + i]);
 }
 
 Schedule Layout::schedule(const StepShape& shape) const {
   Scheduler scheduler(*this, shape);
-  for (size_t i = 0; i < planners_.size(); ++i) {
-    scheduler.begin(program.ops[i]);
-    planners_[i](scheduler);
+  const auto plan_ops = [&](size_t first, size_t end) {
+    for (size_t i = first; i < end; ++i) {
+      scheduler.begin(*ops_[i]);
+      planners_[i](scheduler);
+    }
+  };
+  for (int pass = 0; pass < scheduler.step_layout().bucket().passes; ++pass) {
+    scheduler.enter_pass(pass);
+    plan_ops(0, pass_ops_);
   }
+  scheduler.enter_model();
+  plan_ops(pass_ops_, ops_.size());
   return scheduler.finish();
 }
+
+Schedule Layout::largest_schedule() const { return schedule(largest_shape(capacity)); }
 
 }  // namespace sluice::cuda

@@ -29,13 +29,14 @@ struct Layout {
          const void* base);
 
   Schedule schedule(const StepShape& shape) const;
+  Schedule largest_schedule() const;
 
   // Between rows of a value. Kernels store four elements at once.
   int stride(Value value) const { return round_up(program.info(value).width, 4); }
 
   // A norm of some operand.
   struct NormSite {
-    int index = 0;
+    int index = 0;  // among those of a pass, or among the others
     Staging staging;
     bool by_producer = false;
   };
@@ -44,25 +45,29 @@ struct Layout {
   const Program& program;
   Precision precision;
   Capacity capacity;
-  StepShape largest;  // no bucket exceeds it in any count
+  Bucket largest;  // no bucket exceeds it in any count
   DeviceMemory memory;
 
   std::vector<std::byte*> values;
   std::map<const op::Operand*, NormSite> norms;
   std::map<int, const NormSite*> producer_norms;  // by value
+  int pass_norms = 0, model_norms = 0;
   int64_t value_bytes = 0;
   int attention_blocks = 1;
-  PackedMatrix embedding;
+  std::map<const op::Attention*, AttentionLayer> attention_layers;
 
   int pages_per_slot = 0;
   int* page_tables = nullptr;
-  Token* last_sampled = nullptr;
+  Cursor* cursors = nullptr;
+  Run* runs = nullptr;
+  Bf16* carried_hidden = nullptr;  // see op::Join
   SlotSampling* sampling = nullptr;
   LogitBias* biases = nullptr;
   uint32_t* token_records = nullptr;
 
   std::byte* step = nullptr;
-  int step_bytes = 0;
+  int inbox_bytes = 0;
+  uint32_t* masks = nullptr;
   double* squares = nullptr;
   std::byte* split_sums = nullptr;
   unsigned* route_counters = nullptr;
@@ -71,6 +76,8 @@ struct Layout {
  private:
   void place_values();
 
+  std::vector<const Op*> ops_;  // a pass of the drafter, the model, the upkeep
+  int pass_ops_ = 0;
   std::vector<OpPlanner> planners_;
 };
 
@@ -82,5 +89,7 @@ OpPlanner place(const op::Attention& attention, Layout& layout);
 OpPlanner place(const op::GatedDelta& delta, Layout& layout);
 OpPlanner place(const op::Moe& moe, Layout& layout);
 OpPlanner place(const op::Head& head, Layout& layout);
+OpPlanner place(const op::Join& join, Layout& layout);
+OpPlanner place(const op::Store& store, Layout& layout);
 
 }  // namespace sluice::cuda

@@ -13,6 +13,8 @@ const float* DeviceMemory::floats(const std::vector<float>& values) {
 
 PackedMatrix DeviceMemory::pack(const std::vector<Sources>& matrices, PackOptions options) {
   const Matrix& first = *matrices.front().front();
+  const bool alone = matrices.size() == 1 && matrices.front().size() == 1;
+  if (const auto known = packed_alone_.find(first.name); alone && known != packed_alone_.end()) return known->second;
   if (first.cols % kTileCols != 0) {
     fail("{} has {} columns, and the GPU kernels need a multiple of {}; use --device cpu", first.name, first.cols,
          kTileCols);
@@ -40,7 +42,14 @@ PackedMatrix DeviceMemory::pack(const std::vector<Sources>& matrices, PackOption
     PackJob& job = pack_jobs_.emplace_back(PackJob{.target = packed[i], .interleave = options.interleave});
     for (const Matrix* source : matrices[i]) job.sources[job.source_count++] = static_cast<const MatrixView&>(*source);
   }
+  if (alone) packed_alone_[first.name] = packed;
   return packed;
+}
+
+int64_t DeviceMemory::copied_bytes(bool paged) const {
+  int64_t bytes = 0;
+  for (const CacheArray& array : cache_arrays_) bytes += array.paged == paged ? array.entry_bytes : 0;
+  return bytes;
 }
 
 MemoryNeeds DeviceMemory::needs() const {

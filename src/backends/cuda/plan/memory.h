@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "backends/cuda/kernels/copy.h"
@@ -55,13 +57,13 @@ class DeviceMemory {
   template <typename T>
   T* recurrent_state(int64_t count) {
     T* base = per_slot<T>(count);
-    cache_arrays_.push_back({reinterpret_cast<std::byte*>(base), static_cast<int>(count * sizeof(T)), false});
+    list_cache(reinterpret_cast<std::byte*>(base), count * static_cast<int64_t>(sizeof(T)), false);
     return base;
   }
 
   std::byte* per_page(int64_t bytes) {
     needs_.per_page += bytes;
-    cache_arrays_.push_back({bump_.take<std::byte>(bytes * capacity_.pages), static_cast<int>(bytes), true});
+    list_cache(bump_.take<std::byte>(bytes * capacity_.pages), bytes, true);
     return cache_arrays_.back().base;
   }
 
@@ -70,7 +72,7 @@ class DeviceMemory {
   using Sources = std::vector<const Matrix*>;
 
   // Packs each list of sources into one matrix; all get one shape and packing, and lie back to back. Sources of mixed
-  // formats, and all sources if `widen`, become bf16.
+  // formats, and all sources if `widen`, become bf16. A matrix that stands alone is packed once, however often its name occurs.
   struct PackOptions {
     bool interleave = false;
     bool widen = false;
@@ -80,14 +82,20 @@ class DeviceMemory {
   int64_t size() const { return bump_.size(); }
   MemoryNeeds needs() const;
   const std::vector<CacheArray>& cache_arrays() const { return cache_arrays_; }
+  int64_t copied_bytes(bool paged) const;  // of one page or one slot
   const std::vector<PackJob>& pack_jobs() const { return pack_jobs_; }
   const std::vector<FloatUpload>& float_uploads() const { return float_uploads_; }
 
  private:
+  void list_cache(std::byte* base, int64_t entry_bytes, bool paged) {
+    cache_arrays_.push_back({base, static_cast<int>(entry_bytes), paged, copied_bytes(paged)});
+  }
+
   Bump bump_;
   Capacity capacity_;
   MemoryNeeds needs_;
   std::vector<CacheArray> cache_arrays_;
+  std::map<std::string, PackedMatrix> packed_alone_;
   std::vector<PackJob> pack_jobs_;
   std::vector<FloatUpload> float_uploads_;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 namespace sluice::cuda {
 namespace {
@@ -19,8 +20,11 @@ void admit(const Layout& layout, const Step::Admission& admission, std::vector<P
   const int64_t slot = admission.slot;
   std::vector<LogitBias> biases = admission.biases;
   std::ranges::sort(biases, {}, &LogitBias::token);
-  patch(patches, layout.sampling + slot,
-        {admission.sampling, static_cast<int>(biases.size()), adjusts_logits(admission)});
+  SlotSampling sampling{admission.sampling, static_cast<int>(biases.size()), adjusts_logits(admission),
+                        std::min(static_cast<int>(admission.stops.size()), kMaxStops)};
+  std::copy_n(admission.stops.begin(), sampling.stop_count, sampling.stops);
+  patch(patches, layout.sampling + slot, sampling);
+  patch(patches, &layout.cursors[slot].position, admission.position);
 
   std::unordered_map<Token, uint32_t> records;
   for (uint32_t i = 0; i < biases.size(); ++i) {
@@ -40,7 +44,10 @@ bool adjusts_logits(const Step::Admission& admission) {
 }
 
 void add_patches(const Layout& layout, const Step& step, std::vector<Patch>& patches) {
-  for (const Step::Admission& admission : step.admissions) admit(layout, admission, patches);
+  std::unordered_set<int> admitted;  // patches are applied in no order, so only a slot's last admission is
+  for (auto admission = step.admissions.rbegin(); admission != step.admissions.rend(); ++admission) {
+    if (admitted.insert(admission->slot).second) admit(layout, *admission, patches);
+  }
   for (const Step::PageAssignment& page : step.pages) {
     patch(patches, layout.page_tables + int64_t{page.slot} * layout.pages_per_slot + page.index, page.page);
   }

@@ -1,4 +1,4 @@
-// Ops that are one GEMM, and the two ends of a model.
+// Ops that are one GEMM.
 #include <algorithm>
 
 #include "backends/cuda/plan/scheduler.h"
@@ -22,20 +22,6 @@ std::vector<DeviceMemory::Sources> runs_of(const op::Linear::Output& output, boo
 }
 
 }  // namespace
-
-OpPlanner place(const op::Embed& embed, Layout& layout) {
-  layout.embedding = layout.memory.pack({{&embed.table}}, {.widen = true});
-  return [&embed](Scheduler& scheduler) {
-    Tally tally = scheduler.tally().runs(scheduler.op());
-    const Embed kernel{.step = scheduler.step(),
-                       .rows = scheduler.bucket().rows(),
-                       .table = scheduler.layout().embedding,
-                       .last_sampled = scheduler.layout().last_sampled,
-                       .output = scheduler.address(embed.output),
-                       .norm = scheduler.staging_of(embed.output, tally)};
-    scheduler.add("embed", kernel, tally);
-  };
-}
 
 OpPlanner place(const op::Linear& linear, Layout& layout) {
   struct Run {
@@ -103,42 +89,6 @@ OpPlanner place(const op::SwiGlu& glu, Layout& layout) {
     const bool fp8 = scheduler.multiplies_in_fp8(glu.gate, weights) && scheduler.multiplies_in_fp8(glu.up, weights);
     scheduler.add(gemm, {.segments = {weights}, .rows = scheduler.bucket().rows(), .fp8 = fp8},
                   scheduler.tally().runs(scheduler.op()));
-  };
-}
-
-OpPlanner place(const op::Head& head, Layout& layout) {
-  const bool tied = head.weight.name == std::get<op::Embed>(layout.program.ops.front().kind).table.name;
-  const PackedMatrix weights = tied ? layout.embedding : layout.memory.pack({{&head.weight}}, {});
-  return [&head, weights](Scheduler& scheduler) {
-    const Layout& layout = scheduler.layout();
-    const int64_t readouts = scheduler.bucket().readouts;
-    if (readouts == 0) return;
-    const int vocab_size = head.weight.rows, stride = weights.strips * kStripRows;
-    const bool wide = scheduler.is_wide(Role::logits);
-    auto* logits = scheduler.scratch<std::byte>(readouts * stride * size_of(layout.precision[Role::logits]));
-
-    Gemm gemm = scheduler.gemm_reading(head.input);
-    gemm.gather = scheduler.step().readout_rows;
-    gemm.count = &scheduler.step().counts->readouts;
-    gemm.segments[0] = {.output = logits, .width = vocab_size, .stride = stride, .wide = wide};
-    scheduler.add(gemm, {{weights}, static_cast<int>(readouts)}, scheduler.tally().runs(scheduler.op()));
-
-    Sample sample{.step = scheduler.step(),
-                  .readouts = static_cast<int>(readouts),
-                  .vocab_size = vocab_size,
-                  .logits = logits,
-                  .stride = stride,
-                  .wide = wide,
-                  .slots = layout.sampling,
-                  .biases = layout.biases,
-                  .records = layout.token_records,
-                  .last_sampled = layout.last_sampled,
-                  .summaries = scheduler.scratch<LogitSummary>(readouts * ceil_div(vocab_size, kLogitGroup)),
-                  .candidates = scheduler.scratch<float>(readouts * vocab_size)};
-    scheduler.add("sample_summarise", sample,
-                  scheduler.tally().reads(Role::logits, int64_t{scheduler.shape().readouts} * vocab_size));
-    sample.pass = Sample::Pass::choose;
-    scheduler.add("sample_choose", sample, scheduler.tally());
   };
 }
 

@@ -5,19 +5,53 @@
 
 namespace sluice::cuda {
 
+namespace {
+
+int squares_stride(const Bucket& bucket) { return bucket.rows() <= kSpreadRows ? kSpreadStride : 1; }
+int64_t squares_of_norm(const Bucket& bucket) { return int64_t{bucket.rows()} * squares_stride(bucket); }
+
+}  // namespace
+
 Scheduler::Scheduler(const Layout& layout, const StepShape& shape)
     : layout_(layout),
-      bucket_(bucket_of(shape)),
       schedule_{.plan = {.shape = shape, .precision = layout.precision},
-                .step = StepLayout(layout.gpu, bucket_, layout.capacity.slots, layout.attention_blocks)},
-      step_(schedule_.step.view(layout.step)),
+                .step = StepLayout(layout.gpu, Bucket::of(layout.program, shape), layout.capacity.slots,
+                                   layout.attention_blocks)},
       scratch_(layout.scratch) {
+  enter_model();
   schedule_.kernels.emplace_back(
       BeginStep{.step = layout.step,
-                .step_bytes = schedule_.step.bytes(),
+                .step_bytes = schedule_.step.copied_bytes(),
+                .sequences = schedule_.step.max_sequences(),
+                .log_entries = gdn_log_entries(layout.capacity.drafts),
+                .cursors = layout.cursors,
+                .runs = layout.runs,
                 .squares = layout.squares,
-                .square_count = std::ssize(layout.norms) * bucket_.rows() * squares_stride()});
+                .square_count = bucket_.passes * squares_of_pass() + layout.model_norms * squares_of_norm(bucket_)});
   schedule_.plan.launches.push_back(tally().launch("begin_step", "step"));
+}
+
+// Each pass has sums of squares of its own, since they are zeroed once a step.
+int64_t Scheduler::squares_of_pass() const {
+  return layout_.pass_norms * squares_of_norm(schedule_.step.bucket().pass());
+}
+
+void Scheduler::enter_pass(int pass) {
+  drafting_ = true;
+  shape_ = pass_shapes(layout_.program, schedule_.plan.shape)[pass];
+  bucket_ = schedule_.step.bucket().pass();
+  step_ = schedule_.step.pass_view(layout_.step, pass);
+  step_.runs = layout_.runs;
+  squares_ = layout_.squares + pass * squares_of_pass();
+}
+
+void Scheduler::enter_model() {
+  drafting_ = false;
+  shape_ = schedule_.plan.shape;
+  bucket_ = schedule_.step.bucket();
+  step_ = schedule_.step.view(layout_.step);
+  step_.runs = layout_.runs;
+  squares_ = layout_.squares + bucket_.passes * squares_of_pass();
 }
 
 void Scheduler::begin(const Op& op) {
@@ -32,8 +66,8 @@ Schedule Scheduler::finish() {
 
 Staging Scheduler::staging_of(const Layout::NormSite& site) const {
   Staging staging = site.staging;
-  staging.squares_stride = squares_stride();
-  staging.squares = layout_.squares + int64_t{site.index} * bucket_.rows() * squares_stride();
+  staging.squares_stride = squares_stride(bucket_);
+  staging.squares = squares_ + site.index * squares_of_norm(bucket_);
   return staging;
 }
 

@@ -21,12 +21,17 @@ class Scheduler {
  public:
   Scheduler(const Layout& layout, const StepShape& shape);
 
+  // The ops that follow run on the rows of one pass of the drafter, or on all of the step's.
+  void enter_pass(int pass);
+  void enter_model();
+  bool drafting() const { return drafting_; }
+
   void begin(const Op& op);
   Schedule finish();
 
   // Kernels are chosen for the bucket, and bytes are counted for the shape.
-  const StepShape& shape() const { return schedule_.plan.shape; }
-  const StepShape& bucket() const { return bucket_; }
+  const StepShape& shape() const { return shape_; }
+  const Bucket& bucket() const { return bucket_; }
   const Layout& layout() const { return layout_; }
   const StepLayout& step_layout() const { return schedule_.step; }
   const StepView& step() const { return step_; }
@@ -34,7 +39,7 @@ class Scheduler {
 
   Tally tally() const { return tally(shape()); }
   Tally tally(const StepShape& part) const { return {layout_.program, layout_.precision, part}; }
-  Tally decode_tally() const { return tally({.decode_rows = shape().decode_rows, .context = shape().context}); }
+  Tally decode_tally() const { return tally({.decode_rows = shape().decode_rows, .context = shape().context, .draft_rows = shape().draft_rows}); }
   Tally prefill_tally() const { return tally({.prefill_rows = shape().prefill_rows, .context = shape().context}); }
 
   template <typename T = Bf16>
@@ -66,12 +71,16 @@ class Scheduler {
 
  private:
   Staging staging_of(const Layout::NormSite& site) const;
-  int squares_stride() const { return bucket_.rows() <= kSpreadRows ? kSpreadStride : 1; }
+  int64_t squares_of_pass() const;
 
   const Layout& layout_;
-  StepShape bucket_;
   Schedule schedule_;
-  StepView step_;
+  // Of the pass or the model.
+  bool drafting_ = false;
+  StepShape shape_;
+  Bucket bucket_;
+  StepView step_{};
+  double* squares_ = nullptr;
   const Op* op_ = nullptr;
   Bump scratch_;
   const unsigned* last_turn_ = nullptr;

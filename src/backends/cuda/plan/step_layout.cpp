@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "backends/cuda/kernels/launches.h"
-#include "backends/cuda/plan/memory.h"
+#include "backends/cuda/plan/key_ranges.h"
+#include "runtime/traffic.h"
 
 namespace sluice::cuda {
 
@@ -20,89 +21,143 @@ void cut(const RowSpan& whole, int rows, RowSpan* spans, int& count) {
   }
 }
 
-// Gives each decode row a share of the `parallel` ranges in proportion to its keys.
-void split_keys(const StepView& view, int parallel, StepCounts& counts) {
-  const std::span rows(view.rows, counts.decode_rows);
-  int64_t all_pages = 1;
-  for (const Row& row : rows) all_pages += ceil_div(row.position, kPageTokens);
-  if (all_pages <= parallel)
-    parallel = std::max(parallel / 2, 1);  // one block a multiprocessor leaves room for the next GEMM
-  for (int index = 0; index < counts.decode_rows; ++index) {
-    const Row& row = rows[index];
-    const int64_t pages = ceil_div(row.position, kPageTokens);
-    const int count = static_cast<int>(std::max<int64_t>(std::min((pages * parallel + 1) / all_pages, pages), 1));
-    view.range_lists[index] = {counts.key_ranges, count};
-    const auto edge = [&](int i) { return std::min(static_cast<int>(pages * i / count) * kPageTokens, row.position); };
-    for (int i = 0; i < count; ++i) view.key_ranges[counts.key_ranges++] = {index, row.slot, edge(i), edge(i + 1)};
-  }
+RunStart start_of(const Step::Sequence& sequence, Token first) {
+  RunStart start{sequence.slot, sequence.rows, sequence.decodes(), first, sequence.guess.position};
+  for (int i = 0; i < kMaxGuess; ++i) start.guess[i] = sequence.guess.at(sequence.guess.position + i);
+  return start;
 }
 
 }  // namespace
 
-StepShape bucket_of(const StepShape& shape) {
-  const int decode_rows = bucket_of(shape.decode_rows);
+Bucket Bucket::of(const Program& program, const StepShape& shape) {
+  const int decodes = bucket_of(shape.decodes());
   const bool all_decode = shape.prefill_rows == 0 && shape.readouts > 0;  // one graph serves however many are read out
-  return {decode_rows, bucket_of(shape.prefill_rows),
-          std::max(bucket_of(shape.readouts), all_decode ? decode_rows : 0)};
+  return {.decode_rows = bucket_of(shape.decode_rows),
+          .prefill_rows = bucket_of(shape.prefill_rows),
+          .readouts = std::max(bucket_of(shape.readouts), all_decode ? decodes : 0),
+          .decodes = decodes,
+          .drafts = shape.draft_rows > 0,
+          .passes = static_cast<int>(pass_shapes(program, shape).size()),
+          .mask_token = program.drafter ? program.drafter->mask_token : std::nullopt};
 }
 
-StepLayout::StepLayout(const Gpu& gpu, const StepShape& bucket, int slots, int attention_blocks)
+Bucket Bucket::pass() const {
+  if (!mask_token) return {.decode_rows = decodes, .readouts = decodes, .decodes = decodes};
+  return {.decode_rows = decode_rows, .readouts = std::min(readouts, decode_rows), .decodes = decodes, .drafts = true};
+}
+
+StepLayout::StepLayout(const Gpu& gpu, const Bucket& bucket, int slots, int attention_blocks)
     : bucket_(bucket),
-      parallel_ranges_(std::max(2 * gpu.multiprocessors / attention_blocks, 1)),
+      parallel_ranges_(std::max(gpu.multiprocessors / attention_blocks, 1)),
       max_prefills_(std::min(bucket.prefill_rows / 2, slots)),
       query_tile_rows_(query_tile_rows(gpu.hopper)) {
-  bytes_ = static_cast<int>(reinterpret_cast<uintptr_t>(view(nullptr).counts) + kArenaAlignment);
+  Bump bump(nullptr);
+  take_view(bump, bucket);
+  model_bytes_ = static_cast<int>(bump.size());
+  take_view(bump, bucket.pass());
+  pass_bytes_ = static_cast<int>(bump.size()) - model_bytes_;
+}
+
+StepView StepLayout::take_view(Bump& bump, const Bucket& bucket) const {
+  const int prefills = bucket.prefill_rows > 0 ? max_prefills_ : 0, chunks = prefills > 0 ? max_chunks() : 0;
+  return {.counts = bump.take<StepCounts>(1),
+          .rows = bump.take<Row>(bucket.rows()),
+          .decodes = bump.take<DecodeSpan>(bucket.decodes),
+          .key_ranges = bump.take<KeyRange>(parallel_ranges_ + bucket.decodes + bucket.decode_rows / kRangeRows),
+          .range_lists = bump.take<RangeList>(bucket.decode_rows),
+          .prefills = bump.take<RowSpan>(prefills),
+          .first_chunks = bump.take<int>(prefills),
+          .chunks = bump.take<RowSpan>(chunks),
+          .query_tiles = bump.take<RowSpan>(chunks),
+          .readouts = bump.take<ReadoutTask>(bucket.readouts),
+          .readout_rows = bump.take<int>(bucket.readouts)};
 }
 
 StepView StepLayout::view(const void* base) const {
   Bump bump(base);
-  StepView view{};
-  view.rows = bump.take<Row>(bucket_.rows());
-  view.key_ranges = bump.take<KeyRange>(max_ranges());
-  view.range_lists = bump.take<RangeList>(bucket_.decode_rows);
-  view.prefills = bump.take<RowSpan>(max_prefills_);
-  view.first_chunks = bump.take<int>(max_prefills_);
-  view.chunks = bump.take<RowSpan>(max_chunks());
-  view.query_tiles = bump.take<RowSpan>(max_chunks());
-  view.readouts = bump.take<ReadoutTask>(bucket_.readouts);
-  view.readout_rows = bump.take<int>(bucket_.readouts);
-  view.counts = bump.take<StepCounts>(1);
-  return view;
+  return take_view(bump, bucket_);
 }
 
-StepCounts StepLayout::write(const Step& step, std::span<int> folded, std::byte* inbox) const {
+StepView StepLayout::pass_view(const void* base, int pass) const {
+  Bump bump(base);
+  bump.take<std::byte>(pass_offset(pass));
+  return take_view(bump, bucket_.pass());
+}
+
+StepCounts StepLayout::write(const Step& step, std::byte* inbox) const {
   const StepView out = view(inbox);
+  const std::span starts(reinterpret_cast<RunStart*>(inbox + copied_bytes()), max_sequences());
+  for (RunStart& unused : starts.subspan(step.sequences.size())) unused.rows = 0;
   StepCounts counts;
+  std::vector<Decode> decodes;
   for (const Step::Sequence& sequence : step.sequences) {
-    const RowSpan whole{counts.rows, sequence.rows, sequence.slot, sequence.position, 0, 0};
-    int& checkpoint = folded[sequence.slot];
-    if (sequence.position == 0) checkpoint = 0;
+    const int first_row = counts.rows;
+    starts[counts.decodes + counts.prefills] = start_of(sequence, step.tokens[first_row]);
     for (int i = 0; i < sequence.rows; ++i, ++counts.rows) {
-      out.rows[counts.rows] = {step.tokens[counts.rows], sequence.slot, sequence.position + i, checkpoint};
+      out.rows[counts.rows] = {step.tokens[counts.rows], sequence.slot, i};
     }
-    const int end = sequence.position + sequence.rows;
-    if (sequence.rows > 1 || end % kGdnFoldPeriod == 0) checkpoint = end;
-    if (sequence.rows == 1) {
-      ++counts.decode_rows;
+    if (sequence.decodes()) {
+      out.decodes[counts.decodes++] = {first_row, sequence.rows, sequence.slot};
+      decodes.push_back({out.decodes[counts.decodes - 1], 0, sequence.position});
+      counts.decode_rows += sequence.rows;
       continue;
     }
+    const RowSpan whole{first_row, sequence.rows, sequence.slot, sequence.position, 0, 0};
     out.first_chunks[counts.prefills] = counts.chunks;
     out.prefills[counts.prefills++] = whole;
     cut(whole, kChunkRows, out.chunks, counts.chunks);
     cut(whole, query_tile_rows_, out.query_tiles, counts.query_tiles);
   }
   std::ranges::sort(out.query_tiles, out.query_tiles + counts.query_tiles, std::greater{}, &RowSpan::position);
-  split_keys(out, parallel_ranges_, counts);
+  counts.key_ranges = share_keys(decodes, parallel_ranges_, out);
 
+  int masks = 0;
   for (const Step::Readout& readout : step.readouts) {
-    const int prefill = readout.sequence - counts.decode_rows;
-    const int row = readout.row + (prefill < 0 ? readout.sequence : out.prefills[prefill].first_row);
-    out.readout_rows[counts.readouts] = row;
-    out.readouts[counts.readouts++] = {out.rows[row].slot, out.rows[row].position + 1, readout.token,
-                                       readout.top_logprobs};
+    const Step::Sequence& sequence = step.sequences[readout.sequence];
+    const int prefill = readout.sequence - counts.decodes;
+    out.readout_rows[counts.readouts] =
+        readout.row + (prefill < 0 ? out.decodes[readout.sequence].first_row : out.prefills[prefill].first_row);
+    out.readouts[counts.readouts++] = {sequence.slot,        readout.row,     readout.token,
+                                       readout.top_logprobs, sequence.drafts, readout.masked ? masks++ : kNoMask};
   }
   *out.counts = counts;
+  write_passes(step, inbox);
   return counts;
+}
+
+// Sequences that draft longest come first, so each keeps its row from pass to pass.
+void StepLayout::write_passes(const Step& step, std::byte* inbox) const {
+  if (bucket_.passes == 0) return;
+  std::vector<const Step::Sequence*> drafting;
+  drafting.reserve(step.sequences.size());
+  for (const Step::Sequence& sequence : step.sequences) drafting.push_back(&sequence);
+  std::ranges::stable_sort(drafting, std::greater{}, &Step::Sequence::drafted);
+  for (int pass = 0; pass < bucket_.passes; ++pass) {
+    const StepView out = pass_view(inbox, pass);
+    std::vector<Decode> decodes;
+    StepCounts counts;
+    for (const Step::Sequence* sequence : drafting) {
+      if (sequence->drafted <= pass) break;
+      const int slot = sequence->slot;
+      const DecodeSpan span{counts.rows, bucket_.mask_token ? 1 + sequence->drafted : 1, slot};
+      out.decodes[counts.decodes++] = span;
+      decodes.push_back({span, pass, sequence->position + pass});
+      // The newest row chooses the draft that follows `offset`.
+      const auto read_out = [&](int offset) {
+        out.readout_rows[counts.readouts] = counts.rows - 1;
+        out.readouts[counts.readouts++] = {slot, offset, kSample, kNoLogprobs, 0, kNoMask};
+      };
+      out.rows[counts.rows++] = {kDraft, slot, pass};
+      if (!bucket_.mask_token) read_out(pass);
+      for (int i = 1; bucket_.mask_token && i < span.rows; ++i) {
+        out.rows[counts.rows++] = {*bucket_.mask_token, slot, i};
+        read_out(i - 1);
+      }
+    }
+    counts.decode_rows = counts.rows;
+    counts.key_ranges = share_keys(decodes, parallel_ranges_, out);
+    *out.counts = counts;
+  }
 }
 
 }  // namespace sluice::cuda

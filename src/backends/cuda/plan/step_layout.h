@@ -1,37 +1,64 @@
 #pragma once
 
-#include <span>
+#include <compare>
+#include <optional>
 
 #include "backends/cuda/gpu.h"
 #include "backends/cuda/kernels/step_view.h"
-#include "runtime/backend.h"
+#include "backends/cuda/plan/memory.h"
 
 // How a step is described to the device.
 namespace sluice::cuda {
 
 // The shape that a step is planned and launched for. Kernels read the true counts from the StepView.
-StepShape bucket_of(const StepShape& shape);
+struct Bucket {
+  int decode_rows = 0;
+  int prefill_rows = 0;
+  int readouts = 0;
+  int decodes = 0;                  // sequences
+  bool drafts = false;              // whether any of them has more than one row
+  int passes = 0;                   // of the drafter
+  std::optional<Token> mask_token;  // of a block drafter
 
+  static Bucket of(const Program& program, const StepShape& shape);
+
+  int rows() const { return decode_rows + prefill_rows; }
+  Bucket pass() const;
+
+  auto operator<=>(const Bucket&) const = default;
+};
+
+// An inbox holds the model's StepView, one for each pass of the drafter, and the RunStarts.
 class StepLayout {
  public:
   // `attention_blocks` is how many blocks decode attention launches for each key range.
-  StepLayout(const Gpu& gpu, const StepShape& bucket, int slots, int attention_blocks);
+  StepLayout(const Gpu& gpu, const Bucket& bucket, int slots, int attention_blocks);
 
+  const Bucket& bucket() const { return bucket_; }
   int parallel_ranges() const { return parallel_ranges_; }
-  int max_ranges() const { return parallel_ranges_ + bucket_.decode_rows; }
+  int max_partials() const { return parallel_ranges_ * kRangeRows + bucket_.decode_rows; }
   int max_chunks() const { return bucket_.prefill_rows / kChunkRows + max_prefills_; }
-  int bytes() const { return bytes_; }
-  StepView view(const void* base) const;
+  int max_sequences() const { return bucket_.decodes + max_prefills_; }
+  int copied_bytes() const { return pass_offset(bucket_.passes); }
+  int bytes() const { return copied_bytes() + max_sequences() * static_cast<int>(sizeof(RunStart)); }
 
-  // Describes `step` in `inbox`. `folded` has Row::folded for each slot, and is moved past the step.
-  StepCounts write(const Step& step, std::span<int> folded, std::byte* inbox) const;
+  // Without their `runs`.
+  StepView view(const void* base) const;
+  StepView pass_view(const void* base, int pass) const;
+
+  // Describes `step` in `inbox`, and returns the model's counts.
+  StepCounts write(const Step& step, std::byte* inbox) const;
 
  private:
-  StepShape bucket_;
+  int pass_offset(int pass) const { return model_bytes_ + pass * pass_bytes_; }
+  StepView take_view(Bump& bump, const Bucket& bucket) const;
+  void write_passes(const Step& step, std::byte* inbox) const;
+
+  Bucket bucket_;
   int parallel_ranges_;
   int max_prefills_;
   int query_tile_rows_;
-  int bytes_ = 0;
+  int model_bytes_ = 0, pass_bytes_ = 0;
 };
 
 }  // namespace sluice::cuda

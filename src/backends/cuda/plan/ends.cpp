@@ -1,0 +1,84 @@
+// The ops at which tokens enter and leave a model or a drafter.
+#include "backends/cuda/plan/scheduler.h"
+#include "base/error.h"
+
+namespace sluice::cuda {
+
+OpPlanner place(const op::Embed& embed, Layout& layout) {
+  const PackedMatrix table = layout.memory.pack({{&embed.table}}, {.widen = true});
+  return [&embed, table](Scheduler& scheduler) {
+    Tally tally = scheduler.tally().runs(scheduler.op());
+    const Embed kernel{.step = scheduler.step(),
+                       .rows = scheduler.bucket().rows(),
+                       .table = table,
+                       .output = scheduler.address(embed.output),
+                       .norm = scheduler.staging_of(embed.output, tally)};
+    scheduler.add("embed", kernel, tally);
+  };
+}
+
+OpPlanner place(const op::Join& join, Layout& layout) {
+  const int width = layout.program.info(join.hidden.value).width;
+  if (std::max(width, join.table.cols) > kMaxJoinWidth) {
+    fail("the GPU kernels draft for models up to {} wide, not {}; pass --speculative-config none", kMaxJoinWidth,
+         width);
+  }
+  if (layout.carried_hidden == nullptr) layout.carried_hidden = layout.memory.recurrent_state<Bf16>(width);
+  const auto norm = [&](const op::RmsNorm& norm) { return Join::Norm{layout.memory.floats(norm.scale), norm.eps}; };
+  const Join placed{.table = layout.memory.pack({{&join.table}}, {.widen = true}),
+                    .hidden = reinterpret_cast<Bf16*>(layout.values[join.hidden.value.id]),
+                    .hidden_width = width,
+                    .token_norm = norm(join.token_norm),
+                    .operand_norm = join.hidden.norm ? norm(*join.hidden.norm) : Join::Norm{},
+                    .hidden_norm = norm(join.hidden_norm),
+                    .carried = layout.carried_hidden,
+                    .output = reinterpret_cast<Bf16*>(layout.values[join.output.id])};
+  return [placed](Scheduler& scheduler) {
+    Join kernel = placed;
+    kernel.step = scheduler.step();
+    kernel.rows = scheduler.bucket().rows();
+    kernel.upkeep = !scheduler.drafting();
+    scheduler.add("join", kernel, scheduler.tally().runs(scheduler.op()));
+  };
+}
+
+OpPlanner place(const op::Head& head, Layout& layout) {
+  const PackedMatrix weights = layout.memory.pack({{&head.weight}}, {});
+  return [&head, weights](Scheduler& scheduler) {
+    const Layout& layout = scheduler.layout();
+    const int64_t readouts = scheduler.bucket().readouts;
+    if (readouts == 0) return;
+    const int vocab_size = head.weight.rows, stride = weights.strips * kStripRows;
+    const bool wide = scheduler.is_wide(Role::logits), drafting = scheduler.drafting();
+    auto* logits = scheduler.scratch<std::byte>(readouts * stride * size_of(layout.precision[Role::logits]));
+
+    Gemm gemm = scheduler.gemm_reading(head.input);
+    if (!drafting || scheduler.bucket().drafts) gemm.gather = scheduler.step().readout_rows;
+    gemm.count = &scheduler.step().counts->readouts;
+    gemm.segments[0] = {.output = logits, .width = vocab_size, .stride = stride, .wide = wide};
+    scheduler.add(gemm, {{weights}, static_cast<int>(readouts)}, scheduler.tally().runs(scheduler.op()));
+
+    Sample sample{.step = scheduler.step(),
+                  .readouts = static_cast<int>(readouts),
+                  .drafting = drafting,
+                  .vocab_size = vocab_size,
+                  .frequent = drafting ? layout.program.drafter->frequent : vocab_size,
+                  .omitted = drafting ? layout.program.drafter->omitted : 0,
+                  .logits = logits,
+                  .stride = stride,
+                  .wide = wide,
+                  .slots = layout.sampling,
+                  .biases = layout.biases,
+                  .records = layout.token_records,
+                  .masks = layout.masks,
+                  .cursors = layout.cursors,
+                  .summaries = scheduler.scratch<LogitSummary>(readouts * ceil_div(vocab_size, kLogitGroup)),
+                  .candidates = scheduler.scratch<float>(readouts * vocab_size)};
+    scheduler.add("sample_summarise", sample,
+                  scheduler.tally().reads(Role::logits, int64_t{scheduler.shape().readouts} * vocab_size));
+    sample.pass = Sample::Pass::choose;
+    scheduler.add("sample_choose", sample, scheduler.tally());
+  };
+}
+
+}  // namespace sluice::cuda
