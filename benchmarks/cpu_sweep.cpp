@@ -9,7 +9,7 @@
 #include <sstream>
 
 #include "backends/cpu/gemm.h"
-#include "backends/cpu/machine.h"
+#include "base/machine.h"
 
 namespace sluice::cpu {
 namespace {
@@ -104,7 +104,7 @@ int main(int argc, char** argv) {
   for (const cpu::InstructionSet other : cpu::instruction_sets()) {
     if (argc > 5 && name_of(other) == arguments[4]) set = other;
   }
-  cpu::Team team(cpu::inspect_machine().cores, cpu::Gemm::scratch_bytes(inputs));
+  cpu::Team team(inspect_machine().cores, cpu::Gemm::scratch_bytes(inputs));
   printf("%s, %d threads: memory bound %.1f GB/s\n", name_of(set).data(), team.pool().threads(),
          cpu::memory_bound(team.pool()) * 1e-9);
   if (argc < 3) return 0;

@@ -1,8 +1,8 @@
 #include "backends/cpu/backend.h"
 
 #include "backends/cpu/executor.h"
-#include "backends/cpu/machine.h"
 #include "base/error.h"
+#include "base/machine.h"
 
 namespace sluice::cpu {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/machine.h"
 #include "backends/cpu/thread_pool.h"
+#include "base/machine.h"
 #include "support/scratch_folder.h"
 
 namespace sluice::cpu {

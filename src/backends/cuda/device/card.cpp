@@ -2,6 +2,7 @@
 #include "backends/cuda/device/device.h"
 #include "backends/cuda/kernels/launch.h"
 #include "base/error.h"
+#include "base/machine.h"
 
 namespace sluice::cuda {
 
@@ -41,7 +42,7 @@ Card open_card() {
   }
 
   // Sustained rates: the shares of their peaks that an H100 reaches.
-  constexpr double kMemoryShare = 0.907, kH100Flops = 675e12;
+  constexpr double kMemoryShare = 0.907, kH100Flops = 675e12, kPcie5BytesPerSecond = 50e9;
   const Gpu gpu{.multiprocessors = card.multiProcessorCount,
                 .shared_bytes = static_cast<int>(card.sharedMemPerMultiprocessor),
                 .hopper = architecture == 90,
@@ -52,7 +53,9 @@ Card open_card() {
            .device = Device::cuda,
            .total_bytes = static_cast<int64_t>(card.totalGlobalMem),
            .bytes_per_second = gpu.bytes_per_second,
-           .flops_per_second = gpu.hopper ? kH100Flops * gpu.multiprocessors / Gpu{}.multiprocessors : 0}};
+           .flops_per_second = gpu.hopper ? kH100Flops * gpu.multiprocessors / Gpu{}.multiprocessors : 0,
+           .host_bytes = inspect_machine().total_bytes,
+           .host_bytes_per_second = card.major >= 9 ? kPcie5BytesPerSecond : kPcie5BytesPerSecond / 2}};
 }
 
 int64_t free_device_bytes() {

@@ -1,4 +1,4 @@
-#include "backends/cpu/machine.h"
+#include "base/machine.h"
 
 #include <sched.h>
 
@@ -8,7 +8,7 @@
 #include <sstream>
 #include <vector>
 
-namespace sluice::cpu {
+namespace sluice {
 namespace {
 
 namespace fs = std::filesystem;
@@ -87,4 +87,4 @@ Machine inspect_machine(const fs::path& root) {
   return machine;
 }
 
-}  // namespace sluice::cpu
+}  // namespace sluice

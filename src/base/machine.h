@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <string>
 
-namespace sluice::cpu {
+namespace sluice {
 
 // What this process may use, within the limits of its cgroups (v1 or v2) and their ancestors.
 struct Machine {
@@ -17,4 +17,4 @@ struct Machine {
 // `root` holds proc/ and sys/.
 Machine inspect_machine(const std::filesystem::path& root = "/");
 
-}  // namespace sluice::cpu
+}  // namespace sluice
