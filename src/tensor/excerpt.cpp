@@ -25,7 +25,6 @@ class Excerpt final : public RowSource {
   MatrixView read(int first, int count, RowBuffer& buffer) const override {
     MatrixView view = shape_;
     view.rows = count;
-    view.scale = 1;
     buffer.resize(view.bytes());
     std::byte* scales = buffer.data() + view.code_bytes();
     for (int row = 0; row < count; ++row) {

@@ -62,7 +62,7 @@ struct Convolution {
   const float* x = nullptr;
   const float* taps = nullptr;  // [width, channels], oldest first
   float* history = nullptr;     // width - 1 inputs, then those of the drafts that followed them
-  int64_t stride = 0;           // of those three
+  int64_t stride = 0;           // of x and history
   int accepted = 0;             // how many of those drafts precede x
   int drafts = 0;               // the last rows of x
   int width = 0;
@@ -73,15 +73,15 @@ struct Convolution {
 };
 
 constexpr int kValueDimMultiple = 32;
+constexpr int kFoldRows = 6;  // this many updates are applied to the checkpoint at once
 
-// The gated delta rule for one value head of one sequence. Drafts leave the state as it is and log their updates, of
-// which the next call applies the accepted ones as it first reads the state.
+// The gated delta rule for one value head of one sequence. The state is a checkpoint and a log of later updates, in
+// which drafts always come last, so that rejecting them only shortens it.
 struct Recurrence {
   float* state = nullptr;  // in a layout of the kernel's own
-  float* log = nullptr;    // for each draft: u, k and the decay
-  float* spare = nullptr;  // kValueDimMultiple * key_dim floats
-  int accepted = 0;        // of the log's entries
-  int drafts = 0;          // the last rows
+  float* log = nullptr;    // with room for kFoldRows entries and the drafts
+  int logged = 0;
+  int drafts = 0;  // the last rows
   const float *q = nullptr, *k = nullptr, *v = nullptr;
   const float *decays = nullptr, *betas = nullptr;
   int rows = 0;
@@ -119,7 +119,7 @@ struct Kernels {
                      float* sums, int dim);
 
   void (*convolve)(const Convolution& convolution);
-  void (*recur)(const Recurrence& recurrence);
+  int (*recur)(const Recurrence& recurrence);  // returns the log's length without the drafts
 
   float (*largest)(const float* x, int count);
   double (*exponentiate)(const float* x, float shift, float factor, int count,

@@ -51,7 +51,7 @@ class Planner {
   CachePart page_part(const void* owner, int64_t bytes) { return part(owner, needs_.per_page, bytes); }
   CachePart slot_part(const void* owner, int64_t bytes) { return part(owner, needs_.per_slot, bytes); }
 
-  // An int in each slot: how many drafts its last step kept. The delta rule has logged those, not yet applied them.
+  // An int in each slot: how many drafts its last step kept.
   CachePart accepted_drafts() { return slot_part(&capacity, sizeof(int)); }
 
   // These two last for the op that asks for them.

@@ -16,17 +16,21 @@ class GatedDelta {
         shape_(op.shape),
         channels_(shape_.channels()),
         head_state_floats_(int64_t{shape_.key_dim} * shape_.value_dim),
-        head_log_floats_(planner.capacity.drafts * log_entry_floats(shape_.key_dim, shape_.value_dim)),
+        head_log_floats_(kBlockCols +
+                         (kFoldRows + planner.capacity.drafts) * log_entry_floats(shape_.key_dim, shape_.value_dim)),
         taps_(op.conv.size()),
         history_(planner.slot_part(&op.conv, channels_ * (shape_.conv_width - 1 + planner.capacity.drafts) * 4)),
         state_(planner.slot_part(&op, shape_.value_heads * (head_state_floats_ + head_log_floats_) * 4)),
         accepted_(planner.accepted_drafts()),
         mixed_(planner.buffer<float>(planner.capacity.rows * channels_)),
-        spare_(planner.local<float>(int64_t{kValueDimMultiple} * shape_.key_dim)),
         decays_(planner.local<float>(planner.capacity.rows)),
         betas_(planner.local<float>(planner.capacity.rows)) {
-    for (int64_t i = 0; i < std::ssize(taps_); ++i)
-      taps_[i % shape_.conv_width * channels_ + i / shape_.conv_width] = op.conv[i];
+    auto tap = taps_.begin();
+    for (int head = 0; head < 2 * shape_.key_heads + shape_.value_heads; ++head) {
+      for (int i = 0; i < shape_.conv_width * width(head); ++i) {
+        *tap++ = op.conv[(first_channel(head) + i % width(head)) * shape_.conv_width + i / width(head)];
+      }
+    }
   }
 
   // A task is one head of q, k or v for one sequence.
@@ -43,7 +47,7 @@ class GatedDelta {
       }
       const float query_length = 1 / std::sqrt(static_cast<float>(shape_.key_dim));
       frame.kernels.convolve({.x = frame[op_.qkv] + sequence.first_row * channels_ + first,
-                              .taps = &taps_[first],
+                              .taps = &taps_[first * shape_.conv_width],
                               .history = history,
                               .stride = channels_,
                               .accepted = accepted(frame, sequence),
@@ -95,26 +99,26 @@ class GatedDelta {
     }
     float* state = reinterpret_cast<float*>(frame.states.at(sequence.slot, state_)) +
                    head * (head_state_floats_ + head_log_floats_);
-    if (sequence.position == 0) std::fill_n(state, head_state_floats_, 0.0F);
+    if (sequence.position == 0) std::fill_n(state, head_state_floats_ + 1, 0.0F);
+    int& logged = *reinterpret_cast<int*>(state + head_state_floats_);
 
     const int key_head = head / (shape_.value_heads / shape_.key_heads);
     const int64_t stride = int64_t{shape_.value_heads} * shape_.value_dim;
     const int64_t corner = first_row * stride + int64_t{head} * shape_.value_dim;
-    frame.kernels.recur({.state = state,
-                         .log = state + head_state_floats_,
-                         .spare = spare_.in(scratch),
-                         .accepted = accepted(frame, sequence),
-                         .drafts = sequence.drafts,
-                         .q = mixed(frame, key_head, index),
-                         .k = mixed(frame, shape_.key_heads + key_head, index),
-                         .v = mixed(frame, 2 * shape_.key_heads + head, index),
-                         .decays = decays_.in(scratch),
-                         .betas = betas_.in(scratch),
-                         .rows = sequence.rows,
-                         .key_dim = shape_.key_dim,
-                         .value_dim = shape_.value_dim,
-                         .y = frame[op_.output] + corner,
-                         .stride = stride});
+    logged = frame.kernels.recur({.state = state,
+                                  .log = state + head_state_floats_ + kBlockCols,
+                                  .logged = logged + accepted(frame, sequence),
+                                  .drafts = sequence.drafts,
+                                  .q = mixed(frame, key_head, index),
+                                  .k = mixed(frame, shape_.key_heads + key_head, index),
+                                  .v = mixed(frame, 2 * shape_.key_heads + head, index),
+                                  .decays = decays_.in(scratch),
+                                  .betas = betas_.in(scratch),
+                                  .rows = sequence.rows,
+                                  .key_dim = shape_.key_dim,
+                                  .value_dim = shape_.value_dim,
+                                  .y = frame[op_.output] + corner,
+                                  .stride = stride});
     for (int row = 0; row < sequence.rows; ++row) {
       float* y = frame[op_.output] + corner + row * stride;
       frame.kernels.normalise(y, op_.norm, y);
@@ -125,11 +129,11 @@ class GatedDelta {
   const op::GatedDelta& op_;
   op::GatedDelta::Shape shape_;
   int64_t channels_;
-  int64_t head_state_floats_, head_log_floats_;
-  std::vector<float> taps_;  // [conv_width, channels]
+  int64_t head_state_floats_, head_log_floats_;  // the log starts with its length
+  std::vector<float> taps_;                      // [conv_width, channels] for each head
   CachePart history_, state_, accepted_;
   Buffer<float> mixed_;
-  Local<float> spare_, decays_, betas_;
+  Local<float> decays_, betas_;
 };
 
 }  // namespace
