@@ -126,7 +126,7 @@ void add_dflash(Program& program, const Weights& root, const Config& config) {
   const int width = table.cols;
   if (!config.has("dflash_config")) config.refuse("dflash_config", "a DFlash drafter has one");
   const Config dflash = config.child("dflash_config");
-  dflash.forbid("conv_kernel_size");
+  if (dflash.has("conv_kernel_size")) dflash.refuse("conv_kernel_size", "Sluice runs DFlash drafters, not DFlash2");
   if (config.size("hidden_size") != width) {
     config.refuse("hidden_size", format("the model's is {}; use the drafter that was trained for it", width));
   }

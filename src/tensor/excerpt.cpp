@@ -15,12 +15,14 @@ namespace {
 constexpr float kNvfp4Scale = 0x1p-9F;
 constexpr float kLargestE2m1 = 6;
 
-// Fills row `row` of the excerpt's codes and scales.
-using MakeRow = std::function<void(int row, std::byte* codes, std::byte* scales)>;
+// Fills the excerpt's codes and scales for one row of the whole matrix.
+using MakeRow = std::function<void(const Matrix& whole, int row, std::byte* codes, std::byte* scales)>;
 
+// It has the whole's rows but for a run of them, which starts at `gap`.
 class Excerpt final : public RowSource {
  public:
-  Excerpt(const MatrixView& shape, MakeRow make) : shape_(shape), make_(std::move(make)) {}
+  Excerpt(Matrix whole, const MatrixView& shape, int gap, MakeRow make)
+      : whole_(std::move(whole)), shape_(shape), gap_(gap), make_(std::move(make)) {}
 
   MatrixView read(int first, int count, RowBuffer& buffer) const override {
     MatrixView view = shape_;
@@ -28,28 +30,35 @@ class Excerpt final : public RowSource {
     buffer.resize(view.bytes());
     std::byte* scales = buffer.data() + view.code_bytes();
     for (int row = 0; row < count; ++row) {
-      make_(first + row, buffer.data() + row * view.row_bytes(), scales + row * view.scale_bytes() / count);
+      make_(whole_, origin(first + row), buffer.data() + row * view.row_bytes(),
+            scales + row * view.scale_bytes() / count);
     }
     view.codes = buffer.data();
     view.scales = view.scale_bytes() > 0 ? scales : nullptr;
     return view;
   }
 
-  void release(int /*first*/, int /*count*/) const override {}
+  void release(int first, int count) const override {
+    release_rows(whole_, origin(first), origin(first + count - 1) + 1 - origin(first));
+  }
 
  private:
+  int origin(int row) const { return row < gap_ ? row : row + whole_.rows - shape_.rows; }
+
+  Matrix whole_;
   MatrixView shape_;
+  int gap_;
   MakeRow make_;
 };
 
-Matrix excerpt(const Matrix& whole, std::string name, MatrixView shape, MakeRow make) {
+Matrix excerpt(const Matrix& whole, std::string name, MatrixView shape, int gap, MakeRow make) {
   if (whole.synthetic()) {
     return synthetic_matrix(std::move(name), shape.format, shape.rows, shape.cols,
                             1 / std::sqrt(static_cast<float>(whole.cols)));
   }
-  const auto source = std::make_shared<Excerpt>(shape, std::move(make));
+  const auto source = std::make_shared<Excerpt>(whole, shape, gap, std::move(make));
   shape.source = source.get();
-  return {shape, std::move(name), source};
+  return {shape, std::move(name), source, whole.file_backed};
 }
 
 void to_nvfp4(const std::vector<float>& weights, std::byte* codes, std::byte* scales) {
@@ -80,16 +89,16 @@ void to_nvfp4(const std::vector<float>& weights, std::byte* codes, std::byte* sc
 
 Matrix columns_of(const Matrix& matrix, int first, int count) {
   return excerpt(matrix, format("{}[:, {}:{}]", matrix.name, first, first + count),
-                 {.format = WeightFormat::f32, .rows = matrix.rows, .cols = count},
-                 [=](int row, std::byte* codes, std::byte* /*scales*/) {
-                   memcpy(codes, &dense_row(matrix, row)[first], count * sizeof(float));
+                 {.format = WeightFormat::f32, .rows = matrix.rows, .cols = count}, 0,
+                 [=](const Matrix& whole, int row, std::byte* codes, std::byte* /*scales*/) {
+                   memcpy(codes, &dense_row(whole, row)[first], count * sizeof(float));
                  });
 }
 
 Matrix reordered(const Matrix& matrix, const std::shared_ptr<const std::vector<int32_t>>& order) {
   Matrix result = excerpt(matrix, matrix.name, {.format = WeightFormat::f32, .rows = matrix.rows, .cols = matrix.cols},
-                          [=](int row, std::byte* codes, std::byte* /*scales*/) {
-                            const std::vector<float> weights = dense_row(matrix, row);
+                          [=](const Matrix& whole, int row, std::byte* codes, std::byte* /*scales*/) {
+                            const std::vector<float> weights = dense_row(whole, row);
                             for (size_t c = 0; c < weights.size(); ++c) {
                               memcpy(codes + c * sizeof(float), &weights[order ? (*order)[c] : c], sizeof(float));
                             }
@@ -108,13 +117,13 @@ Matrix coarsened(const Matrix& matrix, int gap, int omitted) {
                          .cols = matrix.cols,
                          .scale = copies ? matrix.scale : kNvfp4Scale};
   if (matrix.cols % kNvfp4Group != 0) fail("{} has {} columns, which no drafter can use", matrix.name, matrix.cols);
-  return excerpt(matrix, matrix.name + "[coarse]", shape, [=](int row, std::byte* codes, std::byte* scales) {
-    if (row >= gap) row += omitted;
-    if (!copies) return to_nvfp4(dense_row(matrix, row), codes, scales);
-    const MatrixView stored = slice_rows(matrix, row, 1);
-    std::copy_n(stored.codes, stored.code_bytes(), codes);
-    std::copy_n(stored.scales, stored.scale_bytes(), scales);
-  });
+  return excerpt(matrix, matrix.name + "[coarse]", shape, gap,
+                 [=](const Matrix& whole, int row, std::byte* codes, std::byte* scales) {
+                   if (!copies) return to_nvfp4(dense_row(whole, row), codes, scales);
+                   const MatrixView stored = slice_rows(whole, row, 1);
+                   std::copy_n(stored.codes, stored.code_bytes(), codes);
+                   std::copy_n(stored.scales, stored.scale_bytes(), scales);
+                 });
 }
 
 }  // namespace sluice
