@@ -15,26 +15,36 @@ void clear(Batch& batch) {
   batch.rows.clear();
   batch.sequences.clear();
   batch.readouts.clear();
-  batch.results.clear();
   batch.masks = 0;
 }
 
 }  // namespace
 
-void Batcher::begin(const Step& step, const std::function<void(Batch&)>& run_pass) {
+std::vector<ScoredToken> blank_results(const Step& step) {
+  std::vector<ScoredToken> results(step.readouts.size());
+  for (size_t i = 0; i < results.size(); ++i) results[i].top.resize(std::max(step.readouts[i].top_logprobs, 0));
+  return results;
+}
+
+void Batcher::begin(const Step& step, std::span<ScoredToken> results, const std::function<void(Batch&)>& run_pass) {
   for (const Step::Admission& admission : step.admissions) slots_[admission.slot].admit(admission);
   for (const Step::PageAssignment& assignment : step.pages) slots_[assignment.slot].assign(assignment);
   clear(batch_);
+  batch_.results = results;
   drafting_.clear();
   for (const Step::Sequence& sequence : step.sequences) {
     add(sequence, std::span(step.tokens).subspan(batch_.rows.size(), sequence.rows));
   }
   for (const Step::Readout& readout : step.readouts) add(readout);
 
-  std::ranges::stable_sort(drafting_, std::greater{}, &Drafting::drafted);
+  std::ranges::sort(drafting_, {},
+                    [](const Drafting& each) { return std::pair(-each.drafted, each.sequence.first_row); });
   batch_.shape = shape_of(step);
   batch_.shape.drafted = drafting_.empty() ? 0 : drafting_.front().drafted;
-  for (int pass = 0; pass < std::ssize(pass_shapes(program_, batch_.shape)); ++pass) draft(pass, run_pass);
+  for (int pass = 0; pass < batch_.shape.drafted; ++pass) {
+    draft(pass, run_pass);
+    if (program_.drafter->mask_token) break;
+  }
   for (size_t row = 1; row < batch_.rows.size(); ++row) {
     if (batch_.rows[row].token == kDraft) batch_.rows[row].token = batch_.rows[row - 1].token;
   }
@@ -64,7 +74,6 @@ void Batcher::add(const Step::Readout& readout) {
                              .top_logprobs = readout.top_logprobs,
                              .drafts = sequence.drafts > 0 ? readout.row : 0,
                              .mask = readout.masked ? batch_.masks++ : Batch::kNone});
-  batch_.results.emplace_back().top.resize(std::max(readout.top_logprobs, 0));
 }
 
 void Batcher::draft(int pass, const std::function<void(Batch&)>& run_pass) {
@@ -83,10 +92,11 @@ void Batcher::draft(int pass, const std::function<void(Batch&)>& run_pass) {
       pass_.readouts.push_back({first_row + i, first.position + i});
     }
   }
-  pass_.results.resize(pass_.readouts.size());
+  drafts_.resize(pass_.readouts.size());
+  pass_.results = drafts_;
   run_pass(pass_);
 
-  auto result = pass_.results.begin();
+  auto result = drafts_.begin();
   for (size_t i = 0; i < pass_.sequences.size(); ++i) {
     const std::span drafts = std::span(batch_.rows).subspan(drafting_[i].sequence.first_row + 1);
     for (Batch::Row& row : drafts.subspan(pass, mask_token ? drafting_[i].drafted : 1)) {

@@ -39,21 +39,25 @@ struct Batch {
   std::vector<Row> rows;
   std::vector<Sequence> sequences;
   std::vector<Readout> readouts;
-  std::vector<ScoredToken> results;  // for the Head to fill in; each `top` has its size
-  StepShape shape;                   // of a step, not of a pass
+  std::span<ScoredToken> results;  // for the Head to fill in
+  StepShape shape;                 // of a step, not of a pass
   int masks = 0;
   int pass = kNone;  // of the drafter; a sequence has the same rows in each
 
   bool drafts() const { return pass != kNone; }
 };
 
-// Turns steps into batches, chooses their drafts and accepts them, for back ends that run on the host.
+// A result for each readout, whose `top` has its size.
+std::vector<ScoredToken> blank_results(const Step& step);
+
+// Turns steps into batches, chooses their drafts and accepts them, for back ends that run on the host. Once
+// its arrays have grown it allocates nothing.
 class Batcher {
  public:
   Batcher(const Program& program, const Capacity& capacity) : program_(program), slots_(capacity.slots) {}
 
   // Carries out the step's admissions and page assignments and makes its batch, for which `run_pass` runs the drafter.
-  void begin(const Step& step, const std::function<void(Batch&)>& run_pass);
+  void begin(const Step& step, std::span<ScoredToken> results, const std::function<void(Batch&)>& run_pass);
 
   Batch& batch() { return batch_; }
   const Batch& batch() const { return batch_; }
@@ -80,7 +84,8 @@ class Batcher {
   const Program& program_;
   std::vector<Slot> slots_;
   Batch batch_, pass_;
-  std::vector<Drafting> drafting_;  // the most drafts first
+  std::vector<Drafting> drafting_;   // the most drafts first
+  std::vector<ScoredToken> drafts_;  // of a pass
   std::vector<uint32_t> masks_;
 };
 

@@ -97,7 +97,7 @@ Matrix columns_of(const Matrix& matrix, int first, int count) {
 
 Matrix reordered(const Matrix& matrix, const std::shared_ptr<const std::vector<int32_t>>& order) {
   Matrix result = excerpt(matrix, matrix.name, {.format = WeightFormat::f32, .rows = matrix.rows, .cols = matrix.cols},
-                          [=](const Matrix& whole, int row, std::byte* codes, std::byte* /*scales*/) {
+                          0, [=](const Matrix& whole, int row, std::byte* codes, std::byte* /*scales*/) {
                             const std::vector<float> weights = dense_row(whole, row);
                             for (size_t c = 0; c < weights.size(); ++c) {
                               memcpy(codes + c * sizeof(float), &weights[order ? (*order)[c] : c], sizeof(float));

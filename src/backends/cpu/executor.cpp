@@ -38,7 +38,9 @@ class CpuExecutor final : public Executor {
 
   void submit(const Step& step) override {
     if (submitted_.value() - collected_ >= kStepsInFlight) fail("more than {} steps are in flight", kStepsInFlight);
-    queue_[submitted_.value() % kStepsInFlight].step = step;
+    Queued& queued = queue_[submitted_.value() % kStepsInFlight];
+    queued.step = step;
+    queued.tokens = blank_results(step);
     submitted_.raise();
   }
 
@@ -101,7 +103,7 @@ class CpuExecutor final : public Executor {
     copy(step.state_copies, frame_.states);
     copy(step.page_copies, frame_.pages);
     seconds_.clear();
-    frame_.batcher.begin(step, [this](Batch& pass) { run(Phase::draft, pass); });
+    frame_.batcher.begin(step, queued.tokens, [this](Batch& pass) { run(Phase::draft, pass); });
     Batch& batch = frame_.batcher.batch();
     const uint32_t masked_steps = masks_wanted_.value();
     if (batch.masks > 0) masks_wanted_.raise();
@@ -118,7 +120,6 @@ class CpuExecutor final : public Executor {
       }
     }
     run(Phase::upkeep, batch);
-    queued.tokens = std::move(batch.results);
   }
 
   void run(Phase phase, Batch& batch) {

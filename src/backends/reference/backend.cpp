@@ -57,9 +57,9 @@ class ReferenceExecutor final : public Executor {
     for (auto& [op, pages] : kv_caches_) copy(step.page_copies, pages);
     copy(step.state_copies, carried_);
     seconds_.clear();
-    batcher_.begin(step, [this](Batch& pass) { run(program_.drafter->pass, pass); });
+    batcher_.begin(step, results_.emplace_back(blank_results(step)),
+                   [this](Batch& pass) { run(program_.drafter->pass, pass); });
     plan_ = make_plan(program_, batcher_.batch().shape);
-    results_.emplace_back();
     awaits_masks_ = batcher_.batch().masks > 0;
     if (!awaits_masks_) verify();
   }
@@ -129,7 +129,6 @@ class ReferenceExecutor final : public Executor {
     }
     states_before_drafts_.clear();
     if (program_.drafter) run(program_.drafter->upkeep, batch);
-    results_.back() = batch.results;
   }
 
   // Each row keeps the values that earlier ops left at its index.

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "ops/harness/scenario.h"
+#include "ops/harness/stories.h"
 #include "runtime/traffic.h"
 #include "support/scratch_folder.h"
 
@@ -80,6 +81,9 @@ TEST(CpuBackend, StepsAllocateNothingOnItsThreads) {
   script.sample(3);
   script.decode(1);
   script.sample();
+  Random random(1);
+  const Drafting drafting{.steps = 4};
+  tell(script, {dictated(random, 3, drafting.samples(), 0, program.vocab_size())}, drafting);
   const auto executor = cpu::make_backend({.threads = 2})->load(program, defaults(), script.capacity());
   play(*executor, program, script);  // slots grow to hold their page tables and biases
   other_threads_allocations = 0;
@@ -122,7 +126,8 @@ TEST(CpuBackend, CachesTakeMemoryOnlyAsTheyAreUsed) {
   const auto backend = cpu::make_backend({.threads = 2});
   const MemoryNeeds needs = backend->memory(program, defaults(), capacity);
   EXPECT_EQ(needs.per_page, stored_bytes(program, defaults()).per_page);
-  EXPECT_EQ(needs.per_slot, stored_bytes(program, defaults()).per_slot);
+  EXPECT_GE(needs.per_slot, stored_bytes(program, defaults()).per_slot);
+  EXPECT_LE(needs.per_slot, stored_bytes(program, defaults()).per_slot * 11 / 10);  // with the log of updates
 
   const int64_t before = resident_bytes("RssAnon");
   const auto executor = backend->load(program, defaults(), capacity);

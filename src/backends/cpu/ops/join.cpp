@@ -1,12 +1,13 @@
 #include <algorithm>
 
+#include "backends/cpu/ops/lookup.h"
 #include "backends/cpu/planner.h"
-#include "tensor/rows.h"
 
 namespace sluice::cpu {
 
 void plan_op(Planner& planner, const Op& /*op*/, const op::Join& join) {
   const int64_t width = join.table.cols;
+  const Lookup look_up(planner, join.table);
   const CachePart part = planner.slot_part(&planner.program.drafter, width * 4);
   const auto carried = [part](Frame& frame, int slot) { return reinterpret_cast<float*>(frame.states.at(slot, part)); };
   const auto hidden = [width, &join](Frame& frame, int row, float* y) {
@@ -14,10 +15,10 @@ void plan_op(Planner& planner, const Op& /*op*/, const op::Join& join) {
   };
 
   planner.add_whole("join", [=, &join](Frame& frame) {
-    frame.team.run(frame.row_count(), [&](int index, std::byte* /*scratch*/) {
+    frame.team.run(frame.row_count(), [&](int index, std::byte* scratch) {
       const Batch::Row& row = frame.rows[index];
       float* token = frame[join.output] + 2 * width * index;
-      dense_row(join.table, row.token, token);
+      look_up(frame.kernels, row.token, scratch, token);
       frame.kernels.normalise(token, join.token_norm, token);
 
       float* before = token + width;

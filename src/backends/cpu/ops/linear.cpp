@@ -1,19 +1,13 @@
+#include "backends/cpu/ops/lookup.h"
 #include "backends/cpu/planner.h"
 
 namespace sluice::cpu {
 
 void plan_op(Planner& planner, const Op& /*op*/, const op::Embed& embed) {
-  const PackedMatrix* table = planner.pack(embed.table);
-  const int64_t width = table->cols();
-  const Local<float> panel = planner.local<float>(width * kPanelRows);
-  planner.add_whole("embed", [=, &embed](Frame& frame) {
-    frame.team.run(frame.row_count(), [&](int row, std::byte* scratch) {
-      const Token token = frame.rows[row].token;
-      float* weights = panel.in(scratch);
-      frame.kernels.expand(table->group_of(token, 1), table->cols(), reinterpret_cast<std::byte*>(weights));
-      const float scale = table->row_scales()[token];
-      float* y = frame[embed.output] + row * width;
-      for (int64_t col = 0; col < width; ++col) y[col] = weights[col * kPanelRows + token % kPanelRows] * scale;
+  const Lookup look_up(planner, embed.table);
+  planner.add_whole("embed", [look_up, &embed](Frame& frame) {
+    frame.team.run(frame.row_count(), [&](int64_t row, std::byte* scratch) {
+      look_up(frame.kernels, frame.rows[row].token, scratch, frame[embed.output] + row * embed.table.cols);
     });
   });
 }
