@@ -64,14 +64,16 @@ def mock_server(kind=ThreadingHTTPServer, most_tokens=10_000, awaits_hang_up=Fal
 
 
 def test_a_server_of_its_own_gives_every_measure():
-    run = sluice(
-        "bench", HYBRID, *ON_CPU, *SMALL, "--max-model-len=2K", "--measure=decode-3,prefill-70,serve", "--json"
-    )
+    measures = "--measure=decode-3,mtp3-2,json-2,prefill-70,stall-600,serve,sweep-3,busy-2"
+    run = sluice("bench", HYBRID, *ON_CPU, *SMALL, "--max-model-len=2K", measures, "--json")
     results = json.loads(run.stdout)
-    units = {"start": "s", "decode-3": "ms/step", "prefill-70": "ms", "serve": "tokens/s"}
+    units = {"start": "s", "prefill-70": "ms", "stall-600": "ms", "busy-2": "%"}
+    units |= dict.fromkeys(["decode-3", "mtp3-2", "json-2"], "ms/step")
+    units |= dict.fromkeys(["serve", "serve-1", "serve-2", "serve-3"], "tokens/s")
     assert {name: result["unit"] for name, result in results.items()} == units
     assert all(result["value"] > 0 for result in results.values())
-    assert "context 2048" in run.stderr
+    assert run.stderr.count("context 2048") == 3  # a server without drafts, one with, and one without again
+    assert "tokens_per_second" not in results["mtp3-2"]
 
 
 def test_an_agents_turn_computes_what_it_adds_and_the_last_token_of_the_reply():
@@ -135,7 +137,9 @@ def test_a_server_that_is_not_there_is_an_error():
     [
         ([HYBRID, "--measure=decode"], "'decode' is not a measure"),
         ([HYBRID, "--measure=decode-0"], "must be at least 1"),
-        ([HYBRID, "--profile", "--measure=serve"], "only decode-N and prefill-N"),
+        ([HYBRID, "--profile", "--measure=serve"], "only decode-N, mtpK-N and prefill-N"),
+        ([HYBRID, "--measure=mtp16-1"], "at most 15"),
+        ([HYBRID, *ON_CPU, *SMALL, "--profile", "--measure=mtp7-9"], "too small for mtp7-9"),
         ([HYBRID, *ON_CPU, "--profile", "--max-model-len=30", "--prompt-tokens=20"], "too small"),
         ([CHECKPOINTS], "config.json"),
         (["--url=127.0.0.1"], "must begin with http://"),
@@ -160,3 +164,9 @@ def test_the_profile_has_the_launches_and_bytes_that_explain_gives():
         assert all(fold["us"] > 0 for fold in folds)
     assert profiles["prefill-100"]["launches"][0]["count"] == 2
     assert profiles["decode-2"]["context"] > 20
+
+
+def test_only_a_speculative_step_runs_the_drafter():
+    run = sluice("bench", HYBRID, *ON_CPU, *SMALL, "--profile", "--measure=decode-2,mtp1-2,mtp3-2", "--json")
+    plain, one, three = (sum(fold["count"] for fold in step["launches"]) for step in json.loads(run.stdout).values())
+    assert three - one > one - plain > 0

@@ -22,7 +22,7 @@ def servers(serve, model):
     flags = [model, *ON_CPU, "--max-model-len=4096", "--max-num-batched-tokens=200"]
     with (
         serve(*flags) as cached,
-        serve(*flags, "--no-enable-prefix-caching") as plain,
+        serve(*flags, "--no-enable-prefix-caching", "--speculative-config=none") as plain,
         http_client(cached) as to_cached,
         http_client(plain) as to_plain,
     ):
@@ -62,6 +62,12 @@ def test_from_the_third_request_a_shared_head_is_cached(http, shared):
     head = fresh(shared)
     counts = [cached_tokens(complete(http, head + fresh(300), max_tokens=1)) for _ in range(4)]
     assert (counts[0], counts[2:]) == (0, [shared, shared])
+
+
+def test_a_change_near_the_end_computes_a_short_tail(http):
+    head = fresh(1390)
+    counts = [cached_tokens(complete(http, head + fresh(10), max_tokens=1)) for _ in range(2)]
+    assert 1400 - 32 <= counts[1] <= 1390
 
 
 @pytest.mark.parametrize("thinking", [True, False])
