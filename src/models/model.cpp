@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "models/family.h"
-#include "nn/rope.h"
 #include "nn/drafters.h"
+#include "nn/rope.h"
 
 namespace sluice {
 namespace {
@@ -68,7 +68,7 @@ Model load_model(const std::filesystem::path& path, LoadFormat format, std::stri
   } else if (drafter.mtp && family.add_mtp != nullptr && has_mtp(mtp, text_config(config), format)) {
     family.add_mtp(model.program, mtp, text_config(config));
   }
-  if (model.program.drafter && !drafter.exact) nn::coarsen_drafter(model.program);
+  if (model.program.drafter && !drafter.exact && nn::pays_to_coarsen(model.program)) nn::coarsen_drafter(model.program);
   checkpoint->finish();
   model.eos_tokens = eos_tokens(files, config, model.program.vocab_size());
   return model;

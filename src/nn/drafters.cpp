@@ -7,6 +7,7 @@
 #include "base/overloaded.h"
 #include "nn/attention.h"
 #include "nn/feed_forward.h"
+#include "runtime/traffic.h"
 #include "tensor/excerpt.h"
 
 namespace sluice::nn {
@@ -162,6 +163,15 @@ void add_dflash(Program& program, const Weights& root, const Config& config) {
     store(drafter.pass, RmsNorm{root / "hidden_norm", norm}({&program, sum.value()}));
   });
   program.drafter = std::move(drafter);
+}
+
+bool pays_to_coarsen(const Program& program) {
+  constexpr int64_t kCachedBytes = 8 << 20;
+  int64_t bytes = 0;
+  for (const Op& op : program.drafter.value().pass) {
+    for (const Matrix* matrix : matrices_of(op)) bytes += matrix->bytes();
+  }
+  return bytes > kCachedBytes;
 }
 
 void coarsen_drafter(Program& program) {

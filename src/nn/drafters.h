@@ -21,4 +21,7 @@ void add_dflash(Program& program, const Weights& root, const Config& config);
 // Drafts cannot change a reply, so this makes them cheap: four bits a weight, and a head without the rare tokens.
 void coarsen_drafter(Program& program);
 
+// A drafter whose weights fit a processor's cache would lose acceptance by that and gain no time.
+bool pays_to_coarsen(const Program& program);
+
 }  // namespace sluice::nn

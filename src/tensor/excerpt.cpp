@@ -1,6 +1,7 @@
 #include "tensor/excerpt.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <functional>
 
@@ -61,27 +62,47 @@ Matrix excerpt(const Matrix& whole, std::string name, MatrixView shape, int gap,
   return {shape, std::move(name), source, whole.file_backed};
 }
 
-void to_nvfp4(const std::vector<float>& weights, std::byte* codes, std::byte* scales) {
-  for (size_t group = 0; group < weights.size() / kNvfp4Group; ++group) {
-    const float* x = &weights[group * kNvfp4Group];
-    uint32_t largest = 0;
-    for (int i = 0; i < kNvfp4Group; ++i) largest = std::max(largest, bits_of(std::abs(x[i])));
-    // E4M3 is the top of a float, rounded and with another bias.
-    const uint32_t wanted = bits_of(float_from_bits(largest) / (kLargestE2m1 * kNvfp4Scale));
-    const auto scale =
-        static_cast<uint8_t>(std::clamp(static_cast<int>((wanted + 0x80000) >> 20) - (120 << 3), 8, 0x7E));
-    scales[group] = std::byte{scale};
+using Quad = float __attribute__((vector_size(16)));
+using QuadBits = int32_t __attribute__((vector_size(16)));
+using Group = std::array<Quad, kNvfp4Group / 4>;
 
-    const float factor = 1 / (from_e4m3(scale) * kNvfp4Scale);
-    std::array<uint32_t, kNvfp4Group> nibbles{};
-    for (int i = 0; i < kNvfp4Group; ++i) {
-      const float y = std::abs(x[i]) * factor;
-      nibbles[i] = bits_of(x[i]) >> 31 << 3;
-#pragma GCC unroll 8
-      for (const float midpoint : {0.25F, 0.75F, 1.25F, 1.75F, 2.5F, 3.5F, 5.0F}) nibbles[i] += y > midpoint ? 1 : 0;
+Quad max(Quad a, Quad b) { return a > b ? a : b; }
+
+// Of magnitudes. Adding 2^22 times a number's power of two leaves it one bit of mantissa.
+Quad nearest_e2m1(Quad x) {
+  x = x < kLargestE2m1 ? x : kLargestE2m1;
+  const auto shifter = std::bit_cast<Quad>((std::bit_cast<QuadBits>(max(x, Quad{} + 1)) & 0x7F800000) + (22 << 23));
+  return x + shifter - shifter;
+}
+
+// E4M3 is the top of a float, with another bias.
+float unit_of(int scale) { return float_from_bits((scale + (120 << 3)) << 20) * kNvfp4Scale; }
+
+// The E4M3 scale that maps the largest weight to about 6.
+int scale_of(const Group& magnitudes) {
+  const Quad top = max(max(magnitudes[0], magnitudes[1]), max(magnitudes[2], magnitudes[3]));
+  const float wanted = std::max({top[0], top[1], top[2], top[3]}) * (1 / (kLargestE2m1 * kNvfp4Scale));
+  return std::clamp(static_cast<int>((bits_of(wanted) + 0x80000) >> 20) - (120 << 3), 8, 0x7E);
+}
+
+void to_nvfp4(const std::vector<float>& weights, std::byte* codes, std::byte* scales) {
+  for (size_t first = 0; first < weights.size(); first += kNvfp4Group) {
+    const auto bits = load_unaligned<std::array<QuadBits, Group{}.size()>>(&weights[first]);
+    Group magnitudes;
+#pragma GCC unroll 4
+    for (size_t i = 0; i < bits.size(); ++i) magnitudes[i] = std::bit_cast<Quad>(bits[i] & 0x7FFFFFFF);
+    const int scale = scale_of(magnitudes);
+    *scales++ = static_cast<std::byte>(scale);
+    const float factor = 1 / unit_of(scale);
+#pragma GCC unroll 4
+    for (size_t i = 0; i < bits.size(); ++i) {
+      // From 1 on, E2M1 is the top of a float too.
+      const Quad level = nearest_e2m1(magnitudes[i] * factor);
+      const QuadBits code = level < 1 ? (level > 0) & 1 : (std::bit_cast<QuadBits>(level) >> 22) - (126 << 1);
+      const QuadBits nibbles = code | (bits[i] >> 28 & 8);
+      *codes++ = static_cast<std::byte>(nibbles[0] | nibbles[1] << 4);
+      *codes++ = static_cast<std::byte>(nibbles[2] | nibbles[3] << 4);
     }
-    for (size_t i = 0; i < kNvfp4Group / 2; ++i)
-      *codes++ = static_cast<std::byte>(nibbles[2 * i] | nibbles[2 * i + 1] << 4);
   }
 }
 

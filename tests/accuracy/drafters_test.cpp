@@ -4,6 +4,8 @@
 #include "backends/reference/ops.h"
 #include "base/json.h"
 #include "models/model.h"
+#include "nn/drafters.h"
+#include "runtime/traffic.h"
 #include "support/backends.h"
 #include "support/checkpoints.h"
 #include "support/failure.h"
@@ -153,38 +155,56 @@ INSTANTIATE_TEST_SUITE_P(, DraftLogits,
                                             ::testing::Values("mtp", "dflash", "sliding_dflash")),
                          case_name);
 
-using Acceptance = OnBackend<Param>;
-
-// As served: in four bits.
-TEST_P(Acceptance, IsWithinThreePointsOfVllms) {
-  constexpr int kMaxTokens = 64;
-  const auto& name = std::get<std::string>(GetParam());
-  // vLLM 0.36 on an H100, with three drafts, over the cases of reference.json.
-  const double vllm = name.ends_with("nvfp4") ? 0.60 : name.ends_with("dense") ? 0.58 : 0.64;
-  const std::optional<std::filesystem::path> folder = find_checkpoint(name);
-  if (!folder) GTEST_SKIP() << name << " is not in ../shared/checkpoints";
-  const Model model = load_model(*folder, LoadFormat::safetensors, {}, {.mtp = true});
-
-  Decoder decoder(backend(), model.program, precision());
-  double accepted = 0;
-  int drafts = 0;
-  const Json file = read_json(*folder / "reference.json");
-  for (const Json& expected : file.at("cases")) {
-    Tokens reply{decoder.start(expected["prompt_ids"].get<Tokens>())};
-    while (reply.size() < kMaxTokens && std::ranges::find_first_of(reply, model.eos_tokens) == reply.end()) {
-      const Tokens run = decoder.verify(reply.back(), kDrafts);
-      reply.insert(reply.end(), run.begin(), run.end());
-      accepted += static_cast<double>(run.size()) - 1;
-      drafts += kDrafts;
-    }
-    const auto tokens = expected["output_ids"].get<Tokens>();
-    const size_t same = std::ranges::mismatch(tokens, reply).in1 - tokens.begin();
-    if (same < tokens.size()) {
-      EXPECT_LE(expected["margin"][same].get<double>(), 0.08) << expected["name"];
-    }
+class Acceptance : public OnBackend<Param> {
+ protected:
+  void SetUp() override {
+    OnBackend::SetUp();
+    folder_ = find_checkpoint(name()).value_or("");
+    if (folder_.empty()) GTEST_SKIP() << name() << " is not in ../shared/checkpoints";
   }
-  std::cout << format("{:.1f}% of {} drafts accepted, vLLM {:.0f}%\n", 100 * accepted / drafts, drafts, 100 * vllm);
-  EXPECT_GE(accepted / drafts, vllm - 0.03);
+
+  static const std::string& name() { return std::get<std::string>(GetParam()); }
+  Model load() const { return load_model(folder_, LoadFormat::safetensors, {}, {.mtp = true}); }
+
+  // Against vLLM 0.36 on an H100, with three drafts, over the cases of reference.json.
+  void expect_acceptance_within(double points, const Model& model) const {
+    constexpr int kMaxTokens = 64;
+    const double vllm = name().ends_with("nvfp4") ? 60 : name().ends_with("dense") ? 58 : 64;
+    Decoder decoder(backend(), model.program, precision());
+    double accepted = 0;
+    int drafts = 0;
+    const Json file = read_json(folder_ / "reference.json");
+    for (const Json& expected : file.at("cases")) {
+      Tokens reply{decoder.start(expected["prompt_ids"].get<Tokens>())};
+      while (reply.size() < kMaxTokens && std::ranges::find_first_of(reply, model.eos_tokens) == reply.end()) {
+        const Tokens run = decoder.verify(reply.back(), kDrafts);
+        reply.insert(reply.end(), run.begin(), run.end());
+        accepted += static_cast<double>(run.size()) - 1;
+        drafts += kDrafts;
+      }
+      const auto tokens = expected["output_ids"].get<Tokens>();
+      const size_t same = std::ranges::mismatch(tokens, reply).in1 - tokens.begin();
+      if (same < tokens.size()) {
+        EXPECT_LE(expected["margin"][same].get<double>(), 0.08) << expected["name"];
+      }
+    }
+
+    const double percent = 100 * accepted / drafts;
+    std::cout << format("{:.1f}% of {} drafts accepted, vLLM {}%\n", percent, drafts, vllm);
+    EXPECT_GE(percent, vllm - points);
+  }
+
+ private:
+  std::filesystem::path folder_;
+};
+
+TEST_P(Acceptance, IsWithinThreePointsOfVllms) { expect_acceptance_within(3, load()); }
+
+// As the drafter of a model of real size is served.
+TEST_P(Acceptance, SurvivesFourBits) {
+  Model model = load();
+  nn::coarsen_drafter(model.program);
+  expect_acceptance_within(6, model);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Acceptance,
@@ -192,6 +212,27 @@ INSTANTIATE_TEST_SUITE_P(, Acceptance,
                                             ::testing::Values("qwen3_5-dense", "qwen3_5-dense-nvfp4", "qwen3_5-moe",
                                                               "qwen3_5-moe-fp8", "qwen3_5-moe-nvfp4")),
                          case_name);
+
+TEST(Mtp, ALargeModelsDrafterHasFourBitsAndAShortHead) {
+  const Program program = load_model(published_config("Qwen3.6-27B-FP8"), LoadFormat::dummy, {}, {.mtp = true}).program;
+  const Drafter& drafter = program.drafter.value();
+  for (const Op& op : drafter.pass) {
+    if (std::holds_alternative<op::Join>(op.kind)) continue;
+    for (const Matrix* matrix : matrices_of(op)) EXPECT_EQ(matrix->format, WeightFormat::nvfp4) << matrix->name;
+  }
+  constexpr Token kFirstAdded = 248044;
+  const int rows = std::get<op::Head>(drafter.pass.back().kind).weight.rows;
+  EXPECT_LT(rows, 133000);
+  EXPECT_EQ(drafter.token_of(131071), 131071);
+  EXPECT_LE(drafter.token_of(131072), kFirstAdded);
+  EXPECT_EQ(drafter.token_of(rows - 1), program.vocab_size() - 1);
+}
+
+TEST(Mtp, IsLeftOutUnlessAskedForAndPresent) {
+  EXPECT_FALSE(load_model(bundled_checkpoint("qwen3_5-moe-nvfp4"), LoadFormat::safetensors).program.drafter);
+  EXPECT_FALSE(
+      load_model(bundled_checkpoint("qwen3-nvfp4a16"), LoadFormat::safetensors, {}, {.mtp = true}).program.drafter);
+}
 
 TEST(Dflash, RefusesADrafterOfAnotherModel) {
   const std::vector<std::pair<std::string, std::string>> patches{

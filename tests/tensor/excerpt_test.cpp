@@ -28,18 +28,24 @@ TEST(Excerpt, ColumnsAreExact) {
   EXPECT_EQ(dense_row(columns_of(whole, 16, 32), 7), std::vector(&row[16], &row[48]));
 }
 
-// E2M1's widest gap is a third of its range, and a scale is within a sixteenth of the ideal one.
+// E2M1's widest gap is a third of its range. Rounding to it leaves an error of about a tenth.
 TEST(Excerpt, CoarseWeightsAreTheNearestOfFourBits) {
   const Matrix whole = graded();
   const Matrix coarse = coarsened(whole, 10, 25);
   ASSERT_EQ(coarse.rows, 15);
   EXPECT_EQ(coarse.bytes(), 15 * kCols * 9 / 16);
+  double squares = 0;
   for (int row = 0; row < coarse.rows; ++row) {
     const int source = row < 10 ? row : row + 25;
     const std::vector<float> got = dense_row(coarse, row);
     const std::vector<float> want = dense_row(whole, source);
-    for (int c = 0; c < kCols; ++c) EXPECT_NEAR(got[c], want[c], std::ldexp(17.0 / 16 / 6, source % 12 - 9));
+    for (int c = 0; c < kCols; ++c) {
+      const double error = std::ldexp(got[c] - want[c], 9 - source % 12);
+      EXPECT_LE(std::abs(error), 17.0 / 16 / 6);
+      squares += error * error / (coarse.rows * kCols);
+    }
   }
+  EXPECT_LE(std::sqrt(3 * squares), 0.11);
 }
 
 TEST(Excerpt, FourBitRowsAreCopied) {
