@@ -100,12 +100,11 @@ void Scheduler::complete(std::vector<ScoredToken> results) {
   for (const Reader& reader : flight.readers) {
     const auto first = std::exchange(next, next + 1 + reader.drafts);
     const std::span run(first, std::ranges::find(first, next, kRejected, &ScoredToken::token));
-    const int accepted = static_cast<int>(run.size()) - 1;
-    all_accepted += accepted;
+    all_accepted += static_cast<int>(run.size()) - 1;
     // A request that stopped or was cancelled after this step was made is gone, and its surplus with it.
     const auto found = sequences_.find(reader.id);
     if (found == sequences_.end()) continue;
-    if (reader.drafts > 0) settle(found->second, reader, accepted);
+    if (reader.drafts > 0) settle(found->second, reader, run);
     receive(found->second, run);
   }
   const double seconds = completed_at_ - began;
@@ -330,13 +329,19 @@ void Scheduler::append_drafts(Sequence& sequence, Flight& flight) {
   sequence.unsettled += drafts.count;
 }
 
-void Scheduler::settle(Sequence& sequence, const Reader& reader, int accepted) {
+void Scheduler::settle(Sequence& sequence, const Reader& reader, std::span<const ScoredToken> run) {
+  const int accepted = static_cast<int>(run.size()) - 1;
   sequence.position -= reader.drafts - accepted;
   sequence.samples -= reader.drafts - accepted;
   sequence.unsettled -= reader.drafts;
-  drafts_.observe_drafter(sequence, reader.drafted, accepted);
+
+  // The draft of a stop token is rejected however right it is, so it and those after it count for nothing.
+  const int judged =
+      std::ranges::binary_search(first_stops(sequence.request), run.back().token) ? accepted : reader.drafts;
+  drafts_.observe_drafter(sequence, std::min(reader.drafted, judged), accepted);
+  if (judged == 0) return;
   ++totals_.verifications;
-  totals_.draft_tokens += reader.drafts;
+  totals_.draft_tokens += judged;
   totals_.accepted_tokens += accepted;
   for (int i = 0; i < accepted; ++i) ++totals_.accepted_by_position[i];
 }

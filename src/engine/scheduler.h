@@ -98,7 +98,7 @@ class Scheduler {
   void append_chunk(Sequence& sequence, Flight& flight);
   void append_drafts(Sequence& sequence, Flight& flight);
 
-  void settle(Sequence& sequence, const Reader& reader, int accepted);
+  void settle(Sequence& sequence, const Reader& reader, std::span<const ScoredToken> run);
   void receive(Sequence& sequence, std::span<ScoredToken> run);
   void take_token(Sequence& sequence, ScoredToken token, Update& update);
   void deliver(Sequence& sequence, Update update);

@@ -104,6 +104,7 @@ TEST(Drafts, AStopAnywhereInARunEndsTheReplyAndLeavesASnapshotOfIt) {
     request.stop_tokens = {whole.tokens[last].token};
     rig.add(request);
     rig.finish();
+    EXPECT_EQ(rig.scheduler.stats().accepted_tokens, rig.scheduler.stats().draft_tokens);
     std::vector<Token> history = rig.transcript(0);
     history.push_back(0);
     rig.add({.prompt = history});
