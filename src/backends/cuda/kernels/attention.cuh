@@ -46,14 +46,17 @@ __device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int low, int high) 
   return reinterpret_cast<const uint32_t&>(value);
 }
 
-__device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int pair) { return widen_fp8(word, 2 * pair, 2 * pair + 1); }
+__device__ __forceinline__ uint32_t widen_fp8(uint32_t word, int pair) {
+  return widen_fp8(word, 2 * pair, 2 * pair + 1);
+}
 
 __device__ __forceinline__ uint4 widen_fp8(uint2 words) {
   return {widen_fp8(words.x, 0), widen_fp8(words.x, 1), widen_fp8(words.y, 0), widen_fp8(words.y, 1)};
 }
 
 // Fills `turns` with the cosine and sine of each frequency. The angle is rounded to f32, as in transformers.
-__device__ __forceinline__ void compute_turns(float2* turns, const AttentionLayer& layer, int position, int thread = threadIdx.x, int threads = blockDim.x) {
+__device__ __forceinline__ void compute_turns(float2* turns, const AttentionLayer& layer, int position,
+                                              int thread = threadIdx.x, int threads = blockDim.x) {
   constexpr double kTwoPi = 6.283185307179586;
   for (int j = thread; j < layer.frequency_count; j += threads) {
     const double angle = static_cast<float>(position) * __ldg(layer.frequencies + j);
@@ -109,18 +112,24 @@ struct HeadVector {
     }
   }
 
-  // `exchange` is kDim floats of shared memory that this warp has to itself.
+  // `exchange` is shared memory that this warp has to itself: the dimensions that turn, rounded up to 64.
   __device__ __forceinline__ void rotate(const float2* turns, int count, float* exchange) {
-    store(exchange);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (64 * i < 2 * count) *reinterpret_cast<float2*>(exchange + dimension(i)) = pairs[i];
+    }
     __syncwarp();
     const auto turned = [&](int d, float x) {
-      if (d >= 2 * count) return x;
-      const float2 turn = turns[d < count ? d : d - count];
-      return x * turn.x + (d < count ? -exchange[d + count] : exchange[d - count]) * turn.y;
+      const bool low = d < count;
+      const float2 turn = turns[low ? d : min(d - count, count - 1)];
+      const float other = exchange[low ? d + count : d - count];
+      return d < 2 * count ? x * turn.x + (low ? -other : other) * turn.y : x;
     };
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i)
+    for (int i = 0; i < kPairs; ++i) {
+      if (64 * i >= 2 * count) break;
       pairs[i] = {turned(dimension(i), pairs[i].x), turned(dimension(i) + 1, pairs[i].y)};
+    }
     __syncwarp();
   }
 

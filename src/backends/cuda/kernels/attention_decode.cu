@@ -4,16 +4,22 @@
 // Attention for sequences that decode, split along the keys (Dao et al., "Flash-Decoding", 2023).
 //
 // A block stays for all of its equal share of the batch's keys. One warp streams them from the cache, and starts before
-// the previous launch has ended. Four attend: each to every key for one of a sequence's rows, or, with fewer rows, to
-// the slices of keys in turn. The products are transposed, with a slice as A and a row's query heads as the narrow B.
-// The step's own keys are not in the cache by then, and make one more slice.
+// the previous launch has ended. Four teams of two warps attend: each to every key for one of a sequence's rows, or,
+// with fewer rows, to the slices of keys in turn. A warp has half of the dimensions. The products are transposed, with
+// a slice as A and a row's query heads as the narrow B. The step's own keys are not in the cache by then, and make one
+// more slice.
 namespace sluice::cuda {
 namespace {
 
-constexpr int kWarps = kRangeRows;
+constexpr int kTeams = kRangeRows;
+constexpr int kWarps = 2 * kTeams;
 constexpr int kMaxStages = 16;
 
 __device__ __forceinline__ void synchronise_warps() { synchronise_first<32 * kWarps>(); }
+
+__device__ __forceinline__ void synchronise_team(int team) {
+  asm volatile("bar.sync %0, 64;" ::"r"(2 + team) : "memory");
+}
 
 // Up to kSliceKeys keys and their values in shared memory, as the cache holds them, cut into panels.
 template <int kDim, bool kFp8>
@@ -35,36 +41,40 @@ struct Slice {
            panel_offset(key / kKeysPerRow, key % kKeysPerRow * kPieces + piece % 8);
   }
 
-  // Two pieces of each key: those of keys 0 to 7 and 8 to 15 for the first, then the same for the second.
+  // One warp's half of the keys or the values. Each fragment has two pieces of each key: the first of keys 0 to 7, of
+  // keys 8 to 15, then the same for the second.
   template <CachePart kPart>
-  __device__ __forceinline__ void load(Fragment& matrices, int pair) const {
-    const unsigned piece = 2 * (pair % 4) + lane_index() / 16;
-    load_matrices<kPart == kValues>(
-        matrices, address(kPart, min(lane_index() % 16, keys - 1), piece) + pair / 4 * (bytes(keys) / (2 * kPanels)));
+  __device__ __forceinline__ void load(Fragment (&fragments)[kPieces / 4], int half) const {
+    const uint32_t first = address(kPart, min(lane_index() % 16, keys - 1), half * kPieces / 2 + lane_index() / 16);
+#pragma unroll
+    for (int i = 0; i < kPieces / 4; ++i)
+      load_matrices<kPart == kValues>(fragments[i], (first ^ i % 4 * 32) + i / 4 * (bytes(keys) / (2 * kPanels)));
   }
 };
 
-// What follows the ring in shared memory, as offsets. `handover` takes the place of the three before it.
+// What follows the ring in shared memory, as offsets. `sums` takes the place of the three before it.
 template <int kDim, bool kFp8>
 struct SharedLayout {
-  static constexpr int kQueryStride = kDim + 8;
+  static constexpr int kQueryStride = kDim + 8, kSumStride = kDim + 4;
 
-  int statistics;  // [warp][head]
+  int statistics;  // [team][head]
   int turns;       // [warp][frequency]
-  int exchange;    // [warp][kDim]
+  int exchange;    // [warp][exchange_floats]
   int queries;     // [row][head][kQueryStride]
   int own_slice;
-  int handover;  // [warp][three quarters of its sums]
+  int sums;  // [team][head][kSumStride]
   int end;
+  int exchange_floats;
 
   SharedLayout(const AttentionDecode& layer, int stages) {
     using Keys = Slice<kDim, kFp8>;
+    exchange_floats = std::max(round_up(2 * layer.frequency_count, 64), 128);
     statistics = stages * Keys::bytes(kSliceKeys) + kMaxStages * Ring::kBarrierBytes;
-    turns = statistics + kWarps * kDecodeHeads * 8;
-    handover = exchange = round_up(turns + kWarps * layer.frequency_count * 8, kPanelRowBytes);
-    queries = exchange + kWarps * kDim * 4;
-    own_slice = queries + std::min(layer.longest_run, kWarps) * kDecodeHeads * kQueryStride * 2;
-    end = std::max(own_slice + Keys::bytes(layer.longest_run), handover + (kWarps - 1) * kDecodeHeads * kDim * 4);
+    turns = statistics + kTeams * kDecodeHeads * 8;
+    sums = exchange = round_up(turns + kWarps * layer.frequency_count * 8, kPanelRowBytes);
+    queries = exchange + kWarps * exchange_floats * 4;
+    own_slice = queries + std::min(layer.longest_run, kTeams) * kDecodeHeads * kQueryStride * 2;
+    end = std::max(own_slice + Keys::bytes(layer.longest_run), sums + kTeams * kDecodeHeads * kSumStride * 4);
   }
 };
 
@@ -130,35 +140,34 @@ __device__ __forceinline__ void stream_cache(const AttentionDecode& layer, const
   await_all_copies();
 }
 
-// Online softmax of one row, in which a lane has heads 2t and 2t + 1.
+// One warp's half of the online softmax of a row. A lane has heads 2t and 2t + 1.
 template <int kDim, bool kFp8>
-struct Softmax {
-  static constexpr int kTiles = kDim / 16;
+class Softmax {
+ public:
+  using Keys = Slice<kDim, kFp8>;
 
-  uint2 queries[kTiles];
-  float sums[kTiles][4] = {};
-  float largest[2] = {kLowestScore, kLowestScore};
-  float total[2] = {};
-
-  // A sum may run over its dimensions in any order, so the queries follow whichever the keys come in.
-  __device__ __forceinline__ explicit Softmax(const Bf16* query) {
+  // A sum may run over its dimensions in any order, so the queries follow whichever the keys come in. `mailboxes` is
+  // 512 bytes for each warp of the team.
+  __device__ __forceinline__ Softmax(const Bf16* query, int warp, float4* mailboxes)
+      : warp_(warp),
+        mailbox_(shared_address(mailboxes + warp % 2 * 32 + lane_index())),
+        both_mailboxes_(2 * shared_address(mailboxes + lane_index()) + 512) {
     const int t = lane_index() % 4;
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
-      const uint32_t* pairs = reinterpret_cast<const uint32_t*>(query + 16 * i);
-      queries[i] = kFp8 ? reinterpret_cast<const uint2*>(pairs)[t] : uint2{pairs[t], pairs[t + 4]};
+      const uint32_t* pairs = reinterpret_cast<const uint32_t*>(query + warp % 2 * (kDim / 2) + 16 * i);
+      queries_[i] = kFp8 ? reinterpret_cast<const uint2*>(pairs)[t] : uint2{pairs[t], pairs[t + 4]};
     }
   }
 
-  // Of sums[tile][2 * half] and the next.
-  static __device__ __forceinline__ int dimension(int tile, int half) {
-    return 16 * tile + (kFp8 ? lane_index() / 4 * 2 + half : lane_index() / 4 + 8 * half);
-  }
-
   // Takes the slice's keys [first, end).
-  __device__ __forceinline__ void add(const Slice<kDim, kFp8>& slice, int first, int end, float factor) {
-    float weights[4];
-    score(slice, weights);
+  __device__ __forceinline__ void add(const Keys& slice, int first, int end, float factor) {
+    Fragment fragments[kFragments];
+    slice.template load<kKeys>(fragments, warp_ % 2);
+    const float4 own = score(fragments);
+    slice.template load<kValues>(fragments, warp_ % 2);
+    const float4 other = swap(own);
+    float weights[4] = {own.x + other.x, own.y + other.y, own.z + other.z, own.w + other.w};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int key = lane_index() / 4 + i / 2 * 8;
@@ -167,74 +176,88 @@ struct Softmax {
     float correction[2];
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      const float next = fmaxf(largest[j], lanes_max<4, 32>(fmaxf(weights[j], weights[2 + j])));
-      correction[j] = fast_exp2(largest[j] - next);
-      largest[j] = next;
+      const float next = fmaxf(largest_[j], lanes_max<4, 32>(fmaxf(weights[j], weights[2 + j])));
+      correction[j] = fast_exp2(largest_[j] - next);
+      largest_[j] = next;
       weights[j] = fast_exp2(weights[j] - next);
       weights[2 + j] = fast_exp2(weights[2 + j] - next);
-      total[j] = total[j] * correction[j] + weights[j] + weights[2 + j];
+      total_[j] = total_[j] * correction[j] + weights[j] + weights[2 + j];
     }
     const uint32_t b0 = transpose(pack_bf16(weights[0], weights[1])), b1 = transpose(pack_bf16(weights[2], weights[3]));
-    if (__any_sync(kAllLanes, correction[0] != 1 || correction[1] != 1)) scale(correction);
-    add_values(slice, end, b0, b1);
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) sums_[i / 4][i % 4] *= correction[i % 2];
+    add_values(fragments, end, b0, b1);
   }
 
-  __device__ __forceinline__ void scale(const float (&factors)[2]) {
+  // For each head, the largest score and the sum of the weights.
+  __device__ __forceinline__ void store_statistics(float2* statistics) const {
+    const float4 both = {largest_[0], lanes_sum<4, 32>(total_[0]), largest_[1], lanes_sum<4, 32>(total_[1])};
+    if (warp_ % 2 == 0 && lane_index() < 4) reinterpret_cast<float4*>(statistics)[lane_index()] = both;
+  }
+
+  template <int kStride>
+  __device__ __forceinline__ void store_sums(float* sums) const {
+    sums += lane_index() % 4 * 2 * kStride + warp_ % 2 * (kDim / 2) + lane_index() / 4 * (kFp8 ? 2 : 1);
 #pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) sums[i / 4][i % 4] *= factors[i % 2];
+    for (int i = 0; i < 4 * kTiles; ++i)
+      sums[i % 2 * kStride + i / 4 * 16 + i / 2 % 2 * (kFp8 ? 1 : 8)] = sums_[i / 4][i % 4];
   }
 
  private:
-  static constexpr int kPairs = Slice<kDim, kFp8>::kPieces / 2;
+  static constexpr int kTiles = kDim / 32;
+  static constexpr int kFragments = Keys::kPieces / 4;
 
-  __device__ __forceinline__ void score(const Slice<kDim, kFp8>& slice, float (&scores)[4]) const {
-    float chains[4][4] = {};
-    const auto multiply = [&](int tile, const Fragment& a) {
-      mma(chains[tile % 4], a, queries[tile].x, queries[tile].y);
-    };
+  __device__ __forceinline__ float4 score(const Fragment (&keys)[kFragments]) const {
+    float chains[2][4] = {};
 #pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      Fragment k;
-      slice.template load<kKeys>(k, pair);
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const uint2 b = queries_[tile];
       if constexpr (kFp8) {
-#pragma unroll
-        for (int i = 0; i < 4; i += 2) {
-          multiply(2 * pair + i / 2,
-                   {widen_fp8(k[i], 0), widen_fp8(k[i + 1], 0), widen_fp8(k[i], 1), widen_fp8(k[i + 1], 1)});
-        }
+        const uint32_t upper = keys[tile / 2][tile % 2 * 2], lower = keys[tile / 2][tile % 2 * 2 + 1];
+        mma(chains[tile % 2], {widen_fp8(upper, 0), widen_fp8(lower, 0), widen_fp8(upper, 1), widen_fp8(lower, 1)}, b.x,
+            b.y);
       } else {
-        multiply(pair, k);
+        mma(chains[tile % 2], keys[tile], b.x, b.y);
       }
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) scores[i] = chains[0][i] + chains[1][i] + (chains[2][i] + chains[3][i]);
+    return {chains[0][0] + chains[1][0], chains[0][1] + chains[1][1], chains[0][2] + chains[1][2],
+            chains[0][3] + chains[1][3]};
+  }
+
+  // With the team's other warp. Each next writes to the mailbox that it has just read, so one barrier is enough.
+  __device__ __forceinline__ float4 swap(float4 own) {
+    *at_shared<float4>(mailbox_) = own;
+    synchronise_team(warp_ / 2);
+    mailbox_ = both_mailboxes_ - mailbox_;
+    return *at_shared<float4>(mailbox_);
   }
 
   // Values past the end are zeroed, since a weight of zero would not cancel a NaN.
-  __device__ __forceinline__ void add_values(const Slice<kDim, kFp8>& slice, int end, uint32_t b0, uint32_t b1) {
+  __device__ __forceinline__ void add_values(const Fragment (&values)[kFragments], int end, uint32_t b0, uint32_t b1) {
     const auto mask = [&](int key) { return key + 1 < end ? 0xFFFFFFFFU : key < end ? 0xFFFFU : 0; };
     const uint32_t masks[2] = {mask(lane_index() % 4 * 2), mask(lane_index() % 4 * 2 + 8)};
 #pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-      Fragment v;
-      slice.template load<kValues>(v, pair);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) v[i] &= masks[i % 2];
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const auto v = [&](int i) { return values[kFp8 ? tile / 2 : tile][i] & masks[i % 2]; };
       if constexpr (kFp8) {
-#pragma unroll
-        for (int i = 0; i < 4; i += 2) {
-          mma(sums[2 * pair + i / 2],
-              {widen_fp8(v[i], 0, 2), widen_fp8(v[i], 1, 3), widen_fp8(v[i + 1], 0, 2), widen_fp8(v[i + 1], 1, 3)}, b0,
-              b1);
-        }
+        const uint32_t early = v(tile % 2 * 2), late = v(tile % 2 * 2 + 1);
+        mma(sums_[tile], {widen_fp8(early, 0, 2), widen_fp8(early, 1, 3), widen_fp8(late, 0, 2), widen_fp8(late, 1, 3)},
+            b0, b1);
       } else {
-        mma(sums[pair], {v[0], v[2], v[1], v[3]}, b0, b1);
+        mma(sums_[tile], {v(0), v(2), v(1), v(3)}, b0, b1);
       }
     }
   }
+
+  int warp_;
+  uint32_t mailbox_, both_mailboxes_;  // the second is the sum of their addresses
+  uint2 queries_[kTiles];
+  float sums_[kTiles][4] = {};
+  float largest_[2] = {kLowestScore, kLowestScore};
+  float total_[2] = {};
 };
 
-// One of the warps that attend, for one range. The `ways` warps of a row take its slices in turn.
+// One of the warps that attend, for one range. The `ways` teams of a row take its slices in turn.
 template <int kDim, bool kFp8>
 class RangeWarp {
  public:
@@ -249,8 +272,8 @@ class RangeWarp {
         work_(work),
         warp_(warp_index()),
         way_bits_(work.rows > 2 ? 0 : 3 - work.rows),
-        way_(warp_ & ways() - 1),
-        row_(warp_ >> way_bits_) {
+        member_(warp_ & members() - 1),
+        row_(warp_ / 2 >> way_bits_) {
     const int heads_per_kv = layer.shape.heads / layer.shape.kv_heads;
     const int skipped = blockIdx.x % head_groups(layer.shape) * kDecodeHeads;
     first_head_ = block_kv_head(layer) * heads_per_kv + skipped;
@@ -267,13 +290,14 @@ class RangeWarp {
     }
     if (work_.last && own_keys() > work_.rows) file_other_rows(transform);
     synchronise_warps();
-    Softmax<kDim, kFp8> softmax(query(live() ? row_ : 0, lane_index() / 4));
+    Softmax<kDim, kFp8> softmax(query(live() ? row_ : 0, lane_index() / 4), warp_,
+                                array<float4>(shared_.exchange) + warp_ / 2 * 64);
     const int slices = ceil_div(max(work_.end - work_.begin, 0), kSliceKeys);
     for (int i = 0; i < slices + work_.last; ++i) {
       const bool cached = i < slices;
       const int key = cached ? work_.begin + i * kSliceKeys : work_.cached;
       if (cached) ring.await_full();  // even for another's slice, so that no warp can be a phase ahead
-      if (live() && (i & ways() - 1) == way_) {
+      if (live() && (i & ways() - 1) == member_ / 2) {
         softmax.add(cached ? Keys{ring.data(), kSliceKeys} : own_slice(),
                     first_visible(layer_, work_.cached + own_row()) - key,
                     cached          ? work_.end - key
@@ -295,9 +319,12 @@ class RangeWarp {
   }
 
   __device__ __forceinline__ int ways() const { return 1 << way_bits_; }
+  __device__ __forceinline__ int members() const { return 2 * ways(); }
   __device__ __forceinline__ bool live() const { return row_ < work_.rows; }
   __device__ __forceinline__ int own_row() const { return work_.first_row + row_; }  // in the sequence
-  __device__ __forceinline__ float* exchange() const { return array<float>(shared_.exchange) + warp_ * kDim; }
+  __device__ __forceinline__ float* exchange() const {
+    return array<float>(shared_.exchange) + warp_ * shared_.exchange_floats;
+  }
 
   __device__ __forceinline__ Bf16* query(int row, int head) const {
     return array<Bf16>(shared_.queries) + (row * kDecodeHeads + head) * Shared::kQueryStride;
@@ -321,12 +348,13 @@ class RangeWarp {
     std::byte* place = writes_cache_ ? at_.cached(kKeys, work_.sequence.slot, work_.cached + row, kv_head) : nullptr;
     if (first) await_predecessor(stamp);
 
-    for (int head = way_; head < kDecodeHeads; head += ways()) {
+#pragma unroll 1
+    for (int head = member_; head < kDecodeHeads; head += members()) {
       const Bf16* source = at_.query(work_.sequence.first_row + row, first_head_ + min(head, heads_ - 1));
       if (lane_index() < kDim / 8)
         copy_async(shared_address(query(row_, head) + 8 * lane_index()), source + 8 * lane_index(), head < heads_);
     }
-    const bool has_key = work_.last && way_ == ways() - 1, has_value = work_.last && way_ == max(ways() - 2, 0);
+    const bool has_key = work_.last && member_ == members() - 1, has_value = work_.last && member_ == members() - 2;
     HeadVector<kDim> key, value;
     if (has_key) key.load(at_.fresh(kKeys, work_.sequence.first_row + row, kv_head));
     if (has_value) value.load(at_.fresh(kValues, work_.sequence.first_row + row, kv_head));
@@ -334,7 +362,7 @@ class RangeWarp {
     __syncwarp();
 
 #pragma unroll 1
-    for (int head = way_; head < heads_; head += ways()) {
+    for (int head = member_; head < heads_; head += members()) {
       HeadVector<kDim> vector;
       vector.load_shared(query(row_, head));
       transform.query(vector, exchange());
@@ -372,65 +400,42 @@ class RangeWarp {
     __syncwarp();
   }
 
-  // Joins the ways and stores the row's partial result. Quarter q of the dimensions falls to way q % ways.
-  __device__ __forceinline__ void finish(Softmax<kDim, kFp8>& softmax) const {
-    constexpr int kQuarter = kDim / 64;  // in tiles
-    const int g = lane_index() / 4, t = lane_index() % 4, first_warp = warp_ - way_;
-    const auto statistics = [&](int warp) { return array<float4>(shared_.statistics) + warp * kDecodeHeads / 2 + t; };
-    const auto owns = [&](int quarter) { return (quarter & ways() - 1) == way_; };
-    const auto handover = [&](int way, int tile) {
-      const int third = (tile / kQuarter ^ way) - 1;
-      return array<float4>(shared_.handover) + (((first_warp + way) * 3 + third) * kQuarter + tile % kQuarter) * 32 +
-             lane_index();
-    };
-    float4 all = {softmax.largest[0], lanes_sum<4, 32>(softmax.total[0]), softmax.largest[1],
-                  lanes_sum<4, 32>(softmax.total[1])};
-    if (g == 0 && ways() > 1) *statistics(warp_) = all;
+  // Joins the ways and stores each row's partial result. A warp now takes one head.
+  __device__ __forceinline__ void finish(const Softmax<kDim, kFp8>& softmax) const {
+    const auto statistics = [&](int team) { return array<float2>(shared_.statistics) + team * kDecodeHeads; };
+    const auto sums = [&](int team) { return array<float>(shared_.sums) + team * kDecodeHeads * Shared::kSumStride; };
+    softmax.store_statistics(statistics(warp_ / 2));
+    synchronise_warps();
+    softmax.template store_sums<Shared::kSumStride>(sums(warp_ / 2));
     synchronise_warps();
 
-    if (ways() > 1) {
-      float4 of[kWarps];
+    static_assert(kWarps == kDecodeHeads);
+    float2 of[kTeams];
+    HeadVector<kDim> parts[kTeams];
 #pragma unroll
-      for (int way = 0; way < kWarps; ++way) {
-        of[way] = way < ways() ? *statistics(first_warp + way) : float4{kLowestScore, 0, kLowestScore, 0};
-        all = {fmaxf(all.x, of[way].x), 0, fmaxf(all.z, of[way].z), 0};
-      }
+    for (int team = 0; team < kTeams; ++team)
+      of[team] = statistics(team)[warp_], parts[team].load(sums(team) + warp_ * Shared::kSumStride);
+    if (work_.next != 0) synchronise_warps();
+    const auto join = [&](int team, int other) {
+      const float largest = fmaxf(of[team].x, of[other].x);
+      const float a = fast_exp2(of[team].x - largest), b = fast_exp2(of[other].x - largest);
+      of[team] = {largest, a * of[team].y + b * of[other].y};
 #pragma unroll
-      for (const float4& other : of) {
-        all.y += other.y * fast_exp2(other.x - all.x), all.w += other.w * fast_exp2(other.z - all.z);
+      for (int i = 0; i < parts[team].kPairs; ++i) {
+        float2& sum = parts[team].pairs[i];
+        sum = {a * sum.x + b * parts[other].pairs[i].x, a * sum.y + b * parts[other].pairs[i].y};
       }
-      softmax.scale({fast_exp2(softmax.largest[0] - all.x), fast_exp2(softmax.largest[1] - all.z)});
+    };
+    if (ways() > 1) join(0, 1), join(2, 3);
+    if (ways() > 2) join(0, 2);
 #pragma unroll
-      for (int tile = 0; tile < softmax.kTiles; ++tile) {
-        const float(&c)[4] = softmax.sums[tile];
-        if (!owns(tile / kQuarter)) *handover(way_, tile) = {c[0], c[1], c[2], c[3]};
-      }
-      synchronise_warps();
+    for (int team = 0; team < kTeams; ++team) {
+      const int row = team >> way_bits_,
+                partial = (work_.first_partial + row) * layer_.shape.heads + first_head_ + warp_;
+      if ((team & ways() - 1) != 0 || row >= work_.rows || warp_ >= heads_) continue;
+      parts[team].store(layer_.partials.sums + int64_t{partial} * kDim);
+      if (lane_index() == 0) reinterpret_cast<float2*>(layer_.partials.statistics)[partial] = of[team];
     }
-
-    const int64_t partial = int64_t{work_.first_partial + row_} * layer_.shape.heads + first_head_ + 2 * t;
-    const bool even = live() && 2 * t < heads_, odd = live() && 2 * t + 1 < heads_;
-    float* sums = layer_.partials.sums + partial * kDim;
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      if (!owns(quarter)) continue;
-#pragma unroll
-      for (int tile = quarter * kQuarter; tile < (quarter + 1) * kQuarter; ++tile) {
-        const float(&c)[4] = softmax.sums[tile];
-        float4 sum = {c[0], c[1], c[2], c[3]};
-#pragma unroll
-        for (int other = 1; other < kWarps; ++other) {
-          if (other < ways()) accumulate(sum, 1, *handover(way_ ^ other, tile));
-        }
-        if (even) sums[softmax.dimension(tile, 0)] = sum.x, sums[softmax.dimension(tile, 1)] = sum.z;
-        if (odd) sums[kDim + softmax.dimension(tile, 0)] = sum.y, sums[kDim + softmax.dimension(tile, 1)] = sum.w;
-      }
-    }
-    if (float2* target = reinterpret_cast<float2*>(layer_.partials.statistics) + partial; way_ == 0 && g == 0) {
-      if (even) target[0] = {all.x, all.y};
-      if (odd) target[1] = {all.z, all.w};
-    }
-    if (ways() > 1 && work_.next != 0) synchronise_warps();
   }
 
   const AttentionDecode& layer_;
@@ -438,15 +443,16 @@ class RangeWarp {
   std::byte* memory_;
   const Shared& shared_;
   const Work& work_;
-  int warp_, way_bits_, way_;
-  int row_;  // among the range's
+  int warp_, way_bits_;
+  int member_;  // among the row's warps
+  int row_;     // among the range's
   int first_head_, heads_;
   bool writes_cache_;
 };
 
-// 160 registers leave room for a GEMM's block on the same multiprocessor.
+// 104 registers leave room for a GEMM's block on the same multiprocessor.
 template <int kDim, bool kFp8>
-__global__ void __maxnreg__(160)
+__global__ void __maxnreg__(104)
     attention_decode_kernel(const __grid_constant__ AttentionDecode layer, const __grid_constant__ CUtensorMap map,
                             const __grid_constant__ SharedLayout<kDim, kFp8> shared, int stages, uint64_t* stamp) {
   extern __shared__ __align__(1024) std::byte memory[];

@@ -8,30 +8,27 @@ namespace sluice::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-
-static_assert(kMaxGuess == 32, "a lane takes one token of a guess");
+constexpr int kWarps = kThreads / 32;
 
 // By one warp. Sampling takes back the rows that it rejects.
 __device__ void start_run(const BeginStep& begin, const RunStart& start) {
   const int lane = lane_index();
-  const int slot = __ldcv(&start.slot), rows = __ldcv(&start.rows), decodes = __ldcv(&start.decodes);
-  const int guess_position = __ldcv(&start.guess_position);
-  const Token given = __ldcv(&start.token), guesses = __ldcv(start.guess + lane);
+  const int slot = start.slot, rows = start.rows;
   if (rows == 0) return;
   const Cursor cursor = load_struct(begin.cursors + slot);
   // The bound keeps the log in its place even if the slot was admitted with the wrong state.
   const int position = cursor.position, folded = min(max(cursor.folded, position - begin.log_entries), position);
 
-  const Token first = given == kLastSampled ? cursor.last_sampled : given;
-  const unsigned index = position + lane - guess_position;
-  const Token listed = __shfl_sync(kAllLanes, guesses, index), guess = index < kMaxGuess ? listed : kDraft;
+  const Token first = start.token == kLastSampled ? cursor.last_sampled : start.token;
+  const unsigned index = position + lane - start.guess_position;
+  const Token guess = index < kMaxGuess ? start.guess[index] : kDraft;
   const bool on_track = __shfl_sync(kAllLanes, guess, 0) == first;
   Run& run = begin.runs[slot];
   if (lane < kMaxRunRows) run.tokens[lane] = lane == 0 ? first : on_track ? guess : kDraft;
   if (lane > 0) return;
   run.position = position, run.folded = folded, run.kept = rows, run.sampled = 0;
   const int decoded = gdn_folds(position - folded, rows, begin.log_entries) ? position : folded;
-  begin.cursors[slot] = {position + rows, decodes ? decoded : position + rows, cursor.last_sampled};
+  begin.cursors[slot] = {position + rows, start.decodes ? decoded : position + rows, cursor.last_sampled};
 }
 
 // The last blocks start the runs, so that no thread waits for the host's memory twice.
@@ -39,9 +36,14 @@ __global__ void begin_step_kernel(const BeginStep begin, const uint4* inbox, int
   await_predecessor(stamp);
   const int first = blockIdx.x * kThreads + threadIdx.x, stride = copying_blocks * kThreads;
   if (first >= stride) {
-    const int sequence = (first - stride) / 32;
-    const auto* starts = reinterpret_cast<const RunStart*>(inbox + begin.step_bytes / 16);
-    if (sequence < begin.sequences) start_run(begin, starts[sequence]);
+    constexpr int kWords = sizeof(RunStart) / 16;
+    __shared__ RunStart starts[kWarps];
+    const int skipped = (blockIdx.x - copying_blocks) * kWarps, count = min(begin.sequences - skipped, kWarps);
+    if (threadIdx.x < count * kWords)
+      reinterpret_cast<uint4*>(starts)[threadIdx.x] =
+          __ldcv(inbox + begin.step_bytes / 16 + skipped * kWords + threadIdx.x);
+    __syncthreads();
+    if (warp_index() < count) start_run(begin, starts[warp_index()]);
     return;
   }
   for (int i = first; i < begin.step_bytes / 16; i += stride)
@@ -63,9 +65,8 @@ void launch(const BeginStep& begin, const Queue& queue) {
   after_previous_step.overlap = false;
   const int64_t work = std::max<int64_t>(begin.step_bytes / 16, begin.square_count / 4);
   const int copying_blocks = static_cast<int>(std::min<int64_t>(ceil_div(work, kThreads), 128));
-  enqueue<begin_step_kernel>(after_previous_step,
-                             {dim3(copying_blocks + ceil_div(begin.sequences, kThreads / 32)), kThreads}, begin,
-                             reinterpret_cast<const uint4*>(queue.inbox), copying_blocks);
+  enqueue<begin_step_kernel>(after_previous_step, {dim3(copying_blocks + ceil_div(begin.sequences, kWarps)), kThreads},
+                             begin, reinterpret_cast<const uint4*>(queue.inbox), copying_blocks);
 }
 
 void apply_patches(const Patch* patches, int count, cudaStream_t stream) {

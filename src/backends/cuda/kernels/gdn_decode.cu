@@ -15,7 +15,7 @@ struct Shared {
   float log[kGdnLongestLog][kGdnLogFloats];
   Bf16 keys_and_queries[2 * kMaxRunRows][kGdnDim + 16];  // of each row in turn, not normalised
   float values[kMaxRunRows][kGdnDim + 8];                // replaced by the outputs
-  float4 output_gates[kMaxRunRows][kGdnDim / 4];  // silu(z) times the norm's scale
+  float4 output_gates[kMaxRunRows][kGdnDim / 4];         // silu(z) times the norm's scale
   float2 gates[kMaxRunRows];                             // beta and the decay
 };
 
@@ -56,7 +56,8 @@ class State {
     for (int i = 0; i < 64; ++i) tiles_[i / 4][i % 4] *= factor;
   }
 
-  // Adds four updates u k^T, of which a lane gives number t. `pair(i)` is its keys i and i + 1, which are exact in bf16.
+  // Adds four updates u k^T, of which a lane gives number t. `pair(i)` is its keys i and i + 1, which are exact in
+  // bf16.
   template <typename Pair>
   __device__ __forceinline__ void add(float2 u, Pair pair) {
     const uint32_t a0 = to_tf32(u.x), a1 = to_tf32(u.y);
@@ -242,15 +243,6 @@ __device__ __forceinline__ void gate_outputs(const GdnHead& at, const DecodeSpan
   }
 }
 
-// Memory would idle while blocks compute, so each fetches the state of one that starts later.
-__device__ __forceinline__ void prefetch(const GdnHead& at, int sequence) {
-  const int slot = __ldcg(&at.layer.step.decodes[sequence].slot);
-  prefetch_to_l2(at.state(slot), kGdnDim * kGdnDim * 4);
-  const Run& run = at.layer.step.runs[slot];
-  const int logged = __ldcg(&run.position) - __ldcg(&run.folded);
-  if (logged > 0) prefetch_to_l2(at.log(slot), logged * kGdnLogFloats * 4);
-}
-
 // 112 registers leave room for a GEMM's block on the same multiprocessor.
 __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDecode layer, uint64_t* stamp) {
   __shared__ __align__(16) Shared shared;
@@ -258,11 +250,16 @@ __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDe
   const int thread = threadIdx.x;
   admit_successor();
   const DecodeSpan span = load_struct(layer.step.decodes + blockIdx.y);
-  const int sequences = __ldcg(&layer.step.counts->decodes);
+  const int sequences = __ldcg(&layer.step.counts->decodes), later = blockIdx.y + layer.prefetch_sequences;
+  const int later_slot = __ldcg(&layer.step.decodes[min(later, layer.sequences - 1)].slot);
   if (blockIdx.y >= sequences) return;
 
   const Run& run = layer.step.runs[span.slot];
   const int position = __ldcg(&run.position), folded = __ldcg(&run.folded), logged = position - folded;
+  // Memory would idle while blocks compute, so each fetches what one that starts later will need.
+  const bool prefetches = thread == kThreads - 1 && later < sequences;
+  const Run& later_run = layer.step.runs[prefetches ? later_slot : span.slot];
+  const int later_logged = __ldcg(&later_run.position) - __ldcg(&later_run.folded);
   State state;
   state.load(at.state(span.slot));
   for (int i = thread; i < logged * kGdnLogFloats / 4; i += kThreads) {
@@ -271,8 +268,8 @@ __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDe
   Convolver convolver(at, span, position);
   const float4 norm_scale = __ldg(reinterpret_cast<const float4*>(layer.norm) + lane_index());
   const float dt_bias = __ldg(layer.dt_bias + at.head), rate = __ldg(layer.decay_rate + at.head);
-  if (const int later = blockIdx.y + layer.prefetch_sequences; thread == kThreads - 1 && later < sequences)
-    prefetch(at, later);
+  if (prefetches) prefetch_to_l2(at.state(later_slot), kGdnDim * kGdnDim * 4);
+  if (prefetches && later_logged > 0) prefetch_to_l2(at.log(later_slot), later_logged * kGdnLogFloats * 4);
 
   if (folded == 0) state.clear();
   await_all_copies();

@@ -164,6 +164,7 @@ struct AttentionDecode : AttentionLayer {
 // Joins the ranges and applies the gate.
 struct AttentionMerge : AttentionLayer {
   int rows = 0;
+  int usual_ranges = 0;  // of a row
   AttentionPartials partials;
 };
 
@@ -288,8 +289,8 @@ struct Sample {
   float* candidates = nullptr;  // [readout][vocab_size]
 };
 
-using Kernel = std::variant<BeginStep, Embed, Join, Stage, Gemm, RoundInputs, RoundWeights, Route, Combine,
-                            AttentionDecode, AttentionMerge, AttentionPrepare, AttentionPrefill, AttentionStore,
-                            GdnDecode, GdnPrefill, Sample>;
+using Kernel =
+    std::variant<BeginStep, Embed, Join, Stage, Gemm, RoundInputs, RoundWeights, Route, Combine, AttentionDecode,
+                 AttentionMerge, AttentionPrepare, AttentionPrefill, AttentionStore, GdnDecode, GdnPrefill, Sample>;
 
 }  // namespace sluice::cuda

@@ -54,10 +54,11 @@ __device__ __forceinline__ float4 embedding_at(const PackedMatrix& table, Token 
 __global__ void __launch_bounds__(kThreads)
     embed_kernel(const __grid_constant__ Embed embed, Token* decoded_tokens, uint64_t* stamp) {
   await_predecessor(stamp);
+  const Row row = load_struct(embed.step.rows + blockIdx.x);
   const RowWriter writer(embed.step, embed.table.k_tiles * kTileCols, embed.norm);
   float4 x = {};
   if (writer.live()) {
-    const Token token = token_of(embed.step, load_struct(embed.step.rows + blockIdx.x));
+    const Token token = token_of(embed.step, row);
     if (decoded_tokens && first_column() == 0 && blockIdx.x < __ldcg(&embed.step.counts->decode_rows))
       decoded_tokens[blockIdx.x] = token;
     x = embedding_at(embed.table, token, first_column());

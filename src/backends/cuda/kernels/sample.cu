@@ -4,7 +4,7 @@
 
 // Sampling without sorting. `summarise` reduces each group of logits to its maxima and sums. `choose` turns the groups'
 // maxima into a lower bound on any logit that matters, visits only the groups that reach it, and finds the exact
-// thresholds of top-k and top-p by bisection. Counts and masses are integers, so no order of summation shows.
+// thresholds of top-k and top-p among those. Counts and masses are integers there, so no order of summation shows.
 namespace sluice::cuda {
 namespace {
 
@@ -18,6 +18,14 @@ __device__ uint64_t ranked(float score, Token token) {
 }
 __device__ Token token_of(uint64_t rank) { return static_cast<Token>(~static_cast<uint32_t>(rank)); }
 
+// The same as lanes_max, in two instructions.
+__device__ uint64_t best_of_lanes(uint64_t rank) {
+  const uint32_t score = __reduce_max_sync(kAllLanes, static_cast<uint32_t>(rank >> 32));
+  return uint64_t{score} << 32 | __reduce_max_sync(kAllLanes, rank >> 32 == score ? static_cast<uint32_t>(rank) : 0);
+}
+
+__device__ float largest_of_lanes(float x) { return from_ordered_key(__reduce_max_sync(kAllLanes, ordered_key(x))); }
+
 // One readout's logits.
 class Logits {
  public:
@@ -27,6 +35,7 @@ class Logits {
         task(load_struct(sample.step.readouts + readout)),
         slot(sample.slots[task.slot]),
         adjusts(slot.adjusts && !sample.drafting),
+        sharpness_(kLog2E / slot.params.temperature),
         position_(position_of(sample.step, task.slot, task.offset) + 1),
         draft_(adjusts && lane_index() < min(task.offset, task.drafts) ? token_at(run(), lane_index() + 1) : -1) {}
 
@@ -40,13 +49,14 @@ class Logits {
   __device__ bool truncates() const {
     return !greedy() && (limits_count() || slot.params.top_p < 1 || slot.params.min_p > 0);
   }
+  __device__ bool only_top_p() const { return truncates() && !limits_count() && slot.params.min_p <= 0; }
   __device__ float raw(Token token) const {
     return load(sample_.logits, int64_t{readout_} * sample_.stride + token, sample_.wide);
   }
 
   // Relative to `largest`, which keeps low temperatures finite.
   __device__ float weight(float logit, float largest) const {
-    return logit == largest ? 1 : __expf((logit - largest) / slot.params.temperature);
+    return logit == largest ? 1 : fast_exp2((logit - largest) * sharpness_);
   }
 
   __device__ uint64_t contend(float logit, Token token) const {
@@ -93,6 +103,14 @@ class Logits {
     }
   }
 
+  __device__ float adjusted(Token token) const {
+    float logits[kPerLane], own = 0;
+    load_group(token / kLogitGroup, true, logits);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) own = i == token % kPerLane ? logits[i] : own;
+    return __shfl_sync(kAllLanes, own, token / kPerLane);
+  }
+
   static __device__ Token token(int group, int i) { return group * kLogitGroup + kPerLane * lane_index() + i; }
 
  private:
@@ -114,6 +132,7 @@ class Logits {
   const bool adjusts;
 
  private:
+  float sharpness_;
   int position_;  // that a sample would take
   Token draft_;   // this lane's of those up to the row, which the penalties count
 };
@@ -132,14 +151,15 @@ __device__ void summarise(const Logits& logits, int group) {
     logits.load_group(group, true, values);
     if (logits.truncates()) {
       for (const float value : values) summary.max = fmaxf(summary.max, value);
-      summary.max = lanes_max(summary.max);
+      summary.max = largest_of_lanes(summary.max);
       for (const float value : values) summary.sum += logits.weight(value, summary.max);
       summary.sum = lanes_sum(summary.sum);
-    } else {
+    }
+    if (!logits.truncates() || logits.only_top_p()) {
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i)
         summary.best = max(summary.best, logits.contend(values[i], logits.token(group, i)));
-      summary.best = lanes_max(summary.best);
+      summary.best = best_of_lanes(summary.best);
     }
   }
   if (lane_index() == 0) logits.summaries()[group] = summary;
@@ -159,9 +179,12 @@ __global__ void __launch_bounds__(32 * kSummariseWarps)
 // All threads of the block call every method together.
 class Chooser {
  public:
+  static constexpr int kFew = 256;  // values that are cheaper to compare in pairs than to bisect
+
   struct Shared {
     uint64_t partials[2][32];
     int candidates;
+    uint2 few[kFew];  // keys and weights
   };
 
   __device__ Chooser(const Sample& sample, const Logits& logits, Shared& shared)
@@ -171,14 +194,10 @@ class Chooser {
         vocab_size_(sample.vocab_size) {}
 
   __device__ Token sample() {
+    if (logits_.truncates() && !logits_.only_top_p()) return winner_from(threshold());
     uint64_t best = 0;
-    if (logits_.truncates()) {
-      for_each_logit(true, threshold(),
-                     [&](float logit, Token token) { best = max(best, logits_.contend(logit, token)); });
-    } else {
-      for_each_summary([&](const LogitSummary& summary) { best = max(best, summary.best); });
-    }
-    return min(static_cast<uint32_t>(token_of(largest(best))), vocab_size_ - 1);  // in range even if all are NaN
+    for_each_summary([&](const LogitSummary& summary) { best = max(best, summary.best); });
+    return logits_.truncates() ? within_nucleus(winner(best)) : winner(best);
   }
 
   __device__ void score(Token token, ReadoutResult& result) {
@@ -209,24 +228,48 @@ class Chooser {
   }
 
  private:
-  // The smallest logit that survives min-p, top-k and top-p.
-  __device__ float threshold() {
-    const SamplingParams& params = logits_.slot.params;
+  // In range even if all logits are NaN.
+  __device__ Token winner(uint64_t best) {
+    return min(static_cast<uint32_t>(token_of(largest(best))), vocab_size_ - 1);
+  }
+
+  __device__ Token winner_from(float lowest) {
+    uint64_t best = 0;
+    for_each_logit(true, lowest, [&](float logit, Token token) { best = max(best, logits_.contend(logit, token)); });
+    return winner(best);
+  }
+
+  // The largest adjusted logit, and the sum of all weights relative to it.
+  __device__ float2 peak_and_total() {
     float peak = -INFINITY, total = 0;
     for_each_summary([&](const LogitSummary& summary) { peak = fmaxf(peak, summary.max); });
     peak = largest(peak);
+    for_each_summary([&](const LogitSummary& summary) { total += summary.sum * logits_.weight(summary.max, peak); });
+    return {peak, reduce(total, [](float x) { return lanes_sum(x); })};
+  }
+
+  // Top-p alone can keep most of the vocabulary, so its threshold is not looked for. The winner among all tokens stands
+  // if it is in the nucleus, as it is with probability top_p. If not, the nucleus lies above it, and those contend.
+  __device__ Token within_nucleus(Token token) {
+    const float2 all = peak_and_total();
+    for (;;) {
+      const float above = nextafterf(logits_.adjusted(token), INFINITY);
+      float mass = 0;
+      for_each_logit(true, above, [&](float logit, Token) { mass += logits_.weight(logit, all.x); });
+      mass = reduce(mass, [](float x) { return lanes_sum(x); });
+      if (!(mass > 0 && mass >= logits_.slot.params.top_p * all.y && above <= all.x && above < INFINITY)) return token;
+      token = winner_from(above);
+    }
+  }
+
+  // The smallest logit that survives min-p, top-k and top-p.
+  __device__ float threshold() {
+    const SamplingParams& params = logits_.slot.params;
+    const float2 all = peak_and_total();
+    const float peak = all.x, total = all.y;
     float lowest = params.min_p > 0 ? peak + params.temperature * logf(params.min_p) : -INFINITY;
     if (!logits_.limits_count() && params.top_p >= 1) return lowest;
-
-    for_each_summary([&](const LogitSummary& summary) { total += summary.sum * logits_.weight(summary.max, peak); });
-    total = reduce(total, [](float x) { return lanes_sum(x); });
-    const bool only_top_p = !logits_.limits_count() && params.min_p <= 0;
-    if (only_top_p) {
-      // All tokens below this together hold less than 1 - top_p.
-      lowest = fminf(peak, peak + params.temperature * logf(total * (1 - params.top_p) / vocab_size_));
-    } else if (logits_.limits_count()) {
-      lowest = fmaxf(lowest, bound_for(params.top_k, &LogitSummary::max));
-    }
+    if (logits_.limits_count()) lowest = fmaxf(lowest, bound_for(params.top_k, &LogitSummary::max));
 
     if (threadIdx.x == 0) shared_.candidates = 0;
     __syncthreads();
@@ -244,16 +287,45 @@ class Chooser {
       return logit >= lowest ? __float2uint_rn(logits_.weight(logit, peak) * (kWhole / total)) : 0;
     };
     uint32_t left = 0;
-    for (int i = threadIdx.x; i < count && !only_top_p; i += kChooseThreads) left += mass(candidate(i));
-    const uint32_t wanted = __float2uint_ru(params.top_p * (only_top_p ? kWhole : sum(left)));
+    for (int i = threadIdx.x; i < count; i += kChooseThreads) left += mass(candidate(i));
+    const uint32_t wanted = __float2uint_ru(params.top_p * sum(left));
     return fmaxf(lowest, select(count, candidate, mass, max(wanted, 1U)));
   }
 
-  // At least k logits reach the k-th largest of the groups' maxima.
+  // At least k logits reach the k-th largest of any of the groups' maxima. For a small k, each warp offers its best
+  // few.
   __device__ float bound_for(int k, float LogitSummary::*maximum) {
-    return select(
-        logits_.groups(), [&](int i) { return __ldcg(&(logits_.summaries()[i].*maximum)); }, [](float) { return 1U; },
-        k);
+    constexpr int kOffers = 4;
+    const auto maximum_of = [&](int group) { return __ldcg(&(logits_.summaries()[group].*maximum)); };
+    if (k > 32 * kOffers * 3 / 4)
+      return select(
+          logits_.groups(), maximum_of, [](float) { return 1U; }, k);
+    uint32_t key = 0;
+    for (int group = warp_index_ + 32 * lane_index(); group < logits_.groups(); group += kChooseThreads)
+      key = max(key, ordered_key(maximum_of(group)));
+    for (int i = 0; i < kOffers; ++i) {
+      const uint32_t best = __reduce_max_sync(kAllLanes, key);
+      if (lane_index() != __ffs(__ballot_sync(kAllLanes, key == best)) - 1) continue;
+      shared_.few[warp_index_ * kOffers + i] = {key, 1};
+      key = 0;
+    }
+    return select_among_few(32 * kOffers, k);
+  }
+
+  // See select. Eight lanes weigh what reaches one value.
+  __device__ float select_among_few(int count, uint32_t wanted) {
+    __syncthreads();
+    uint32_t found = 0;
+    for (int first = 0; first < count; first += kChooseThreads / 8) {
+      if (first + 4 * warp_index_ >= count) break;
+      const uint32_t key = shared_.few[min(first + static_cast<int>(threadIdx.x / 8), count - 1)].x;
+      uint32_t reached = 0;
+#pragma unroll 4
+      for (int i = lane_index() % 8; i < count; i += 8) reached += shared_.few[i].x >= key ? shared_.few[i].y : 0;
+      if (lanes_sum<1, 8>(reached) >= wanted) found = max(found, key);
+    }
+    found = reduce(found, [](uint32_t x) { return __reduce_max_sync(kAllLanes, x); });
+    return found == 0 ? -INFINITY : from_ordered_key(found);
   }
 
   // The largest x such that the values at or above x weigh at least `wanted`; minus infinity if there is none.
@@ -261,6 +333,10 @@ class Chooser {
   __device__ float select(int count, Value value, Weight weight, uint32_t wanted) {
     const float first = threadIdx.x < count ? value(threadIdx.x) : -INFINITY;
     const uint32_t first_weight = threadIdx.x < count ? weight(first) : 0;
+    if (count <= kFew) {
+      if (threadIdx.x < count) shared_.few[threadIdx.x] = {ordered_key(first), first_weight};
+      return select_among_few(count, wanted);
+    }
     uint32_t found = 0;
     for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
       uint32_t reached = ordered_key(first) >= (found | bit) ? first_weight : 0;
@@ -283,7 +359,7 @@ class Chooser {
   // Calls visit(logit, token) for each logit at or above `lowest`.
   template <typename Visit>
   __device__ void for_each_logit(bool adjusted, float lowest, Visit visit) const {
-    for (int first = warp_index(); first < logits_.groups(); first += kChooseThreads) {
+    for (int first = warp_index_; first < logits_.groups(); first += kChooseThreads) {
       const LogitSummary* summary = logits_.summaries() + first + 32 * lane_index();
       const bool reaches = first + 32 * lane_index() < logits_.groups() &&
                            __ldcg(adjusted ? &summary->max : &summary->raw_max) >= lowest;
@@ -313,15 +389,18 @@ class Chooser {
     return reduce(value, [](uint32_t x) { return __reduce_add_sync(kAllLanes, x); });
   }
 
-  template <typename T>
-  __device__ T largest(T value) {
-    return reduce(value, [](T x) { return lanes_max(x); });
+  __device__ float largest(float value) {
+    return reduce(value, [](float x) { return largest_of_lanes(x); });
+  }
+  __device__ uint64_t largest(uint64_t rank) {
+    return reduce(rank, [](uint64_t x) { return best_of_lanes(x); });
   }
 
   const Logits& logits_;
   Shared& shared_;
   float* candidates_;
   int vocab_size_;
+  int warp_index_ = warp_index();
   int turn_ = 0;
 };
 

@@ -31,7 +31,7 @@ struct Run {
 };
 
 // What the host knows of a Run.
-struct RunStart {
+struct alignas(16) RunStart {
   int slot;
   int rows;  // 0 marks an unused entry
   int decodes;

@@ -18,7 +18,9 @@ void plan_decode(const op::Attention& attention, const AttentionLayer& layer, Sc
                                 scheduler.bucket().drafts ? 1 + scheduler.layout().capacity.drafts : 1,
                                 scheduler.layout().capacity.pages, gpu.hopper, shared_bytes, results},
                 scheduler.decode_tally().reads(attention.qkv).extends_cache(attention).attends(attention));
-  scheduler.add("attention_merge", AttentionMerge{layer, scheduler.bucket().decode_rows, results},
+  scheduler.add("attention_merge",
+                AttentionMerge{layer, scheduler.bucket().decode_rows,
+                               scheduler.step_layout().parallel_ranges() / scheduler.bucket().decodes + 1, results},
                 scheduler.decode_tally().writes(attention.output));
 }
 
