@@ -26,7 +26,11 @@ std::vector<Op> set_aside(Program& program, std::string_view prefix, const Recor
   std::vector<Op> ops = std::exchange(program.ops, {});
   record();
   std::swap(ops, program.ops);
-  for (Op& op : ops) op.label.insert(0, prefix);
+  // Profiles add up the layers of a model, and must not count these among them.
+  for (Op& op : ops) {
+    if (op.label.starts_with("layers.")) op.label.erase(0, op.label.find('.', op.label.find('.') + 1) + 1);
+    op.label.insert(0, prefix);
+  }
   return ops;
 }
 
