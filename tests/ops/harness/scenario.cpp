@@ -157,7 +157,9 @@ std::string compare_step(const Program& program, const Step& step, const StepRes
 }
 
 // Rounding may turn a near tie, and then the drafts that follow, so a small share of the drafter's may differ.
-std::string compare_drafts(const Script& script, const Trace& got, const Trace& want, double share) {
+std::string compare_drafts(const Scenario& scenario, const Trace& got, const Trace& want, double share) {
+  const Script& script = scenario.script;
+  const bool chained = !scenario.program.drafter || !scenario.program.drafter->mask_token;
   int drafted = 0;
   int different = 0;
   for (size_t i = 0; i < want.size(); ++i) {
@@ -173,7 +175,7 @@ std::string compare_drafts(const Script& script, const Trace& got, const Trace& 
         if (!from_drafter)
           return format("step {}: {} has another token", i, describe_row(script.steps()[i], first + row));
         ++different;
-        break;
+        if (chained) break;
       }
       first += sequence.rows;
     }
@@ -252,8 +254,7 @@ std::string differences(const Backend& backend, const Precision& precision, cons
       report += format("step {} [{}]\n  {}\n", wrong_steps.back(),
                        kernel_names(backend.plan(scenario.program, precision, shape)), wrong);
     }
-    if (report.empty())
-      return compare_drafts(scenario.script, got, want, limit == 0 ? 0 : std::clamp(limit, 0.02, 0.12));
+    if (report.empty()) return compare_drafts(scenario, got, want, limit == 0 ? 0 : std::clamp(limit, 0.02, 0.12));
     return report + format("{} of {} steps are wrong (step:decode+prefill rows): {:.300}", wrong_steps.size(),
                            want.size(), join(wrong_steps, " "));
   };
