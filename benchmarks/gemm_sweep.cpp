@@ -152,7 +152,8 @@ void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
       problem.segments = {weights[i % copies]};
       apply_tiling(chain[i], problem, tiling);
 
-      if (i > 0) prefetch_next(gpu, chain[i - 1], problem);
+      if (i > 0 && tiling.wgmma && experts == 0 && rows <= std::min(tiling.tokens, 128))
+        chain[i - 1].next = prefetch_of(gpu, problem);
       chain[i].next_turn = turns + 2 * i;
       chain[i].arrivals = turns + 2 * i + 1;
       if (i > 0 && !gemm.just_routed && !tiling.wgmma) chain[i].turn = chain[i - 1].next_turn;

@@ -75,7 +75,7 @@ class PrefillBlock {
  private:
   using Core = std::conditional_t<kWgmma, GroupCore, WarpCore>;
   static constexpr int kPanels = kDim / 64;
-  static constexpr int kKeyPanelBytes = kPageTokens * kPanelRowBytes;
+  static constexpr int kKeyPanelBytes = kPageTokens * kPanelRowBytes, kQueryPanelBytes = kRows * kPanelRowBytes;
 
   __device__ __forceinline__ int end() const { return tile_.position + tile_.rows; }
 
@@ -98,9 +98,12 @@ class PrefillBlock {
     if (layer_.fp8_cache) await_all_copies();
 
     const int kv_head = blockIdx.x / (layer_.shape.heads / layer_.shape.kv_heads);
-    for (int unit = 0; unit / 2 * kPageTokens < end(); ++unit) {
-      const int key = unit / 2 * kPageTokens;
-      const std::byte* source = at_.cached(static_cast<CachePart>(unit % 2), tile_.slot, key, kv_head);
+    // Keys run one page ahead of values.
+    const int units = 2 * ceil_div(end(), kPageTokens);
+    for (int unit = 0; unit < units; ++unit) {
+      const bool values = unit == units - 1 || (unit > 0 && unit % 2 == 0);
+      const int key = (values ? (unit - 1) / 2 : (unit + 1) / 2) * kPageTokens;
+      const std::byte* source = at_.cached(values ? kValues : kKeys, tile_.slot, key, kv_head);
       ring_.await_free();
       if (layer_.fp8_cache) {
         widen_rows(source, end() - key, first_row, piece);
@@ -110,6 +113,11 @@ class PrefillBlock {
         ring_.full().arrive_after_copies();
       }
       ring_.advance();
+    }
+    if (const int row = threadIdx.x % kLoaders; layer_.shape.gated && row < tile_.rows) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel)
+        prefetch_line(at_.gate(tile_.first_row + row, blockIdx.x) + 64 * panel);
     }
     await_all_copies();
   }
@@ -129,96 +137,169 @@ class PrefillBlock {
     }
   }
 
-  // Runs `products` on the ring's next page, and frees it.
-  template <typename Products>
-  __device__ __forceinline__ void with_page(Products products) {
+  using Scores = float[8][4];
+  using Sums = float[kDim / 8][4];
+
+  // Of a thread's two rows.
+  struct Softmax {
+    float largest[2] = {kLowestScore, kLowestScore};
+    float total[2] = {};
+    float correction[2];  // of the sums so far
+  };
+
+  struct Page {
+    uint32_t data;
+    Barrier free;
+  };
+
+  __device__ __forceinline__ Page take_page() {
     ring_.await_full();
-    Core::see_shared_writes();
-    Core::begin();
-    products(ring_.data());
-    Core::commit();
-    Core::template await<0>();
-    ring_.free().arrive_as_warp();
+    const Page page{ring_.data(), ring_.free()};
     ring_.advance();
+    return page;
   }
 
+  __device__ __forceinline__ void start_scores(Scores& scores, uint32_t keys) const {
+    const uint32_t queries = queries_ + warp_index() / 4 * 64 * kPanelRowBytes;
+    Core::begin();
+#pragma unroll
+    for (int step = 0; step < kDim / 16; ++step) {
+      Core::multiply_panels(scores, queries + step / 4 * kQueryPanelBytes, keys + step / 4 * kKeyPanelBytes, step % 4,
+                            step > 0);
+    }
+    Core::commit();
+  }
+
+  static __device__ __forceinline__ void start_sums(Sums& sums, const Fragment (&weights)[4], uint32_t values) {
+    Core::begin();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) Core::template multiply_rows<kDim / 8>(sums, weights[step], values, step);
+    Core::commit();
+  }
+
+  // Turns the scores of the keys from `key` on into weights.
+  __device__ __forceinline__ void weigh(Scores& scores, Softmax& softmax, int key, float factor) const {
+    const int first = tile_.position + 16 * warp_index();
+    if (key + kPageTokens > first) {
+      const int visible = first + lane_index() / 4 - key - lane_index() % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < 32; ++i) {
+        if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > visible) scores[i / 4][i % 4] = -INFINITY;
+      }
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float next = -INFINITY;
+#pragma unroll
+      for (int n = 0; n < 8; ++n) next = fmaxf(next, fmaxf(scores[n][2 * half], scores[n][2 * half + 1]));
+      next = lanes_max<1, 4>(next) * factor;
+      // Weights may exceed 1 by a little, which spares the sums nearly all corrections (FlashAttention-4).
+      constexpr float kSlack = 8;
+      if (next < softmax.largest[half] + kSlack) next = softmax.largest[half];
+      softmax.correction[half] = fast_exp2(softmax.largest[half] - next);
+      softmax.largest[half] = next;
+      softmax.total[half] *= softmax.correction[half];
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = fast_exp2(fmaf(score, factor, -next));
+        softmax.total[half] += score;
+      }
+    }
+  }
+
+  // A page's softmax hides behind the product with the values of the page before.
   __device__ __forceinline__ void attend() {
-    const int warp = warp_index(), t = lane_index() % 4;
-    const int row = 16 * warp + lane_index() / 4;  // and row + 8
-    const uint32_t queries = queries_ + warp / 4 * 64 * kPanelRowBytes;
     const float factor = score_factor(layer_);
-    float sums[kDim / 8][4] = {}, largest[2] = {kLowestScore, kLowestScore}, total[2] = {};
-
-    for (int key = 0; key < end(); key += kPageTokens) {
-      float scores[8][4] = {};
-      Core::settle(scores);
-      with_page([&](uint32_t keys) {
-#pragma unroll
-        for (int step = 0; step < kDim / 16; ++step) {
-          Core::multiply_panels(scores, queries + step / 4 * kRows * kPanelRowBytes, keys + step / 4 * kKeyPanelBytes,
-                                step % 4);
-        }
-      });
-      Core::settle(scores);
-
-      if (key + kPageTokens > tile_.position + 16 * warp) {
-#pragma unroll
-        for (int i = 0; i < 32; ++i) {
-          if (key + i / 4 * 8 + 2 * t + i % 2 > tile_.position + row + i / 2 % 2 * 8) scores[i / 4][i % 4] = -INFINITY;
-        }
-      }
-      float correction[2];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        float next = -INFINITY;
-#pragma unroll
-        for (int n = 0; n < 8; ++n) next = fmaxf(next, fmaxf(scores[n][2 * half], scores[n][2 * half + 1]));
-        next = fmaxf(largest[half], lanes_max<1, 4>(next) * factor);
-        correction[half] = fast_exp2(largest[half] - next);
-        largest[half] = next;
-        total[half] *= correction[half];
-#pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          float& score = scores[i / 2][2 * half + i % 2];
-          score = fast_exp2(fmaf(score, factor, -next));
-          total[half] += score;
-        }
-      }
-      if (__any_sync(kAllLanes, correction[0] != 1 || correction[1] != 1)) {
-#pragma unroll
-        for (int i = 0; i < kDim / 2; ++i) sums[i / 4][i % 4] *= correction[i / 2 % 2];
-      }
-
-      Fragment weights[4];
+    Sums sums = {};
+    Scores scores;
+    Softmax softmax;
+    Fragment weights[4];
+    const auto keep_weights = [&] {
 #pragma unroll
       for (int step = 0; step < 4; ++step) to_fragment(weights[step], scores[2 * step], scores[2 * step + 1]);
-      Core::settle(sums);
-      with_page([&](uint32_t values) {
+      Core::settle(weights), Core::settle(sums);
+    };
+
+    const Page first = take_page();
+    Core::see_shared_writes();
+    start_scores(scores, first.data);
+    Core::template await<0>();
+    Core::settle(scores);
+    first.free.arrive_as_warp();
+    weigh(scores, softmax, 0, factor);
+    keep_weights();
+
+    const int last_key = uniform(end());
+#pragma unroll 1
+    for (int key = kPageTokens; key < last_key; key += kPageTokens) {
+      const Page keys = take_page(), values = take_page();
+      Core::see_shared_writes();
+      start_scores(scores, keys.data);
+      start_sums(sums, weights, values.data);
+      Core::template await<1>();
+      Core::settle(scores);
+      keys.free.arrive_as_warp();
+      weigh(scores, softmax, key, factor);
+      Core::settle(scores);
+      if (__any_sync(kAllLanes, softmax.correction[0] != 1 || softmax.correction[1] != 1)) {
+        Core::template await<0>();
+        Core::settle(sums);
 #pragma unroll
-        for (int i = 0; i < 4 * kPanels; ++i) {
-          Core::multiply_rows(sums + i % kPanels * 8, weights[i / kPanels], values + i % kPanels * kKeyPanelBytes,
-                              i / kPanels);
-        }
-      });
+        for (int i = 0; i < kDim / 2; ++i) sums[i / 4][i % 4] *= softmax.correction[i / 2 % 2];
+      }
+      Core::template await<0>();
       Core::settle(sums);
+      values.free.arrive_as_warp();
+      keep_weights();
     }
 
+    const Page last = take_page();
+    Core::see_shared_writes();
+    start_sums(sums, weights, last.data);
+    Core::template await<0>();
+    Core::settle(sums);
+    store(sums, softmax.total);
+  }
+
+  // The results pass through the place of the warp's queries, so that gates and outputs move in whole lines.
+  __device__ __forceinline__ void store(const float (&sums)[kDim / 8][4], const float (&total)[2]) const {
+    const int first = 16 * warp_index(), lane = lane_index();
+    const auto place = [&](int row, int piece) {
+      return queries_ + piece / 8 * kQueryPanelBytes + first * kPanelRowBytes + panel_offset(row, piece % 8);
+    };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float scale = value_factor(layer_) / lanes_sum<1, 4>(total[half]);
-      if (row + 8 * half >= tile_.rows) continue;
-      const int index = tile_.first_row + row + 8 * half;
-      uint32_t gates[kDim / 8];
-#pragma unroll
-      for (int n = 0; n < kDim / 8; ++n)
-        gates[n] = layer_.shape.gated ? load_pair(at_.gate(index, blockIdx.x) + 8 * n + 2 * t) : 0;
 #pragma unroll
       for (int n = 0; n < kDim / 8; ++n) {
-        float2 gate = unpack_bf16(gates[n]);
-        gate = layer_.shape.gated ? float2{sigmoid(gate.x) * scale, sigmoid(gate.y) * scale} : float2{scale, scale};
-        store_pair(layer_.output + at_.head_offset(index, blockIdx.x) + 8 * n + 2 * t, sums[n][2 * half] * gate.x,
-                   sums[n][2 * half + 1] * gate.y);
+        *at_shared<uint32_t>(place(lane / 4 + 8 * half, n) + lane % 4 * 4) =
+            pack_bf16(sums[n][2 * half] * scale, sums[n][2 * half + 1] * scale);
       }
+    }
+    __syncwarp();
+
+    constexpr int kPieces = kDim / 8, kRoundRows = 32 / kPieces, kRounds = 16 / kRoundRows;
+    const int own_row = lane / kPieces, piece = lane % kPieces, rows = tile_.rows - first - own_row;
+    const int index = tile_.first_row + first + own_row;
+    uint4 gates[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      const bool wanted = layer_.shape.gated && i * kRoundRows < rows;
+      gates[i] = wanted ? __ldcg(reinterpret_cast<const uint4*>(at_.gate(index + i * kRoundRows, blockIdx.x)) + piece)
+                        : uint4{};
+    }
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) {
+      uint4 x = *at_shared<uint4>(place(own_row + i * kRoundRows, piece));
+      const auto gated = [](uint32_t values, uint32_t gates) {
+        const float2 value = unpack_bf16(values), gate = unpack_bf16(gates);
+        return pack_bf16(value.x * sigmoid(gate.x), value.y * sigmoid(gate.y));
+      };
+      if (layer_.shape.gated)
+        x = {gated(x.x, gates[i].x), gated(x.y, gates[i].y), gated(x.z, gates[i].z), gated(x.w, gates[i].w)};
+      if (i * kRoundRows < rows)
+        reinterpret_cast<uint4*>(layer_.output + at_.head_offset(index + i * kRoundRows, blockIdx.x))[piece] = x;
     }
   }
 

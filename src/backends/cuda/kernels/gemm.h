@@ -74,7 +74,7 @@ constexpr int kWgmmaHeadBytes = kBriefsBytes + kGemmBarrierBytes;
 constexpr int kBandGroups = 8;  // items that run together cover so many groups of tokens, which they share through L2
 
 // The tokens that pass through a warpgroup's buffer at once, as bf16 or as f32.
-constexpr int wgmma_box_tokens(int tokens) { return tokens == 144 ? 72 : std::min(tokens, 64); }
+constexpr int wgmma_box_tokens(int tokens) { return tokens == 144 ? 72 : tokens <= 32 ? tokens : 64; }
 constexpr int wgmma_outlet_tokens(int tokens) { return tokens < 64 ? 16 : 32; }
 
 constexpr int wgmma_buffer_bytes(int tokens, int warp_strips) {
@@ -153,7 +153,16 @@ struct alignas(16) TokenGroup {
 constexpr uint32_t kNoSum = 0xFFFFFFFF;  // a NaN that arithmetic never produces
 
 constexpr int kMaxGemmSegments = 6;
-constexpr int kPrefetchPieceBytes = 4096;
+
+// See prefetch_next.
+struct Prefetch {
+  static constexpr int kPieces = 32, kPieceBytes = 4096;  // of a block
+
+  const std::byte* weights = nullptr;
+  int64_t bytes = 0;
+  int piece_cycles = 0;
+  int gap_cycles = 0;  // from this launch's last products until it ends
+};
 
 struct Gemm {
   GemmTiling tiling;
@@ -188,14 +197,7 @@ struct Gemm {
   int reserved_bytes = 0;
   int idle_cycles = 0;
 
-  // See prefetch_next.
-  struct Next {
-    const std::byte* weights = nullptr;
-    int64_t bytes = 0;
-    int pieces = 0;  // that a block fetches at most
-    int burst = 0;   // that it fetches ahead of time when it ends
-    int piece_cycles = 0;
-  } next;
+  Prefetch next;
 
   SLUICE_PORTABLE int splits_of(int item) const {
     return item < tiling.split_outputs * tiling.splits ? tiling.splits : 1;

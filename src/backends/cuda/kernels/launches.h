@@ -227,15 +227,19 @@ struct GdnDecode : GdnLayer {
   int prefetch_sequences = 0;  // how far ahead
 };
 
-// The four passes of the chunked form.
-struct GdnPrefill : GdnLayer {
-  enum class Pass : uint8_t { convolve, solve, scan, normalise };
+// See gdn_chunks.cuh.
+constexpr int kGdnChunkKeyBytes = 2 * kChunkRows * kGdnDim * 2;
+constexpr int kGdnChunkMixerBytes = 2 * kChunkRows * (kChunkRows * 2 + 4);
 
-  Pass pass = Pass::convolve;
+// The three passes of the chunked form.
+struct GdnPrefill : GdnLayer {
+  enum class Pass : uint8_t { solve, scan, normalise };
+
+  Pass pass = Pass::solve;
   bool wgmma = false;
-  Bf16* activations = nullptr;      // [row][channel]
-  Bf16* mixers = nullptr;           // [chunk][head][2][kChunkRows][kChunkRows]
-  float* log_decays = nullptr;      // [chunk][head][kChunkRows], summed from the chunk's start
+  int shared_bytes = 0;             // that a block may use
+  std::byte* keys = nullptr;        // [chunk][key head]
+  std::byte* mixers = nullptr;      // [chunk][head]
   std::byte* recurrence = nullptr;  // [row][head][value]
 };
 

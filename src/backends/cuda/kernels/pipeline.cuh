@@ -42,6 +42,11 @@ __device__ __forceinline__ void await_copies() {
 
 __device__ __forceinline__ void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Unlike prefetch_to_l2 it is forgotten at once: it holds up neither the copy engine nor the block's end.
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const void* start, int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
@@ -149,6 +154,15 @@ struct Barrier {
 #undef SLUICE_BARRIER_TEST
   }
 };
+
+// Called by one lane, after `landed` has been told to expect the bytes.
+__device__ __forceinline__ void copy_bulk(uint32_t target, const void* source, int bytes, Barrier landed) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+               "l"(source), "r"(bytes), "r"(landed.address)
+               : "memory");
+#endif
+}
 
 // One warp's place in a ring of stages. After the stages come the barriers of each: one that its readers have freed it,
 // and one for each of its two parts that it is full.

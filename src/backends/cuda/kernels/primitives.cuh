@@ -130,6 +130,12 @@ __device__ __forceinline__ void store_four(Bf16* address, float4 values) {
   *reinterpret_cast<uint2*>(address) = {pack_bf16(values.x, values.y), pack_bf16(values.z, values.w)};
 }
 
+// With a branch in its place, the compiler would move the work for each store behind that, one after the other.
+__device__ __forceinline__ void store_if(bool wanted, uint4* address, uint4 words) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(int{wanted}));
+}
+
 // An element of an array that the precision policy makes f32 (`wide`) or bf16.
 __device__ __forceinline__ float load(const std::byte* array, int64_t index, bool wide) {
   return wide ? __ldcg(reinterpret_cast<const float*>(array) + index)

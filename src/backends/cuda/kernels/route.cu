@@ -17,7 +17,7 @@ constexpr int kWarps = kThreads / 32;
 template <int kPerLane>
 class Scores {
  public:
-  __device__ __forceinline__ Scores(const Route& route, int row) : route_(route) {
+  __device__ __forceinline__ void load(const Route& route, int row) {
     const float* logits = route.logits + row * route.stride;
     shared_logit_ = route.shared_gated ? __ldcg(logits + route.experts) : INFINITY;
 #pragma unroll
@@ -25,13 +25,13 @@ class Scores {
   }
 
   // Returns this lane's choice, without its rank. The lanes up to top_k have one.
-  __device__ __forceinline__ Choice choose() const {
+  __device__ __forceinline__ Choice choose(const Route& route) const {
     uint32_t keys[kPerLane];
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i)
-      keys[i] = expert(i) < route_.experts ? (ordered_key(logits_[i]) | kNumber) - expert(i) : 0;
+      keys[i] = expert(i) < route.experts ? (ordered_key(logits_[i]) | kNumber) - expert(i) : 0;
     uint32_t previous = 0, own = 0;
-    for (int k = 0; k < route_.top_k; ++k) {
+    for (int k = 0; k < route.top_k; ++k) {
       uint32_t best[2] = {};  // the subtraction wraps, which puts keys below the previous one on top
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) best[i % 2] = max(best[i % 2], keys[i] - previous);
@@ -39,17 +39,17 @@ class Scores {
       if (lane_index() == k) own = previous;
     }
 
-    const bool routed = lane_index() < route_.top_k;
+    const bool routed = lane_index() < route.top_k;
     const float logit = from_ordered_key(own & ~kNumber), largest = __shfl_sync(kAllLanes, logit, 0);
     const float weight = routed ? __expf(logit - largest) : 0;
-    float total = route_.renormalise ? weight : 0;
-    if (!route_.renormalise) {
+    float total = route.renormalise ? weight : 0;
+    if (!route.renormalise) {
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) total += __expf(logits_[i] - largest);
     }
     total = lanes_sum(total);
-    const int number = min(kNumber - (own & kNumber), route_.experts - 1);  // in range even if scores are NaN
-    return routed ? Choice{number, 0, __fdividef(weight, total)} : Choice{route_.experts, 0, sigmoid(shared_logit_)};
+    const int number = min(kNumber - (own & kNumber), route.experts - 1);  // in range even if scores are NaN
+    return routed ? Choice{number, 0, __fdividef(weight, total)} : Choice{route.experts, 0, sigmoid(shared_logit_)};
   }
 
  private:
@@ -57,7 +57,6 @@ class Scores {
 
   static __device__ __forceinline__ int expert(int i) { return lane_index() + 32 * i; }
 
-  const Route& route_;
   float logits_[kPerLane];
   float shared_logit_;
 };
@@ -114,8 +113,13 @@ __global__ void __maxnreg__(56) route_kernel(const __grid_constant__ Route route
   __syncthreads();
   await_predecessor(stamp);
 
-  for (int row = blockIdx.x * kWarps + warp_index(); row < rows; row += gridDim.x * kWarps) {
-    Choice choice = Scores<kPerLane>(route, row).choose();
+  const int first_row = blockIdx.x * kWarps + warp_index(), row_step = gridDim.x * kWarps;
+  Scores<kPerLane> next;
+  if (first_row < rows) next.load(route, first_row);
+  for (int row = first_row; row < rows; row += row_step) {
+    const Scores<kPerLane> scores = next;
+    if (row + row_step < rows) next.load(route, row + row_step);
+    Choice choice = scores.choose(route);
     if (route.rows == 1) return list_one_row(route, choice);
     choice.rank = row;
     if (lane < route.top_k) {

@@ -55,17 +55,40 @@ __device__ __forceinline__ uint32_t transpose(uint32_t pair) {
   return pair;
 }
 
+// Undoes load_matrices<true>.
+__device__ __forceinline__ void store_transposed(uint32_t row_address, const Fragment& in) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row_address), "r"(in[0]),
+               "r"(in[1]), "r"(in[2]), "r"(in[3])
+               : "memory");
+#else
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    *at_shared<uint32_t>(__shfl_sync(kAllLanes, row_address, 8 * i + lane_index() / 4) + lane_index() % 4 * 4) =
+        transpose(in[i]);
+  }
+#endif
+}
+
 // Rows [row, row + 16) of a panel at its `step`th 16 columns, as A.
 __device__ __forceinline__ void load_fragment(Fragment& a, uint32_t panel, int row, int step) {
   load_matrices(a, panel + panel_offset(row + lane_index() % 16, 2 * step + lane_index() / 16));
 }
 
-// The `mma` core: one warp, done when the call returns.
+// The `mma` core: one warp, done when the call returns. Unless a product `adds`, it replaces c.
 struct WarpCore {
+  template <int kTiles>
+  static __device__ __forceinline__ void clear(float (*c)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) c[i / 4][i % 4] = 0;
+  }
+
   // c += a * panel[8 * kTiles rows][the step-th 16 columns]^T
   template <int kTiles>
-  static __device__ __forceinline__ void multiply(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
+  static __device__ __forceinline__ void multiply(float (*c)[4], const Fragment& a, uint32_t panel, int step,
+                                                  bool adds = true) {
     const int lane = lane_index();
+    if (!adds) clear<kTiles>(c);
 #pragma unroll
     for (int tile = 0; tile < kTiles; tile += 2) {
       Fragment b;
@@ -75,23 +98,27 @@ struct WarpCore {
     }
   }
 
-  // c += a * panel[the step-th 16 rows][64 columns]
-  static __device__ __forceinline__ void multiply_rows(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
+  // c += a * panel[the step-th 16 rows][8 * kTiles columns], which may go on in the next panels of 64 rows
+  template <int kTiles>
+  static __device__ __forceinline__ void multiply_rows(float (*c)[4], const Fragment& a, uint32_t panel, int step,
+                                                       bool adds = true) {
     const int lane = lane_index();
+    if (!adds) clear<kTiles>(c);
 #pragma unroll
-    for (int tile = 0; tile < 8; tile += 2) {
+    for (int tile = 0; tile < kTiles; tile += 2) {
       Fragment b;
-      load_matrices<true>(b, panel + panel_offset(lane % 16, tile + lane / 16) + step * 2048);
+      load_matrices<true>(b, panel + panel_offset(lane % 16, tile % 8 + lane / 16) + step * 2048 + tile / 8 * 8192);
       mma(c[tile], a, b[0], b[1]);
       mma(c[tile + 1], a, b[2], b[3]);
     }
   }
 
   // c += left[this warp's 16 of 64 rows] * right[64 rows]^T, at the step-th 16 columns of both
-  static __device__ __forceinline__ void multiply_panels(float (*c)[4], uint32_t left, uint32_t right, int step) {
+  static __device__ __forceinline__ void multiply_panels(float (*c)[4], uint32_t left, uint32_t right, int step,
+                                                         bool adds = true) {
     Fragment a;
     load_fragment(a, left, threadIdx.x / 32 % 4 * 16, step);
-    multiply<8>(c, a, right, step);
+    multiply<8>(c, a, right, step, adds);
   }
 
   static __device__ __forceinline__ void see_shared_writes() {}
@@ -133,44 +160,42 @@ struct WarpCore {
   ",%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%" \
   "125,%126,%127"
 
-#define SLUICE_WGMMA(n, types) "wgmma.mma_async.sync.aligned.m64n" #n types " {" SLUICE_NAMES_##n "}, "
-#define SLUICE_BF16_WGMMA(n) SLUICE_WGMMA(n, "k16.f32.bf16.bf16")
-#define SLUICE_PRODUCT(n, operands)                                                                                \
-  if constexpr (8 * kTiles == n && kFp8)                                                                           \
-    asm volatile(SLUICE_WGMMA(n, "k32.f32.e4m3.e4m3") operands ", 1, 1, 1;" : SLUICE_SUMS_##n : SLUICE_A, "l"(b)); \
-  if constexpr (8 * kTiles == n && !kFp8)                                                                          \
-  asm volatile(SLUICE_BF16_WGMMA(n) operands ", 1, 1, 1, 0;" : SLUICE_SUMS_##n : SLUICE_A, "l"(b))
+// `adds` names the operand that says whether the product adds to the sums.
+#define SLUICE_WGMMA(n, types, operands, adds, options)                                                                \
+  "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; wgmma.mma_async.sync.aligned.m64n" #n types " {" SLUICE_NAMES_##n \
+      "}, " operands ", adds, 1, 1" options "; }"
+#define SLUICE_BF16 "k16.f32.bf16.bf16"
+#define SLUICE_PRODUCT(n, operands, last, transposed)                        \
+  if constexpr (8 * kTiles == n && kFp8)                                     \
+    asm volatile(SLUICE_WGMMA(n, "k32.f32.e4m3.e4m3", operands, last, "")    \
+                 : SLUICE_SUMS_##n                                           \
+                 : SLUICE_A, "l"(b), "r"(int{adds}));                        \
+  if constexpr (8 * kTiles == n && !kFp8)                                    \
+  asm volatile(SLUICE_WGMMA(n, SLUICE_BF16, operands, last, ", " transposed) \
+               : SLUICE_SUMS_##n                                             \
+               : SLUICE_A, "l"(b), "r"(int{adds}), "n"(int{kTransposed}))
 
 // The `wgmma` core: the same products by four warps at once, asynchronously. Panels are aligned to 1 KiB. Products
 // stand between begin and commit; after await, settle the sums before reading them.
 struct GroupCore {
   // With kFp8, `a` and the panel hold E4M3, and a step is 32 columns.
   template <int kTiles, bool kFp8 = false>
-  static __device__ __forceinline__ void multiply(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
-    static_assert(kTiles == 4 || kTiles == 6 || kTiles == 8 || kTiles == 12 || kTiles == 16 || kTiles == 18 ||
-                  kTiles == 22 || kTiles == 26 || kTiles == 32);
-    const uint64_t b = descriptor(panel, 32 * step);
-    SLUICE_PRODUCT(32, "{%16,%17,%18,%19}, %20");
-    SLUICE_PRODUCT(48, "{%24,%25,%26,%27}, %28");
-    SLUICE_PRODUCT(64, "{%32,%33,%34,%35}, %36");
-    SLUICE_PRODUCT(96, "{%48,%49,%50,%51}, %52");
-    SLUICE_PRODUCT(128, "{%64,%65,%66,%67}, %68");
-    SLUICE_PRODUCT(144, "{%72,%73,%74,%75}, %76");
-    SLUICE_PRODUCT(176, "{%88,%89,%90,%91}, %92");
-    SLUICE_PRODUCT(208, "{%104,%105,%106,%107}, %108");
-    SLUICE_PRODUCT(256, "{%128,%129,%130,%131}, %132");
+  static __device__ __forceinline__ void multiply(float (*c)[4], const Fragment& a, uint32_t panel, int step,
+                                                  bool adds = true) {
+    product<kTiles, kFp8, false>(c, a, descriptor(panel, 32 * step), adds);
   }
 
-  static __device__ __forceinline__ void multiply_rows(float (*c)[4], const Fragment& a, uint32_t panel, int step) {
-    asm volatile(SLUICE_BF16_WGMMA(64) "{%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
-                 : SLUICE_SUMS_64
-                 : SLUICE_A, "l"(descriptor(panel, 2048 * step)));
+  template <int kTiles>
+  static __device__ __forceinline__ void multiply_rows(float (*c)[4], const Fragment& a, uint32_t panel, int step,
+                                                       bool adds = true) {
+    product<kTiles, false, true>(c, a, descriptor(panel, 2048 * step), adds);
   }
 
-  static __device__ __forceinline__ void multiply_panels(float (*c)[4], uint32_t left, uint32_t right, int step) {
-    asm volatile(SLUICE_BF16_WGMMA(64) "%32, %33, 1, 1, 1, 0, 0;"
+  static __device__ __forceinline__ void multiply_panels(float (*c)[4], uint32_t left, uint32_t right, int step,
+                                                         bool adds = true) {
+    asm volatile(SLUICE_WGMMA(64, SLUICE_BF16, "%32, %33", "%34", ", 0, 0")
                  : SLUICE_SUMS_64
-                 : "l"(descriptor(left, 32 * step)), "l"(descriptor(right, 32 * step)));
+                 : "l"(descriptor(left, 32 * step)), "l"(descriptor(right, 32 * step)), "r"(int{adds}));
   }
 
   static __device__ __forceinline__ void see_shared_writes() {
@@ -199,20 +224,39 @@ struct GroupCore {
   }
 
  private:
-  // Groups of eight rows lie 1 KiB apart, under the 128-byte swizzle.
+  template <int kTiles, bool kFp8, bool kTransposed>
+  static __device__ __forceinline__ void product(float (*c)[4], const Fragment& a, uint64_t b, bool adds) {
+    static_assert(kTiles == 4 || kTiles == 6 || kTiles == 8 || kTiles == 12 || kTiles == 16 || kTiles == 18 ||
+                  kTiles == 22 || kTiles == 26 || kTiles == 32);
+    SLUICE_PRODUCT(32, "{%16,%17,%18,%19}, %20", "%21", "%22");
+    SLUICE_PRODUCT(48, "{%24,%25,%26,%27}, %28", "%29", "%30");
+    SLUICE_PRODUCT(64, "{%32,%33,%34,%35}, %36", "%37", "%38");
+    SLUICE_PRODUCT(96, "{%48,%49,%50,%51}, %52", "%53", "%54");
+    SLUICE_PRODUCT(128, "{%64,%65,%66,%67}, %68", "%69", "%70");
+    SLUICE_PRODUCT(144, "{%72,%73,%74,%75}, %76", "%77", "%78");
+    SLUICE_PRODUCT(176, "{%88,%89,%90,%91}, %92", "%93", "%94");
+    SLUICE_PRODUCT(208, "{%104,%105,%106,%107}, %108", "%109", "%110");
+    SLUICE_PRODUCT(256, "{%128,%129,%130,%131}, %132", "%133", "%134");
+  }
+
+  // Groups of eight rows lie 1 KiB apart, under the 128-byte swizzle, and the panels of multiply_rows 8 KiB.
   static __device__ __forceinline__ uint64_t descriptor(uint32_t panel, int offset) {
-    return uint64_t{1} << 62 | uint64_t{64} << 32 | ((panel >> 4) + ((64U << 16) + offset / 16));
+    return uint64_t{1} << 62 | uint64_t{64} << 32 | ((panel >> 4) + ((512U << 16) + offset / 16));
   }
 };
 
-// In a block of three warpgroups, the one that loads gives its registers to the two that multiply.
-__device__ __forceinline__ void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 56;"); }
+// In a block of three warpgroups, those that load give registers to those that multiply.
+template <int kLeft = 56>
+__device__ __forceinline__ void give_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLeft));
+}
 __device__ __forceinline__ void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 224;"); }
 
 #else
 
 // Never planned on these cards.
 struct GroupCore : WarpCore {};
+template <int = 0>
 __device__ __forceinline__ void give_registers() {}
 __device__ __forceinline__ void take_registers() {}
 

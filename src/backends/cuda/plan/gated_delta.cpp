@@ -22,12 +22,12 @@ void plan_decode(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& 
 
 void plan_prefill(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& scheduler) {
   const int64_t heads = layer.shape.value_heads, channels = layer.shape.channels();
-  const int64_t rows = scheduler.bucket().rows(), head_chunks = heads * scheduler.step_layout().max_chunks();
+  const int64_t rows = scheduler.bucket().rows(), chunks = scheduler.step_layout().max_chunks();
   GdnPrefill kernel{layer};
   kernel.wgmma = scheduler.layout().gpu.hopper;
-  kernel.activations = scheduler.scratch<Bf16>(rows * channels);
-  kernel.mixers = scheduler.scratch<Bf16>(head_chunks * 2 * kChunkRows * kChunkRows);
-  kernel.log_decays = scheduler.scratch<float>(head_chunks * kChunkRows);
+  kernel.shared_bytes = scheduler.layout().gpu.shared_bytes_per_block(1);
+  kernel.keys = scheduler.scratch<std::byte>(chunks * layer.shape.key_heads * kGdnChunkKeyBytes);
+  kernel.mixers = scheduler.scratch<std::byte>(chunks * heads * kGdnChunkMixerBytes);
   kernel.recurrence = scheduler.scratch<std::byte>(rows * heads * kGdnDim * (layer.wide ? 4 : 2));
   const auto add = [&](GdnPrefill::Pass pass, const std::string& name, const Tally& tally) {
     kernel.pass = pass;
@@ -35,18 +35,22 @@ void plan_prefill(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler&
   };
 
   const int64_t live = scheduler.shape().prefill_rows;
-  const int64_t outputs = live * heads * kGdnDim, mixers = live * heads * 2 * kChunkRows;
+  const int64_t outputs = live * heads * kGdnDim, keys = live * channels - outputs,
+                mixers = live * heads * 2 * kChunkRows;
   const auto tally = [&] { return scheduler.prefill_tally(); };
   using enum GdnPrefill::Pass;
-  add(convolve, "gdn_convolve",
-      tally().reads(delta.qkv).convolves(delta).writes(Role::gdn_activation, live * channels));
   add(solve, "gdn_solve",
       tally()
           .reads(delta.gates)
-          .reads(Role::gdn_activation, live * channels - outputs)
-          .writes(Role::gdn_activation, mixers));
+          .reads(Role::gdn_input, keys)
+          .convolves(delta)
+          .writes(Role::gdn_activation, keys + mixers));
   add(scan, kernel.wgmma ? "gdn_prefill_wgmma" : "gdn_prefill_mma",
-      tally().reads(Role::gdn_activation, live * channels + mixers).recurs(delta).writes(Role::gdn_output, outputs));
+      tally()
+          .reads(Role::gdn_input, outputs)
+          .reads(Role::gdn_activation, keys + mixers)
+          .recurs(delta)
+          .writes(Role::gdn_output, outputs));
   add(normalise, "gdn_gated_norm", tally().reads(Role::gdn_output, outputs).reads(delta.z).writes(delta.output));
 }
 

@@ -48,27 +48,29 @@ struct WgmmaCosts {
   double ending, ending_sum, residual_sum;  // of an item
   double part, part_sum, join;              // of splitting K through memory
   double cluster;                           // and within a cluster
+  double exposed;                           // of a split, what memory cannot be kept busy through
   double start;
 };
 
-constexpr WgmmaCosts kWgmma{.product = 1.15,
-                            .fp8_product = 0.7,
-                            .decode4 = 66.5,
-                            .decode8 = 91,
-                            .decode16 = 30,
-                            .by_token = 0.5,
-                            .two_groups = 1.21,
-                            .two_strips = 1.06,
-                            .stage = 96.5,
-                            .bytes = 60,
-                            .ending = 134,
-                            .ending_sum = 0.05,
-                            .residual_sum = 0.04,
-                            .part = 1730,
-                            .part_sum = 0.208,
-                            .join = 1300,
-                            .cluster = 900,
-                            .start = 3240};
+constexpr WgmmaCosts kWgmma{.product = 1.05,
+                            .fp8_product = 0.66,
+                            .decode4 = 60.5,
+                            .decode8 = 87.8,
+                            .decode16 = 98.9,
+                            .by_token = 0.464,
+                            .two_groups = 1.32,
+                            .two_strips = 1.08,
+                            .stage = 85.1,
+                            .bytes = 102,
+                            .ending = 90.1,
+                            .ending_sum = 0.0647,
+                            .residual_sum = 0.0981,
+                            .part = 1630,
+                            .part_sum = 0.325,
+                            .join = 188,
+                            .cluster = 1700,
+                            .exposed = 1400,
+                            .start = 1840};
 
 double wgmma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
   const WgmmaCosts& costs = kWgmma;
@@ -86,14 +88,17 @@ double wgmma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTilin
   const double ending = costs.ending + sums * (costs.ending_sum + (problem.residual ? costs.residual_sum : 0));
 
   const auto waves = static_cast<double>(ceil_div(output_items(problem, tiling) / pair - rest, tiling.teams));
-  double busy = costs.start + waves * (stages * stage + ending) + (tiling.joined > 1 ? costs.cluster : 0);
+  double busy = costs.start + waves * (stages * stage + ending);
   if (rest > 0) {
     const int sharers = std::min(tiling.teams, rest * std::min(tiling.splits, stages));
     const bool even = sharers % rest == 0;
     busy += ceil_div(rest * stages, sharers) * stage + (even ? 1 : 2) * costs.part + costs.join +
             costs.part_sum * sums * (even ? sharers : sharers + rest) / tiling.teams;
   }
-  return 1e-9 * soft_max(1e9 * weight_bytes(problem) / gpu.bytes_per_second, busy, 6);
+  return 1e-9 * soft_max(1e9 * weight_bytes(problem) / gpu.bytes_per_second, busy, 12) +
+         1e-9 * (tiling.joined > 1 ? costs.cluster
+                 : rest > 0        ? costs.exposed
+                                   : 0);
 }
 
 double mma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
@@ -132,7 +137,10 @@ double mma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling&
 }  // namespace
 
 double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
-  return (tiling.wgmma ? wgmma_seconds : mma_seconds)(gpu, problem, tiling);
+  if (tiling.wgmma) return wgmma_seconds(gpu, problem, tiling);
+  // Between `wgmma` launches it overlaps neither, and prefetches nothing.
+  const bool among_wgmma = gpu.hopper && problem.group_tokens == 0 && problem.rows > 16 && weight_bytes(problem) > 16e6;
+  return mma_seconds(gpu, problem, tiling) + (among_wgmma ? 4e-6 : 0);
 }
 
 }  // namespace sluice::cuda

@@ -82,8 +82,9 @@ std::optional<GemmTiling> completed(const Gpu& gpu, const GemmProblem& problem, 
 }
 
 void add_mma_outlines(const GemmProblem& problem, std::vector<GemmTiling>& outlines) {
-  const int whole = static_cast<int>(std::bit_ceil(static_cast<unsigned>(problem.rows)));
-  const int tokens = problem.group_tokens > 0 ? problem.group_tokens : std::min(whole, 64);
+  const int whole =
+      static_cast<int>(std::bit_ceil<unsigned>(problem.group_tokens > 0 ? problem.group_tokens : problem.rows));
+  const int tokens = problem.group_tokens > 0 ? whole : std::min(whole, 64);
   for (int strips = 1; !problem.fp8 && mma_exists(tokens, strips); ++strips) {
     for (int bits = 0; 1 << bits <= kGemmWarps; ++bits) {
       for (const int splits : {1, 2, 3, 4, 5, 6, 8}) {
@@ -102,7 +103,7 @@ void add_mma_outlines(const GemmProblem& problem, std::vector<GemmTiling>& outli
 void add_wgmma_outlines(const GemmProblem& problem, std::vector<GemmTiling>& outlines) {
   for (const WgmmaShape& shape : kWgmmaShapes) {
     const bool fits = problem.group_tokens > 0
-                          ? shape.tokens == problem.group_tokens
+                          ? shape.tokens >= problem.group_tokens && shape.tokens < 2 * problem.group_tokens
                           : shape.tokens <= 2 * problem.rows && shape.tokens >= std::min(problem.rows, 64);
     if (shape.fp8 != problem.fp8 || !fits || (problem.gathers && shape.tokens > kMostGatheredTokens)) continue;
     for (const int stage_tiles : {1, 2, 4}) {
@@ -179,16 +180,16 @@ void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous) {
   }
 }
 
-void prefetch_next(const Gpu& gpu, Gemm& gemm, const GemmProblem& next) {
-  if (!gemm.tiling.wgmma || gemm.groups || gemm.rows > gemm.tiling.tokens || next.group_tokens > 0) return;
-  const PackedMatrix& weights = next.largest_segment();
-  const int pieces = static_cast<int>(weights.bytes() / (int64_t{kPrefetchPieceBytes} * gemm.tiling.blocks()));
-  gemm.next = {.weights = weights.tiles,
-               .bytes = weights.bytes(),
-               .pieces = pieces < 32 ? 0 : 32,
-               .burst = 8,
-               .piece_cycles =
-                   static_cast<int>(kPrefetchPieceBytes * gemm.tiling.blocks() / gpu.bytes_per_second * gpu.clock_hz)};
+Prefetch prefetch_of(const Gpu& gpu, const GemmProblem& next) {
+  // Segments are packed one after the other.
+  const PackedMatrix& last = next.segments.back();
+  const int64_t bytes = last.tiles + last.bytes() - next.segments.front().tiles;
+  const int64_t round_bytes = int64_t{Prefetch::kPieceBytes} * gpu.multiprocessors;
+  if (!gpu.hopper || next.group_tokens > 0 || 2 * bytes < Prefetch::kPieces * round_bytes) return {};
+  return {.weights = next.segments.front().tiles,
+          .bytes = bytes,
+          .piece_cycles = static_cast<int>(static_cast<double>(round_bytes) / gpu.bytes_per_second * gpu.clock_hz),
+          .gap_cycles = static_cast<int>(kLaunchSeconds / 2 * gpu.clock_hz)};
 }
 
 int cycles_per_stage(const Gpu& gpu, const Gemm& gemm) {

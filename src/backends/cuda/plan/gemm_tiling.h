@@ -42,8 +42,8 @@ GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem);
 // instead, in order to overlap it, and finds one place on each multiprocessor because even idle blocks stay a while.
 void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous);
 
-// Has a GEMM that streams its weights fetch some of the next one's as it ends.
-void prefetch_next(const Gpu& gpu, Gemm& gemm, const GemmProblem& next);
+// What a GEMM of few rows fetches of the next one's weights as it ends, if they are large enough to matter.
+Prefetch prefetch_of(const Gpu& gpu, const GemmProblem& next);
 
 // What memory takes to fill one stage of every block.
 int cycles_per_stage(const Gpu& gpu, const Gemm& gemm);

@@ -22,29 +22,41 @@ class Outlet {
     return gemm_.residual && has(row) ? __ldcg(reinterpret_cast<const uint2*>(gemm_.residual + offset(row))) : uint2{};
   }
 
-  // Returns the sum of the squares that the row's norm needs.
-  __device__ __forceinline__ float write(int row, float4 x, uint2 residual) const {
-    if (!has(row)) return 0;
-    accumulate(x, 1, unpack_bf16(residual));
-    Bf16* output = reinterpret_cast<Bf16*>(segment_.output);
-    if (gemm_.swiglu) {
-      store_pair(output + offset(row) - feature_ / 2, silu(x.x) * x.y, silu(x.z) * x.w);
-    } else if (segment_.wide) {
-      *reinterpret_cast<float4*>(segment_.output + 4 * offset(row)) = x;
-    } else {
-      store_four(output + offset(row), x);
+  // Writes every `step`th row from `first` on, and gives the sums of squares that their norm needs.
+  template <int kRows>
+  __device__ __forceinline__ void write(int first, int step, float4 (&x)[kRows], const uint2 (&residuals)[kRows],
+                                        float (&squares)[kRows]) const {
+    const auto store_rows = [&](auto* start, auto value) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const auto stored = value(x[i]);
+        if (has(first + i * step))
+          *reinterpret_cast<std::remove_const_t<decltype(stored)>*>(start + offset(first) +
+                                                                    i * step * segment_.stride) = stored;
+      }
+    };
+    const auto narrowed = [](float4 y) { return uint2{pack_bf16(y.x, y.y), pack_bf16(y.z, y.w)}; };
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      accumulate(x[i], 1, unpack_bf16(residuals[i]));
+      squares[i] = has(first + i * step) ? dot(x[i], x[i]) : 0;
     }
-    if (!gemm_.output_norm.scaled) return 0;
-    store_four(gemm_.output_norm.scaled + offset(row),
-               {x.x * scale_.x, x.y * scale_.y, x.z * scale_.z, x.w * scale_.w});
-    return dot(x, x);
+    Bf16* output = reinterpret_cast<Bf16*>(segment_.output);
+    if (gemm_.swiglu)
+      return store_rows(output - feature_ / 2, [](float4 y) { return pack_bf16(silu(y.x) * y.y, silu(y.z) * y.w); });
+    if (segment_.wide) return store_rows(reinterpret_cast<float*>(output), [](float4 y) { return y; });
+    store_rows(output, narrowed);
+    if (!gemm_.output_norm.scaled) return;
+    store_rows(gemm_.output_norm.scaled, [&](float4 y) {
+      return narrowed({y.x * scale_.x, y.y * scale_.y, y.z * scale_.z, y.w * scale_.w});
+    });
   }
 
  private:
   __device__ __forceinline__ int64_t offset(int row) const { return int64_t{row} * segment_.stride + feature_; }
 
   const Gemm& gemm_;
-  const GemmSegment& segment_;
+  GemmSegment segment_;
   int feature_;
   int end_row_;
   float4 scale_;
@@ -73,13 +85,11 @@ class WgmmaEpilogue {
   // A large step's residual has left L2 by now.
   __device__ __forceinline__ void prefetch_residual() const {
     if (gemm_.output_norm.scaled && thread_ < item_.strips)
-      asm volatile(
-          "prefetch.global.L2 [%0];" ::"l"(gemm_.output_norm.scale + (item_.first_strip + thread_) * kStripRows));
+      prefetch_line(gemm_.output_norm.scale + (item_.first_strip + thread_) * kStripRows);
     if (!gemm_.residual || item_.index != kWhole || thread_ >= item_.group.count || item_.strips == 0) return;
     const Bf16* row = gemm_.residual + int64_t{item_.group.first + thread_} * gemm_.segments[0].stride +
                       item_.first_strip * kStripRows;
-    for (int strip = 0; strip < item_.strips; strip += 4)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + strip * kStripRows));
+    for (int strip = 0; strip < item_.strips; strip += 4) prefetch_line(row + strip * kStripRows);
   }
 
   // `weight_factors` multiply the thread's even and odd feature of each strip.
@@ -87,7 +97,8 @@ class WgmmaEpilogue {
     scale(sums, weight_factors);
     if (item_.index != kWhole) return store_part(sums);
     if (kTokens <= kMostJoinedTokens && gemm_.tiling.joined > 1 && !join_in_cluster(sums, inbox)) return;
-    gemm_.maps_output(gemm_.segments[item_.segment]) ? store_boxes(sums) : store_by_outlet(sums);
+    if (gemm_.maps_output(gemm_.segments[item_.segment])) return store_boxes(sums);
+    gemm_.residual&& gemm_.segments[0].width % 8 == 0 ? add_to_residual(sums) : store_by_outlet(sums);
   }
 
   // What a block's Inbox will receive.
@@ -138,8 +149,7 @@ class WgmmaEpilogue {
         for (int i = 0; i < kBatch * kRows; ++i) accumulate(totals[i % kRows], 1, addends[i]);
       }
       float squares[kRows];
-#pragma unroll
-      for (int i = 0; i < kRows; ++i) squares[i] = outlet.write(row + i, totals[i], residuals[i]);
+      outlet.write(row, 1, totals, residuals, squares);
       if (!gemm.output_norm.scaled || item.strips == 0) continue;
       const float sum = lanes_sums<32>(squares);
       if (lane_index() < min(kRows, item.group.count - token)) add_squares(gemm.output_norm, row + lane_index(), sum);
@@ -227,18 +237,88 @@ class WgmmaEpilogue {
     return true;
   }
 
+  // The buffer as swizzled boxes of kRows, at a `token` that counts from the thread's first.
+  template <int kRows>
+  __device__ __forceinline__ uint32_t in_box(int row_bytes, int token, int byte) const {
+    const int offset = (first_token() + token % 8) * row_bytes + byte % kPanelRowBytes;  // the swizzle repeats every 8
+    return buffer_ + byte / kPanelRowBytes * kRows * kPanelRowBytes + (offset ^ (offset >> 3 & row_bytes - 16)) +
+           token / 8 * 8 * row_bytes;
+  }
+
+  template <int kRows>
+  __device__ __forceinline__ void lay_out_boxes(const Sums& sums, int first) const {
+    for_each_pair<kRows>(sums, first, [&](int token, int feature, float even, float odd) {
+      *at_shared<uint32_t>(in_box<kRows>(kPanelRowBytes, token, 2 * (own_feature() + feature))) = pack_bf16(even, odd);
+    });
+  }
+
+  // The sums pass through boxes, and each thread then finishes eight features of some rows. Registers that the sums
+  // leave are filled with later rows of the residual.
+  __device__ __forceinline__ void add_to_residual(const Sums& sums) const {
+    constexpr int kChunk = std::min(wgmma_box_tokens(kTokens), 64), kLanes = kFeatures / 8;
+    constexpr int kRoundTokens = 128 / kLanes, kRounds = kChunk / kRoundTokens, kAllRounds = kTokens / kRoundTokens;
+    const Staging& norm = gemm_.output_norm;
+    const int own_token = thread_ % 128 / kLanes, lane = thread_ % kLanes, own = warpgroup() * kFeatures + 8 * lane;
+    const int feature = item_.first_strip * kStripRows + own, stride = gemm_.segments[0].stride;
+    const int first_row = item_.group.first + own_token, rows = item_.group.count - own_token;
+    const int live_rows = own < item_.strips * kStripRows && feature < gemm_.segments[0].width ? rows : 0;
+    const auto at = [&](const void* array, int round) {
+      return static_cast<uint4*>(const_cast<void*>(array)) +
+             ((first_row + round * kRoundTokens) * (stride / 8U) + feature / 8U);
+    };
+    uint4 residuals[kAllRounds];
+    const auto request = [&](int first_round, int count) {
+#pragma unroll
+      for (int i = first_round; i < min(first_round + count, kAllRounds); ++i) {
+        residuals[i] = i * kRoundTokens < live_rows ? __ldcg(at(gemm_.residual, i)) : uint4{};
+      }
+    };
+    request(0, kRounds);
+    float2 scales[4] = {};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (norm.scaled && live_rows > 0)
+        reinterpret_cast<float4*>(scales)[i] = __ldg(reinterpret_cast<const float4*>(norm.scale + feature) + i);
+    }
+
+    const uint32_t taken = buffer_ + lane / 8 * kChunk * kPanelRowBytes + panel_offset(own_token, lane % 8);
+#pragma unroll
+    for (int first = 0; first < kTokens; first += kChunk) {
+      if (first >= item_.group.count) break;
+      synchronise();
+      lay_out_boxes<kChunk>(sums, first);
+      synchronise();
+      request((2 * first / kChunk + 1) * kRounds, 2 * kRounds);
+      float squares[kRounds] = {};
+#pragma unroll
+      for (int i = 0; i < kRounds; ++i) {
+        const int round = first / kRoundTokens + i;
+        if (round >= kAllRounds) break;
+        const uint4 addend = *at_shared<uint4>(taken + i * kRoundTokens * kPanelRowBytes);
+        uint4 sum, scaled;
+        const auto add = [&](uint32_t uint4::*word, float2 scale) {
+          const float2 a = unpack_bf16(addend.*word), b = unpack_bf16(residuals[round].*word), x{a.x + b.x, a.y + b.y};
+          sum.*word = pack_bf16(x.x, x.y), scaled.*word = pack_bf16(x.x * scale.x, x.y * scale.y);
+          squares[i] += x.x * x.x + x.y * x.y;
+        };
+        add(&uint4::x, scales[0]), add(&uint4::y, scales[1]), add(&uint4::z, scales[2]), add(&uint4::w, scales[3]);
+        const bool live = round * kRoundTokens < live_rows;
+        store_if(live, at(gemm_.segments[0].output, round), sum);
+        store_if(live && norm.scaled, at(norm.scaled, round), scaled);
+        if (!live) squares[i] = 0;
+      }
+      const float total = lanes_sums<kLanes>(squares);
+      const int reported = first + lane * kRoundTokens;
+      if (norm.scaled && lane < kRounds && reported < rows) add_squares(norm, first_row + reported, total);
+    }
+  }
+
   // Swizzled boxes of bf16 are laid out in the buffer, and the copy engine takes them from there.
   __device__ __forceinline__ void store_boxes(const Sums& sums) const {
     constexpr int kChunk = wgmma_box_tokens(kTokens), kBoxBytes = kChunk * kPanelRowBytes;
     if (warpgroup() * kFeatures >= item_.strips * kStripRows) return;
     const int column = item_.first_strip * kStripRows + warpgroup() * kFeatures >> gemm_.swiglu;
     const int box = thread_ % 128 / 32, boxes = gemm_.swiglu ? 1 : kStrips;
-    // The swizzle repeats every eight rows.
-    const auto place = [&](int row_bytes, int token, int byte) {
-      const int offset = (first_token() + token % 8) * row_bytes + byte % kPanelRowBytes;
-      return buffer_ + byte / kPanelRowBytes * kBoxBytes + (offset ^ (offset >> 3 & row_bytes - 16)) +
-             token / 8 * 8 * row_bytes;
-    };
 #pragma unroll
     for (int first = 0; first < kTokens; first += kChunk) {
       if (first >= item_.group.count) break;
@@ -246,12 +326,10 @@ class WgmmaEpilogue {
       synchronise();
       if (gemm_.swiglu) {
         for_each_pair<kChunk>(sums, first, [&](int token, int feature, float gate, float up) {
-          *at_shared<Bf16>(place(kFeatures, token, own_feature() + feature)) = narrow(silu(gate) * up);
+          *at_shared<Bf16>(in_box<kChunk>(kFeatures, token, own_feature() + feature)) = narrow(silu(gate) * up);
         });
       } else {
-        for_each_pair<kChunk>(sums, first, [&](int token, int feature, float even, float odd) {
-          *at_shared<uint32_t>(place(kPanelRowBytes, token, 2 * (own_feature() + feature))) = pack_bf16(even, odd);
-        });
+        lay_out_boxes<kChunk>(sums, first);
       }
       GroupCore::see_shared_writes();
       synchronise();
@@ -262,7 +340,8 @@ class WgmmaEpilogue {
     }
   }
 
-  // Rows of f32 are laid out in the buffer, and each thread finishes four features of some of them.
+  // For f32 and odd widths. Rows of f32 are laid out in the buffer, and each thread finishes four features of some of
+  // them.
   __device__ __forceinline__ void store_by_outlet(const Sums& sums) const {
     constexpr int kChunk = wgmma_outlet_tokens(kTokens), kRowBytes = 4 * (kFeatures + kSumPadding);
     constexpr int kLanes = kFeatures / 4, kRoundTokens = 128 / kLanes, kRounds = kChunk / kRoundTokens;
@@ -270,12 +349,13 @@ class WgmmaEpilogue {
     const Outlet outlet(gemm_, item_, warpgroup() * kFeatures + 4 * lane);
     const uint32_t laid = buffer_ + first_token() * kRowBytes + 4 * own_feature();
     const uint32_t taken = buffer_ + own_token * kRowBytes + 16 * lane;
-    uint2 residuals[kRounds];
-#pragma unroll
-    for (int i = 0; i < kRounds; ++i) residuals[i] = outlet.residual(item_.group.first + own_token + i * kRoundTokens);
     await_stored_boxes();
 #pragma unroll 1
     for (int first = 0; first < item_.group.count; first += kChunk) {
+      const int row = item_.group.first + first + own_token;
+      uint2 residuals[kRounds];
+#pragma unroll
+      for (int i = 0; i < kRounds; ++i) residuals[i] = outlet.residual(row + i * kRoundTokens);
       synchronise();
 #pragma unroll
       for (int chunk = 0; chunk < kTokens; chunk += kChunk) {
@@ -285,14 +365,11 @@ class WgmmaEpilogue {
         });
       }
       synchronise();
-      const int row = item_.group.first + first + own_token;
-      float squares[kRounds];
+      float4 totals[kRounds];
 #pragma unroll
-      for (int i = 0; i < kRounds; ++i) {
-        squares[i] = outlet.write(row + i * kRoundTokens, *at_shared<float4>(taken + i * kRoundTokens * kRowBytes),
-                                  residuals[i]);
-        residuals[i] = outlet.residual(row + kChunk + i * kRoundTokens);
-      }
+      for (int i = 0; i < kRounds; ++i) totals[i] = *at_shared<float4>(taken + i * kRoundTokens * kRowBytes);
+      float squares[kRounds];
+      outlet.write(row, kRoundTokens, totals, residuals, squares);
       if (!gemm_.output_norm.scaled) continue;
       const float sum = lanes_sums<kLanes>(squares);
       const int reported = row + lane % kRounds * kRoundTokens;

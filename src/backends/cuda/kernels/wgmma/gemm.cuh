@@ -262,8 +262,9 @@ __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
   if (warp >= kWarps) {
     if constexpr (kWarpgroups == 2) give_registers();
     if (warp == kWarps) {
-      load_weights(gemm, maps, ring, stamp);
-      prefetch_next(gemm, done);
+      WeightLoader loader(gemm, maps, ring);
+      for_each_item(gemm, stamp, [&](const GemmItem& item) { loader.load(item); });
+      loader.finish(done);
     } else if (warp == kWarps + 1) {
       write_briefs<kTokens, kWarps * kStrips * kStripRows>(gemm, briefs, stamp);
     } else {

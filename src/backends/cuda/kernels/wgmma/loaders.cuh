@@ -51,28 +51,6 @@ __device__ __forceinline__ void write_briefs(const Gemm& gemm, Ring briefs, uint
   post({});
 }
 
-// Between this launch's last weights and the next one's first, memory would idle. It fills L2 with pieces of the
-// latter instead, from all over them, at its own pace until the block is `done`.
-__device__ __forceinline__ void prefetch_next(const Gemm& gemm, Barrier done) {
-  constexpr int kPieces = 32;
-  const Gemm::Next& next = gemm.next;
-  const int64_t spacing = next.bytes / (kPieces * gridDim.x) / 128 * 128;
-  long long due = clock64();
-  for (int i = 0; i < next.pieces; ++i, due += next.piece_cycles) {
-    bool ended = false;
-    while (!(ended = uniform(done.passed(0))) && uniform(clock64() < due)) __nanosleep(40);
-    if (ended && clock64() + next.burst * next.piece_cycles < due) return;
-    const int piece = blockIdx.x * kPieces + (__brev(i) >> 27);
-    if (is_elected()) prefetch_to_l2(next.weights + piece * spacing, min(int64_t{kPrefetchPieceBytes}, spacing));
-  }
-}
-
-__device__ __forceinline__ void load_weights(const Gemm& gemm, const GemmMaps& maps, Ring ring, uint64_t* stamp) {
-  WeightLoader loader(gemm, maps, ring);
-  for_each_item(gemm, stamp, [&](const GemmItem& item) { loader.load(item); });
-  loader.finish();
-}
-
 template <int kTokens, bool kFp8>
 __device__ __forceinline__ void load_inputs(const Gemm& gemm, const GemmMaps& maps, Ring ring, int warp,
                                             uint64_t* stamp) {
