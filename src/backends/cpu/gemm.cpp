@@ -8,15 +8,13 @@ namespace {
 
 constexpr int kFewestBlockRows = 48;
 constexpr int kTallestTile = 32;
-constexpr int kLargestBlockElements = 576 << 10;
+constexpr int kLargestBlockElements = 320 << 10;
 
 // From this many rows on, decoding FP8 once for all tiles beats decoding it in each.
 constexpr int kExpandingRows = 7;
 
 // How far a single pass over the weights prefetches.
-constexpr int64_t kOneRowLead = 512;
-constexpr int64_t kFewRowsLead = 1536;
-constexpr int kFewRows = 16;
+constexpr int64_t kLeadBytes = 2048;
 
 int most_block_rows(int elements, int cols, int tile_rows) {
   return std::max(std::min(elements / cols, kMostBlockRows) / tile_rows * tile_rows,
@@ -88,8 +86,8 @@ class Gemm::Task {
     const Method& method = job_.methods[which];
     product.x = staged({job_.block, method.multiplier->stage, matrix.source->input_order.get()}, which);
     Group& group = product.weights = matrix.group_of(first_row, job_.panels);
-    const bool one_pass = job_.rows <= (matrix.coded ? kFewRows : method.multiplier->tile_rows);
-    product.ahead = group.data + (job_.rows == 1 ? kOneRowLead : one_pass ? kFewRowsLead : matrix.panel_bytes());
+    const bool one_pass = matrix.coded || job_.rows <= method.multiplier->tile_rows;
+    product.ahead = group.data + (one_pass ? kLeadBytes : matrix.panel_bytes());
     if (method.expand != nullptr) {
       const WeightFormat format = method.expand == kernels_.expand ? WeightFormat::f32 : WeightFormat::bf16;
       auto* expanded = reinterpret_cast<std::byte*>(scratch_ + layout_.expanded);

@@ -16,6 +16,8 @@ constexpr std::chrono::microseconds kYieldTime{300};
 void relax() {
 #ifdef __x86_64__
   _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
 #endif
 }
 

@@ -15,7 +15,7 @@ SLUICE_INLINE void store_f16(uint16_t* to, Floats x) {
 }
 
 SLUICE_INLINE Ints load_int8(const std::byte* from) { return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(from))); }
-SLUICE_INLINE void store_int8(int8_t* to, Ints x) { store(to, __builtin_convertvector(x, Bytes)); }
+SLUICE_INLINE void store_int8(int8_t* to, Ints x) { store(to, _mm512_cvtepi32_epi8(as<Native>(x))); }
 
 SLUICE_INLINE Floats load_e4m3(const std::byte* column, int64_t /*row*/) {
   const __m256i widened = _mm256_cvtepi8_epi16(load<__m128i>(column));

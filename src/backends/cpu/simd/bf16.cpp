@@ -192,14 +192,14 @@ void multiply_tiles(const Product& product) {
 }
 
 constexpr Bf16Kernels kTiles{.multiplier = {.tile_rows = 2 * kTileRows,
-                                            .block_elements = 576 << 10,
+                                            .block_elements = 320 << 10,
                                             .stage = stage,
                                             .multiply = multiply_tiles,
                                             .tile_panels = tile_panels},
                              .expand = expand<WeightFormat::bf16>,
                              .bf16_rows = 4,
                              .fp8_rows = 8,
-                             .integer_rows = 24};
+                             .integer_rows = 17};
 
 SLUICE_END_TARGET
 

@@ -110,7 +110,8 @@ void multiply_panels(const Product& product, int first_panel, int panels) {
   constexpr int kCols = rounded_cols(kPacking);
   constexpr int kVectors = std::min({kPanelVectors, kRegisters / 2 / (kCols / kQuadCols), 2});
   using Held = HeldGroup<kPacking, kVectors>;
-  constexpr int kRows = (kPairsInt16 && kRegisters == 16 && Held::kRun > 1 && Held::kRun < Held::kQuads ? 2 : 4) / kVectors;
+  constexpr bool kCrowded = kRegisters == 16 && kPairsInt16 && Held::kRun == 2;  // each sum takes two registers
+  constexpr int kRows = (kCrowded ? 2 : 4) / kVectors;
 
   const int64_t rows = kOneRow ? 1 : product.x.rows;
   const int64_t panel_stride = product.weights.panel_stride;

@@ -10,6 +10,8 @@ constexpr int kTileRows = 3;
 
 #include "backends/cpu/simd/vectors.inc"
 
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
 SLUICE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 SLUICE_INLINE void accumulate(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
 
