@@ -12,6 +12,10 @@ namespace {
 
 constexpr int64_t kTaskBytes = 4 << 20;
 
+// A page fault maps up to 2 MiB around itself, and so brings back what earlier tasks have released. They are released
+// again this many tasks later, and at the end.
+constexpr int kReleaseLag = 32;
+
 // A task's buffers.
 struct Scratch {
   RowBuffer rows, synthetic;
@@ -125,8 +129,9 @@ struct PackTask {
 void pack(const PackTask& task) {
   Scratch scratch;
   for (int row = 0; row < task.rows; row += kPanelRows) pack_panel(*task.packed, task.first_row + row, scratch);
-  release_rows(*task.packed->source, task.first_row, task.rows);
 }
+
+void release(const PackTask& task) { release_rows(*task.packed->source, task.first_row, task.rows); }
 
 }  // namespace
 
@@ -156,8 +161,11 @@ void Weights::load(ThreadPool& pool) {
   ProgressBar progress("Loading weights", code_bytes);
   pool.run(static_cast<int>(tasks.size()), [&](int task, int /*thread*/) {
     pack(tasks[task]);
+    release(tasks[task]);
+    if (task >= kReleaseLag) release(tasks[task - kReleaseLag]);
     progress.advance(tasks[task].rows * tasks[task].packed->source->row_bytes());
   });
+  std::ranges::for_each(tasks, release);
 }
 
 }  // namespace sluice::cpu
