@@ -195,6 +195,25 @@ TEST(Drafts, NeverCostThreePercentAndComeCloseToTheBestFixedLength) {
   }
 }
 
+TEST(Drafts, PromisesThatAreNeverKeptCostLittle) {
+  DraftPlanner planner({}, 0);
+  Sequence sequence{.tokens = std::vector<Token>(20)};  // a copy that goes on for ever, yet no draft of it is accepted
+  constexpr int kSteps = 1000;
+  double seconds = 0;
+  for (int step = 0; step < kSteps; ++step) {
+    sequence.position = static_cast<int>(sequence.tokens.size()) - 1;
+    sequence.drafts = {.room = 7};
+    const DraftLoad load = planner.plan(std::array{&sequence}, 100, false);
+    const double taken = 1 + 0.2 * load.drafts;
+    seconds += taken;
+    sequence.tokens.push_back(0);
+    planner.observe_token(sequence);
+    planner.observe_step(load, 0, taken);
+  }
+  EXPECT_GT(seconds, kSteps);
+  EXPECT_LE(seconds, 1.03 * kSteps);
+}
+
 TEST(Drafts, CopiesSpeedUpRepetitiveTextWithoutADrafter) {
   for (const Machine& machine : kMachines) {
     const double plain = seconds_for(machine, {.drafts = 0});

@@ -70,6 +70,11 @@ class DecodeWindow {
     return seconds_between(first.time, last.time) / (last.*steps_of_ - first.*steps_of_);
   }
 
+  double tokens_per_event() const {
+    const Timeline::Arrival first = opened_.value(), last = closed_.value();
+    return static_cast<double>(last.tokens - first.tokens) / (last.events - first.events);
+  }
+
  private:
   std::mutex mutex_;
   int streams_, steps_;
@@ -97,6 +102,7 @@ Result decode(const Measure& measure, const Bench& settings, const Client& clien
   Result result{measure.name, 1e3 * seconds, "ms/step"};
   // Random prompts say nothing of how many drafts real text would accept.
   if (measure.drafts == 0) result.details.emplace_back("tokens_per_second", measure.size / seconds);
+  if (window.tokens_per_event() > 1) result.details.emplace_back("tokens_per_step", window.tokens_per_event());
   return result;
 }
 
