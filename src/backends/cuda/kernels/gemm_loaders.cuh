@@ -21,24 +21,6 @@ __device__ __forceinline__ void prefetch_while_stalled(const Gemm& gemm, const C
   }
 }
 
-// Between this launch's last weights and the next one's first, memory would idle. It fills L2 with pieces of the latter
-// instead, at its own pace, until the block is `done`. However many there is time for, they are spread evenly, so every
-// block of the next launch gains alike.
-__device__ __forceinline__ void prefetch_next(const Prefetch& next, Barrier done) {
-  const int64_t spacing = next.bytes / (Prefetch::kPieces * gridDim.x) / 128 * 128;
-  const std::byte* piece = next.weights + (blockIdx.x * Prefetch::kPieces + (__brev(lane_index()) >> 27)) * spacing;
-  const int bytes = min(int64_t{Prefetch::kPieceBytes}, spacing);
-  int issued = 0;
-  const long long start = clock64();
-  for (bool ended = false; !ended && issued < Prefetch::kPieces; __nanosleep(60)) {
-    ended = uniform(done.passed(0));
-    const int due =
-        uniform(static_cast<int>(clock64() - start) + (ended ? next.gap_cycles : 0)) / next.piece_cycles + 1;
-    if (lane_index() >= issued && lane_index() < due) prefetch_to_l2(piece, bytes);
-    issued = due;
-  }
-}
-
 __device__ __forceinline__ void prefetch_maps(const Gemm& gemm, const GemmMaps& maps) {
   const int warp = warp_index();
   if (gemm.tiling.tensor_maps && warp < gemm.segment_count && is_elected()) prefetch_map(maps.weights[warp]);
@@ -56,7 +38,7 @@ class WeightLoader {
   __device__ __forceinline__ void load(const GemmItem& item) {
     const GemmSegment& segment = gemm_.segments[item.segment];
     const bool first = in_flight_ == 0, once = gemm_.groups ? tiling_.tokens <= 64 : gemm_.rows <= tiling_.tokens;
-    if (first) await_turn();
+    while (first && gemm_.turn && *static_cast<const volatile unsigned*>(gemm_.turn) == 0) __nanosleep(100);
     const int bytes = tile_bytes(segment.weights.packing), strip_bytes = tiling_.stage_tiles * bytes;
     const int box_bytes = uniform(segment.item_strips * strip_bytes);
     for (int tile = item.first_tile; tile < item.end_tile; tile += tiling_.stage_tiles, ring_.advance()) {
@@ -90,19 +72,12 @@ class WeightLoader {
     }
   }
 
-  __device__ __forceinline__ void finish(Barrier done) const {
+  __device__ __forceinline__ void finish() const {
     if (blockIdx.x == 0 && gemm_.next_turn) *static_cast<volatile unsigned*>(gemm_.next_turn) = 1;
     await_all_copies();
-    if (gemm_.next.weights == nullptr) return;
-    await_turn();
-    prefetch_next(gemm_.next, done);
   }
 
  private:
-  __device__ __forceinline__ void await_turn() const {
-    while (gemm_.turn && *static_cast<const volatile unsigned*>(gemm_.turn) == 0) __nanosleep(100);
-  }
-
   const Gemm& gemm_;
   const GemmTiling& tiling_;
   const GemmMaps& maps_;

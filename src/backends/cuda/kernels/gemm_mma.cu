@@ -150,8 +150,7 @@ class GemmWarp {
   int warp_;
 };
 
-__device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps& maps, Ring ring, Barrier done,
-                                               uint64_t* stamp) {
+__device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps& maps, Ring ring, uint64_t* stamp) {
   WeightLoader loader(gemm, maps, ring);
   GemmWork work(gemm, stamp);
   for (GemmItem item; work.next(item);) {
@@ -160,7 +159,7 @@ __device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps&
     if (lane_index() < 2 * item.strips) asm volatile("prefetch.global.L1 [%0];" ::"l"(row_scales + 8 * lane_index()));
     loader.load(item);
   }
-  loader.finish(done);
+  loader.finish();
 }
 
 template <int kTokens>
@@ -196,18 +195,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   prefetch_maps(gemm, maps);
   static_assert(kGemmBarrierBytes == kMaxGemmStages * Ring::kBarrierBytes);
   if (gemm.groups && !gemm.just_routed) admit_successor();
-  const Barrier done = ring.full(2);  // stages have only two parts
-  if (threadIdx.x == 0) done.initialise(1);
   ring.initialise(kGemmWarps, tiling.tensor_maps ? 1 : 32, gemm.maps_input() ? 1 : 32);
 
   if (warp == kGemmWarps) {
-    stream_weights(gemm, maps, ring, done, stamp);
+    stream_weights(gemm, maps, ring, stamp);
   } else if (warp > kGemmWarps) {
     stream_inputs<kTokens>(gemm, maps, ring, stamp);
   } else {
     auto* buffer = reinterpret_cast<float*>(shared + tiling.stages * tiling.stage_bytes + kGemmBarrierBytes);
     GemmWarp<kTokens, kStrips>(gemm, ring, buffer, warp).run(stamp);
-    if (threadIdx.x == 0) done.arrive();
   }
 }
 

@@ -34,15 +34,9 @@ void round_operands(Gemm& gemm, GemmProblem& problem, Scheduler& scheduler, cons
   gemm.input_scales = job.scales;
 }
 
-// The GEMM of few rows that `kernels` end in, unless the next can be resident and loading while it runs.
-Gemm* leaves_memory_idle(std::vector<Kernel>& kernels) {
-  if (std::holds_alternative<Combine>(kernels.back())) {
-    Gemm& experts = std::get<Gemm>(kernels[kernels.size() - 2]);
-    return experts.tiling.wgmma ? nullptr : &experts;
-  }
-  Gemm* last = std::get_if<Gemm>(&kernels.back());
-  return last && last->tiling.wgmma && !last->groups && last->rows <= std::min(last->tiling.tokens, 128) ? last
-                                                                                                         : nullptr;
+// Whether memory is a GEMM's limit, and the next cannot be resident and loading while it runs.
+bool leaves_memory_idle(const Gemm& gemm) {
+  return gemm.tiling.wgmma && gemm.groups == nullptr && gemm.rows <= std::min(gemm.tiling.tokens, 128);
 }
 
 }  // namespace
@@ -77,8 +71,7 @@ void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const st
 
   Gemm* previous = std::get_if<Gemm>(&schedule_.kernels.back());
   keep_apart(layout_.gpu, gemm, previous);
-  if (Gemm* ending = leaves_memory_idle(schedule_.kernels); ending != nullptr && !problem.fp8)
-    ending->next = prefetch_of(layout_.gpu, problem);
+  if (previous != nullptr && leaves_memory_idle(*previous)) previous->next = prefetch_of(layout_.gpu, problem);
   if (layout_.gpu.hopper) {
     gemm.next_turn =
         reinterpret_cast<unsigned*>(layout_.squares + std::get<BeginStep>(schedule_.kernels.front()).square_count++);

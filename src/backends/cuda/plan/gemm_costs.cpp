@@ -19,10 +19,11 @@ struct Costs {
   double join_split;  // per split and fragment
 };
 
-const Costs& costs_of(const GemmTiling& tiling) {
+const Costs& costs_of(const GemmProblem& problem, const GemmTiling& tiling) {
+  static constexpr Costs kExperts{37, 17, 10, 7, 183, 1612, 14, 1313, 1, 0, 0};
   static constexpr Costs kFewRows{40, 65, 10, 20, 26, 918, 46, 862, 0, 2228, 71};
   static constexpr Costs kMma{13, 10, 18, 26, 126, 745, 58, 42, 324, 803, 82};
-  return tiling.tokens <= 8 ? kFewRows : kMma;
+  return tiling.tokens > 8 ? kMma : problem.group_tokens > 0 ? kExperts : kFewRows;
 }
 
 // A maximum that still feels the smaller term, since two limits never overlap perfectly.
@@ -102,7 +103,7 @@ double wgmma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTilin
 }
 
 double mma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
-  const Costs& costs = costs_of(tiling);
+  const Costs& costs = costs_of(problem, tiling);
   const PackedMatrix& weights = problem.largest_segment();
   const int64_t outputs = output_items(problem, tiling);
   const int token_tiles = ceil_div(tiling.tokens, 8), fragments = tiling.warp_strips * token_tiles;

@@ -264,7 +264,8 @@ __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
     if (warp == kWarps) {
       WeightLoader loader(gemm, maps, ring);
       for_each_item(gemm, stamp, [&](const GemmItem& item) { loader.load(item); });
-      loader.finish(done);
+      loader.finish();
+      if (gemm.next.weights) prefetch_next(gemm.next, done);
     } else if (warp == kWarps + 1) {
       write_briefs<kTokens, kWarps * kStrips * kStripRows>(gemm, briefs, stamp);
     } else {
