@@ -30,6 +30,7 @@ CONFIGS = Path(__file__).resolve().parent.parent / "tests/data/models"
 MODELS = ["Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B-NVFP4", "Qwen3.6-35B-A3B-FP8"]
 LAYERS = 4
 VOCABULARY = 4096
+MOST_BF16_ROWS = 128  # larger steps round the inputs of FP8 weights
 SMALL = {
     "hidden_size": 256,
     "intermediate_size": 384,
@@ -55,7 +56,7 @@ class Scenario:
 
 SCENARIOS = [
     Scenario("prefill", [700], 0),
-    Scenario("decode alone", [150], 400),
+    Scenario("decode alone", [120], 400),
     Scenario("decode 7 at once", list(range(20, 160, 20)), 100),
     Scenario("decode 40 at once", list(range(5, 45)), 20),
 ]
@@ -210,9 +211,9 @@ def ask_sluice(options: argparse.Namespace, config: Json, stored: Tensors) -> li
             return [run_scenario(address, folder, scenario) for scenario in SCENARIOS]
 
 
-def judge(title: str, oracle: Oracle, results: list[Scored]) -> bool:
+def judge(title: str, oracle: Oracle, results: list[Scored], fp8: bool) -> bool:
     def expected(dtype: torch.dtype) -> Tensor:
-        rows = oracle.logprobs([result.tokens for result in results], dtype)
+        rows = oracle.logprobs([result.tokens for result in results], dtype, fp8=fp8 and dtype == torch.bfloat16)
         return torch.cat([row[-len(result.logprobs) :] for row, result in zip(rows, results, strict=True)])
 
     wide = expected(torch.float32)
@@ -250,7 +251,8 @@ def main() -> int:
                 verdicts.append(False)
             else:
                 for scenario, results in zip(SCENARIOS, answers.result(), strict=True):
-                    verdicts.append(judge(f"{model}, {scenario.name}", oracle, results))
+                    fp8 = not options.small and sum(scenario.prompt_lengths) > MOST_BF16_ROWS
+                    verdicts.append(judge(f"{model}, {scenario.name}", oracle, results, fp8))
             sys.stdout.flush()
             del oracle
     return 0 if all(verdicts) else 1

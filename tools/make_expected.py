@@ -69,6 +69,11 @@ def score_passage(argument: str, yarn: bool = False) -> None:
     own = round(distance(narrow, wide), 6)
     logprobs = [round(value, 5) for value in wide.tolist()]
     content = {"bfloat16_distance": own, "tokens": tokens, "logprobs": logprobs}
+    dtypes = {tensor.dtype for name, tensor in stored.items() if "scale" not in name}
+    for name, dtype in (("fp8_inputs_distance", torch.float8_e4m3fn), ("nvfp4_in_fp8_distance", torch.uint8)):
+        if dtype in dtypes:
+            rounded = oracle.logprobs([tokens], torch.bfloat16, fp8=True, nvfp4_too=dtype == torch.uint8)[0]
+            content[name] = round(distance(rounded, wide), 6)
     if yarn:
         content["overrides"] = {"text_config": {key: text[key]}} if text is not config else {key: text[key]}
     write(Path(argument).name.replace(":", "-") + "-yarn" * yarn, content)

@@ -1,19 +1,23 @@
 """Log probabilities from unmodified transformers on dequantised weights. It shares nothing with Sluice's loader."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 Json = dict[str, Any]
 Tensors = dict[str, Tensor]
+Rounding = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # of a product's input and weight
 
 NESTED_PREFIX = "model.language_model."
 NVFP4_GROUP = 16
 FP8_BLOCK = 128
+LARGEST_FP8 = 448
 E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -72,10 +76,53 @@ def text_state(weights: Tensors, config: Any) -> Tensors:
     return state
 
 
+def to_fp8(values: Tensor, scale: Tensor) -> Tensor:
+    codes = (values.float() / scale).clamp(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn)
+    return (codes.float() * scale).to(values.dtype)
+
+
+def to_fp8_by_group(values: Tensor, columns: int) -> Tensor:
+    groups = values.unflatten(-1, (-1, columns))
+    return to_fp8(groups, groups.abs().amax(-1, keepdim=True).float().clamp(min=1e-20) / LARGEST_FP8).flatten(-2)
+
+
+def rounding_of(module: str, stored: Tensors, nvfp4_too: bool) -> Rounding | None:
+    """An FP8 module rounds its input as its checkpoint asks. `nvfp4_too` is --precision nvfp4_prefill=fp8."""
+    weight = stored.get(f"{module}.weight", stored.get(f"{module}.weight_packed"))
+    if weight is None or module == "lm_head":
+        return None
+    if weight.dtype == torch.float8_e4m3fn:
+        if (scale := stored.get(f"{module}.input_scale")) is not None:
+            return lambda x, w: (to_fp8(x, scale), w)
+        by_block = f"{module}.weight_scale_inv" in stored
+        return lambda x, w: (to_fp8_by_group(x, FP8_BLOCK if by_block else x.shape[-1]), w)
+    if weight.dtype == torch.uint8 and nvfp4_too and ".experts." not in module:
+        return lambda x, w: (to_fp8_by_group(x, x.shape[-1]), to_fp8(w, w.abs().max().float() / LARGEST_FP8))
+    return None
+
+
+class RoundedProducts(TorchFunctionMode):
+    """Rounds the operands of a model's linear layers. Stacked experts take the rounding of the first."""
+
+    def __init__(self, model: Any, stored: Tensors, nvfp4_too: bool) -> None:
+        super().__init__()
+        flat = {name.replace(NESTED_PREFIX, "model."): tensor for name, tensor in stored.items()}
+        self.roundings = {}
+        for name, weight in model.named_parameters():
+            module = re.sub(r"\.experts\.(gate_)?", ".experts.0.", name).removesuffix(".weight")
+            self.roundings[weight.untyped_storage().data_ptr()] = rounding_of(module, flat, nvfp4_too)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and (rounding := self.roundings[args[1].untyped_storage().data_ptr()]):
+            args = (*rounding(args[0], args[1]), *args[2:])
+        return func(*args, **(kwargs or {}))
+
+
 class Oracle:
     """One checkpoint in float32 and in bfloat16, on the device that holds its tensors."""
 
     def __init__(self, config: Json, stored: Tensors) -> None:
+        self.stored = stored
         self.device = next(iter(stored.values())).device
         self.models = {dtype: empty_model(config) for dtype in (torch.float32, torch.bfloat16)}
         state = text_state(dequantised(stored), self.models[torch.float32].config)
@@ -85,12 +132,15 @@ class Oracle:
             model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(self.device)
 
     @torch.no_grad()
-    def logprobs(self, sequences: Sequence[list[int]], dtype: torch.dtype) -> list[Tensor]:
-        """Of each sequence's tokens from the second on."""
+    def logprobs(
+        self, sequences: Sequence[list[int]], dtype: torch.dtype, fp8: bool = False, nvfp4_too: bool = False
+    ) -> list[Tensor]:
+        """Of each sequence's tokens from the second on. See rounding_of for the last two."""
         longest = max(map(len, sequences))
         # The model is causal, so padding on the right changes nothing.
         tokens = torch.tensor([s + [0] * (longest - len(s)) for s in sequences], device=self.device)
-        logits = self.models[dtype](input_ids=tokens[:, :-1], use_cache=False).logits
+        with RoundedProducts(self.models[dtype], self.stored, nvfp4_too) if fp8 else nullcontext():
+            logits = self.models[dtype](input_ids=tokens[:, :-1], use_cache=False).logits
         scores = logits.float().log_softmax(-1).gather(-1, tokens[:, 1:, None])[..., 0].cpu()
         return [row[: len(sequence) - 1] for row, sequence in zip(scores, sequences, strict=True)]
 

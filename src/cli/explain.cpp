@@ -98,7 +98,7 @@ std::string totals_table(const Hardware& hardware, const Plan& plan, const Cost&
                                         : sluice::format("{:.2f} TFLOP", total.flops / 1e12)}};
   if (total.bound_seconds > 0) {
     rows.push_back({"time at the bound", sluice::format("{:.3f} ms", 1e3 * total.bound_seconds),
-                    sluice::format("at {:.0f} GB/s and {:.4g} TFLOP/s", hardware.bytes_per_second / 1e9,
+                    sluice::format("at {:.0f} GB/s and {:.4g} TFLOP/s in bf16", hardware.bytes_per_second / 1e9,
                                    hardware.flops_per_second / 1e12)});
   }
   return tabulate("lrl", rows);

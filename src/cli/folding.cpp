@@ -15,6 +15,8 @@ std::string without_layer(const std::string& label) {
   return label;
 }
 
+constexpr double kFp8Speedup = 1280.0 / 675;  // over bf16, as an H100 sustains them
+
 double seconds_at(double amount, double speed) { return speed > 0 ? amount / speed : 0; }
 
 }  // namespace
@@ -24,8 +26,9 @@ void Cost::add(const Launch& launch, const Hardware& hardware, double measured) 
   weight_bytes += launch.weight_bytes;
   for (const Traffic& part : launch.traffic) (part.is_state() ? state_bytes : activation_bytes) += part.bytes;
   flops += launch.flops;
+  const bool fp8 = std::ranges::count(launch.traffic, Role::fp8_prefill, &Traffic::role) > 0;
   bound_seconds += std::max(seconds_at(static_cast<double>(launch.bytes()), hardware.bytes_per_second),
-                            seconds_at(launch.flops, hardware.flops_per_second));
+                            seconds_at(launch.flops, hardware.flops_per_second * (fp8 ? kFp8Speedup : 1)));
   seconds += measured;
 }
 

@@ -1,5 +1,6 @@
 // Whole models against transformers in float32, whose results tools/make_expected.py wrote. The rule: the mean distance
-// of a passage's log probabilities is at most twice that of transformers' own bfloat16 run.
+// of a passage's log probabilities is at most twice that of transformers' own bfloat16 run, in which the inputs of FP8
+// weights are rounded as the checkpoint asks if Sluice rounds them.
 #include <cmath>
 #include <cstdlib>
 #include <iostream>
@@ -94,6 +95,9 @@ class Passage : public OnCheckpoint {
     expected.at("logprobs").get_to(logprobs_);
     limit_ = on_reference() ? kReferenceLimit : 2 * expected.at("bfloat16_distance").get<double>();
     if (on_reference()) tokens_.resize(kReferenceTokens);
+    const bool rounds = kind().device == Device::cuda && expected.contains("fp8_inputs_distance");
+    large_step_limit_ = rounds ? 2 * expected.at("fp8_inputs_distance").get<double>() : limit_;
+    lossy_limit_ = 2 * expected.value("nvfp4_in_fp8_distance", 0.0);
   }
 
   int size() const { return static_cast<int>(tokens_.size()); }
@@ -105,37 +109,60 @@ class Passage : public OnCheckpoint {
   // Different text, so that reading a neighbour's state or pages shows.
   Tokens other_text(int count) const { return {tokens_.rbegin(), tokens_.rbegin() + count}; }
 
-  void expect_accurate(const Scores& scores) const {
+  void expect_accurate(const Scores& scores, double limit) const {
     ASSERT_EQ(scores.size(), tokens_.size() - 1);
     double distance = 0;
     for (size_t i = 0; i < scores.size(); ++i) {
       ASSERT_EQ(scores[i].token, tokens_[i + 1]) << i;
       distance += std::abs(scores[i].logprob - logprobs_[i]) / static_cast<double>(scores.size());
     }
-    std::cout << sluice::format("distance {:.6f}, limit {:.6f}\n", distance, limit_);
-    EXPECT_LE(distance, limit_);
+    std::cout << sluice::format("distance {:.6f}, limit {:.6f}\n", distance, limit);
+    EXPECT_LE(distance, limit);
   }
 
   Tokens tokens_;
   std::vector<double> logprobs_;
-  double limit_ = 0;
+  double limit_ = 0, large_step_limit_ = 0, lossy_limit_ = 0;
 };
 
 TEST_P(Passage, Alone) {
   Engine engine(load(), backend(), options(size()));
-  expect_accurate(serve(engine, {dictate(tokens_, size())}).front());
+  expect_accurate(serve(engine, {dictate(tokens_, size())}).front(), large_step_limit_);
+}
+
+TEST_P(Passage, AloneWithoutFp8Inputs) {
+  if (large_step_limit_ == limit_) GTEST_SKIP() << "no input is rounded to FP8 here anyway";
+  EngineOptions exact = options(size());
+  exact.precision[Role::fp8_prefill] = DType::bf16;
+  Engine engine(load(), backend(), exact);
+  expect_accurate(serve(engine, {dictate(tokens_, size())}).front(), limit_);
+}
+
+// In one step, since the engine scores prompts in slices too small for it.
+TEST_P(Passage, AloneWithNvfp4InFp8) {
+  if (kind().device != Device::cuda || lossy_limit_ == 0) GTEST_SKIP() << "it takes NVFP4 weights and a GPU";
+  const Model model = load();
+  const int rows = size() - 1;
+  const auto executor = backend().load(model.program, precision({{Role::nvfp4_prefill, DType::fp8}}),
+                                       {.slots = 1, .pages = pages(), .context = rows, .rows = rows, .readouts = rows});
+  Step step{.admissions = {{}}, .sequences = {{.rows = rows}}, .tokens = {tokens_.begin(), tokens_.end() - 1}};
+  for (int index = 0; index < ceil_div(rows, kPageTokens); ++index) step.pages.push_back({.index = index, .page = index});
+  for (int row = 0; row < rows; ++row) step.readouts.push_back({.row = row, .token = tokens_[row + 1], .top_logprobs = 0});
+  executor->submit(step);
+  expect_accurate(executor->collect(), lossy_limit_);
+  EXPECT_GT(std::ranges::count(executor->last_plan().launches, "round_weights", &Launch::kernel), 0);
 }
 
 TEST_P(Passage, Batched) {
   Engine engine(load(), backend(), options(2 * size()));
   const std::vector<Request> requests{dictate(other_text(20), 3), dictate(other_text(size() / 7), size() / 8),
                                       dictate(tokens_, size()), dictate(other_text(9), 9)};
-  expect_accurate(serve(engine, requests)[2]);
+  expect_accurate(serve(engine, requests)[2], large_step_limit_);
 }
 
 TEST_P(Passage, Chunked) {
   Engine engine(load(), backend(), options(37));
-  expect_accurate(serve(engine, {dictate(tokens_, size())}).front());
+  expect_accurate(serve(engine, {dictate(tokens_, size())}).front(), limit_);
 }
 
 // Two sequences start together in a cache that cannot hold both to their ends, and the passage has to give way.
@@ -149,7 +176,7 @@ TEST_P(Passage, Preempted) {
   Request passage = dictate(tokens_, prompt_size);
   passage.priority = 1;
   const Tokens neighbour = other_text((pages() + 1) / 2 * kPageTokens + 8);
-  expect_accurate(serve(engine, {dictate(neighbour, prompt_size), passage}).back());
+  expect_accurate(serve(engine, {dictate(neighbour, prompt_size), passage}).back(), large_step_limit_);
   EXPECT_GT(engine.stats().preemptions, 0);
 }
 
@@ -169,7 +196,7 @@ TEST_P(Passage, DecodedRowByRow) {
     executor->submit(step);
     scores.push_back(executor->collect().at(0));
   }
-  expect_accurate(scores);
+  expect_accurate(scores, limit_);
 }
 
 using Greedy = OnCheckpoint;
@@ -178,7 +205,9 @@ using Greedy = OnCheckpoint;
 TEST_P(Greedy, RepliesAreThoseOfTransformers) {
   constexpr double kBfloat16Error = 0.04;  // the most by which transformers' bfloat16 run moves a chosen token
   const double limit = on_reference() ? kReferenceLimit : 2 * kBfloat16Error;
-  Engine engine(load(), backend(), {.max_model_len = 1024, .max_num_seqs = 32, .max_num_batched_tokens = 512});
+  EngineOptions options{.max_model_len = 1024, .max_num_seqs = 32, .max_num_batched_tokens = 512};
+  if (kind().device == Device::cuda) options.precision[Role::fp8_prefill] = DType::bf16;  // as in reference.json
+  Engine engine(load(), backend(), options);
   const Json file = read_json(folder_ / "reference.json");
   std::vector<const Json*> cases;
   std::vector<Request> requests;

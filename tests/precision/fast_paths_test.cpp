@@ -67,6 +67,27 @@ TEST(FastPaths, EachShardRunsInItsStoredFormat) {
   }
 }
 
+// The share of a step's GEMM arithmetic that runs on the FP8 tensor cores.
+double fp8_share(const std::string& model, int rows, const PrecisionOverrides& overrides = {}) {
+  const Program program = load_model(published_config(model), LoadFormat::dummy).program;
+  const Plan plan = cuda::make_planning_backend()->plan(program, resolve_precision(Device::cuda, overrides), {.prefill_rows = rows, .readouts = 1});
+  double fp8 = 0, all = 0;
+  for (const Launch& launch : plan.launches) {
+    if (launch.kernel.starts_with("gemm")) all += launch.flops;
+    if (launch.kernel.starts_with("gemm_fp8")) fp8 += launch.flops;
+  }
+  return fp8 / all;
+}
+
+TEST(FastPaths, PromptsMultiplyInFp8OnlyWhereTheCheckpointOrTheUserAsks) {
+  EXPECT_GT(fp8_share("Qwen3.6-27B-FP8", 1024), 0.99);
+  EXPECT_GT(fp8_share("Qwen3.6-35B-A3B-FP8", 1024), 0.98);
+  EXPECT_EQ(fp8_share("Qwen3.6-27B-FP8", 128), 0);
+  EXPECT_EQ(fp8_share("Qwen3.6-27B-FP8", 1024, {{Role::fp8_prefill, DType::bf16}}), 0);
+  EXPECT_EQ(fp8_share("Qwen3-32B-NVFP4A16", 1024), 0);
+  EXPECT_GT(fp8_share("Qwen3-32B-NVFP4A16", 1024, {{Role::nvfp4_prefill, DType::fp8}}), 0.99);
+}
+
 // The figures count every layer, the chosen experts and the head as the releases store them.
 TEST(FastPaths, ADecodedTokenReadsQuantisedWeightsOnce) {
   const std::map<std::string, double> gigabytes{{"Qwen3.6-27B", 51.25},          {"Qwen3.6-27B-FP8", 26.93},

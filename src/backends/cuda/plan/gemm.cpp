@@ -12,6 +12,7 @@ namespace {
 constexpr int kLeastFp8Rows = 129, kLeastRoundedWeightRows = 512;
 
 void round_operands(Gemm& gemm, GemmProblem& problem, Scheduler& scheduler, const std::string& part) {
+  const Role role = problem.segments.front().packing == Packing::nvfp4 ? Role::nvfp4_prefill : Role::fp8_prefill;
   const int width = problem.segments.front().k_tiles * kTileCols;
   for (PackedMatrix& weights : problem.segments) {
     if (weights.packing != Packing::nvfp4) continue;
@@ -28,8 +29,8 @@ void round_operands(Gemm& gemm, GemmProblem& problem, Scheduler& scheduler, cons
   const int64_t elements = int64_t{rows} * width;
   const RoundInputs job{gemm.input, rows, width, scheduler.scratch<std::byte>(elements),
                         scheduler.scratch<float>(rows)};
-  scheduler.add("round_inputs", job,
-                scheduler.tally().reads(Role::linear_input, elements).writes(Role::fp8_prefill, elements), part);
+  scheduler.add("round_inputs", job, scheduler.tally().reads(Role::linear_input, elements).writes(role, elements),
+                part);
   gemm.input = reinterpret_cast<const Bf16*>(job.output);
   gemm.input_scales = job.scales;
 }
@@ -85,6 +86,10 @@ void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const st
 
   const char* core = gemm.tiling.fp8 ? "fp8" : gemm.tiling.wgmma ? "wgmma" : "mma";
   add(sluice::format("gemm_{}[{}]", core, join(formats, "+")), gemm, tally, part);
+  if (problem.fp8) {
+    Traffic& input = schedule_.plan.launches.back().traffic.front();
+    input = {Role::fp8_prefill, DType::fp8, input.bytes / size_of(input.dtype)};
+  }
 }
 
 }  // namespace sluice::cuda
