@@ -58,6 +58,7 @@ __device__ __forceinline__ uint4 widen_fp8(uint2 words) {
 __device__ __forceinline__ void compute_turns(float2* turns, const AttentionLayer& layer, int position,
                                               int thread = threadIdx.x, int threads = blockDim.x) {
   constexpr double kTwoPi = 6.283185307179586;
+#pragma unroll 1
   for (int j = thread; j < layer.frequency_count; j += threads) {
     const double angle = static_cast<float>(position) * __ldg(layer.frequencies + j);
     __sincosf(static_cast<float>(angle - kTwoPi * rint(angle * (1 / kTwoPi))), &turns[j].y, &turns[j].x);
@@ -105,7 +106,7 @@ struct HeadVector {
   }
 
   __device__ __forceinline__ void normalise(const HeadVector& scale, float eps) {
-    const float factor = rsqrtf(dot(*this) / kDim + eps);
+    const float factor = fast_rsqrt(dot(*this) / kDim + eps);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       pairs[i] = {pairs[i].x * factor * scale.pairs[i].x, pairs[i].y * factor * scale.pairs[i].y};
@@ -135,12 +136,17 @@ struct HeadVector {
 
   // Writes the vector as the cache holds it.
   __device__ __forceinline__ void cache(const AttentionLayer& layer, CachePart part, std::byte* target) const {
-    if (!layer.fp8_cache) return store(reinterpret_cast<Bf16*>(target));
-    const float scale = part == kKeys ? layer.key_scale : layer.value_scale;
+    layer.fp8_cache ? cache_as<true>(layer, part, target) : cache_as<false>(layer, part, target);
+  }
+
+  template <bool kFp8>
+  __device__ __forceinline__ void cache_as(const AttentionLayer& layer, CachePart part, std::byte* target) const {
+    if (!kFp8) return store(reinterpret_cast<Bf16*>(target));
+    const float factor = __fdividef(1, part == kKeys ? layer.key_scale : layer.value_scale);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       *reinterpret_cast<uint16_t*>(target + dimension(i)) =
-          __nv_cvt_float2_to_fp8x2({pairs[i].x / scale, pairs[i].y / scale}, __NV_SATFINITE, __NV_E4M3);
+          __nv_cvt_float2_to_fp8x2({pairs[i].x * factor, pairs[i].y * factor}, __NV_SATFINITE, __NV_E4M3);
     }
   }
 };
@@ -168,7 +174,7 @@ class HeadTransform {
  private:
   const AttentionLayer& layer_;
   const float2* turns_;
-  HeadVector<kDim> q_scale_, k_scale_;
+  HeadVector<kDim> q_scale_ = {}, k_scale_ = {};  // left undefined, they would hold registers all through a loop
 };
 
 // Turns a product of a query and a cached key into a power of two's exponent.

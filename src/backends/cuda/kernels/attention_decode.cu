@@ -71,7 +71,7 @@ struct SharedLayout {
     exchange_floats = std::max(round_up(2 * layer.frequency_count, 64), 128);
     statistics = stages * Keys::bytes(kSliceKeys) + kMaxStages * Ring::kBarrierBytes;
     turns = statistics + kTeams * kDecodeHeads * 8;
-    sums = exchange = round_up(turns + kWarps * layer.frequency_count * 8, kPanelRowBytes);
+    sums = exchange = round_up(turns + kWarps * layer.frequency_count * 8, 1024);
     queries = exchange + kWarps * exchange_floats * 4;
     own_slice = queries + std::min(layer.longest_run, kTeams) * kDecodeHeads * kQueryStride * 2;
     end = std::max(own_slice + Keys::bytes(layer.longest_run), sums + kTeams * kDecodeHeads * kSumStride * 4);
@@ -147,11 +147,9 @@ class Softmax {
   using Keys = Slice<kDim, kFp8>;
 
   // A sum may run over its dimensions in any order, so the queries follow whichever the keys come in. `mailboxes` is
-  // 512 bytes for each warp of the team.
+  // 512 bytes for each warp of the team, and is aligned to both.
   __device__ __forceinline__ Softmax(const Bf16* query, int warp, float4* mailboxes)
-      : warp_(warp),
-        mailbox_(shared_address(mailboxes + warp % 2 * 32 + lane_index())),
-        both_mailboxes_(2 * shared_address(mailboxes + lane_index()) + 512) {
+      : warp_(warp), mailbox_(shared_address(mailboxes + warp % 2 * 32 + lane_index())) {
     const int t = lane_index() % 4;
 #pragma unroll
     for (int i = 0; i < kTiles; ++i) {
@@ -228,7 +226,7 @@ class Softmax {
   __device__ __forceinline__ float4 swap(float4 own) {
     *at_shared<float4>(mailbox_) = own;
     synchronise_team(warp_ / 2);
-    mailbox_ = both_mailboxes_ - mailbox_;
+    mailbox_ ^= 512;
     return *at_shared<float4>(mailbox_);
   }
 
@@ -250,7 +248,7 @@ class Softmax {
   }
 
   int warp_;
-  uint32_t mailbox_, both_mailboxes_;  // the second is the sum of their addresses
+  uint32_t mailbox_;
   uint2 queries_[kTiles];
   float sums_[kTiles][4] = {};
   float largest_[2] = {kLowestScore, kLowestScore};
@@ -282,13 +280,12 @@ class RangeWarp {
   }
 
   __device__ __forceinline__ void run(Ring& ring, bool first, uint64_t* stamp) {
-    const HeadTransform<kDim> transform(layer_, turns());
     if (live()) {
-      prepare(transform, first, stamp);
+      prepare(first, stamp);
     } else if (first) {
       await_predecessor(stamp);
     }
-    if (work_.last && own_keys() > work_.rows) file_other_rows(transform);
+    if (work_.last && own_keys() > work_.rows) file_other_rows();
     synchronise_warps();
     Softmax<kDim, kFp8> softmax(query(live() ? row_ : 0, lane_index() / 4), warp_,
                                 array<float4>(shared_.exchange) + warp_ / 2 * 64);
@@ -342,7 +339,8 @@ class RangeWarp {
   }
 
   // Norms and rotates this warp's share of its row's queries, key and value.
-  __device__ __forceinline__ void prepare(const HeadTransform<kDim>& transform, bool first, uint64_t* stamp) const {
+  __device__ __forceinline__ void prepare(bool first, uint64_t* stamp) const {
+    const HeadTransform<kDim> transform(layer_, turns());
     const int kv_head = block_kv_head(layer_), row = own_row();
     compute_turns(turns(), layer_, work_.cached + row, lane_index(), 32);
     std::byte* place = writes_cache_ ? at_.cached(kKeys, work_.sequence.slot, work_.cached + row, kv_head) : nullptr;
@@ -354,10 +352,13 @@ class RangeWarp {
       if (lane_index() < kDim / 8)
         copy_async(shared_address(query(row_, head) + 8 * lane_index()), source + 8 * lane_index(), head < heads_);
     }
-    const bool has_key = work_.last && member_ == members() - 1, has_value = work_.last && member_ == members() - 2;
-    HeadVector<kDim> key, value;
-    if (has_key) key.load(at_.fresh(kKeys, work_.sequence.first_row + row, kv_head));
-    if (has_value) value.load(at_.fresh(kValues, work_.sequence.first_row + row, kv_head));
+    if (work_.last && member_ >= members() - 2) {
+      const CachePart part = member_ % 2 == 1 ? kKeys : kValues;
+      HeadVector<kDim> vector;
+      vector.load(at_.fresh(part, work_.sequence.first_row + row, kv_head));
+      if (part == kKeys) transform.key(vector, exchange());
+      file(part, row, vector, place);
+    }
     await_all_copies();
     __syncwarp();
 
@@ -368,12 +369,11 @@ class RangeWarp {
       transform.query(vector, exchange());
       vector.store(query(row_, head));
     }
-    if (has_key) transform.key(key, exchange()), file(kKeys, row, key, place);
-    if (has_value) file(kValues, row, value, place);
   }
 
   // The sequence's other rows have ranges of their own, which write them to the cache.
-  __device__ __forceinline__ void file_other_rows(const HeadTransform<kDim>& transform) const {
+  __device__ __forceinline__ void file_other_rows() const {
+    const HeadTransform<kDim> transform(layer_, turns());
 #pragma unroll 1
     for (int other = warp_; other < own_keys() - work_.rows; other += kWarps) {
       const int row = other < work_.first_row ? other : other + work_.rows;
@@ -390,7 +390,7 @@ class RangeWarp {
   // Puts a row's key or value in the step's own slice, and in the cache if the key's `place` there is given.
   __device__ __forceinline__ void file(CachePart part, int row, const HeadVector<kDim>& vector,
                                        std::byte* place) const {
-    vector.cache(layer_, part, reinterpret_cast<std::byte*>(exchange()));
+    vector.template cache_as<kFp8>(layer_, part, reinterpret_cast<std::byte*>(exchange()));
     __syncwarp();
     if (const int piece = lane_index(); piece < Keys::kPieces) {
       const uint4 codes = reinterpret_cast<const uint4*>(exchange())[piece];

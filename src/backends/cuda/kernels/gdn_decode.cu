@@ -32,10 +32,12 @@ __device__ __forceinline__ uint32_t to_tf32(float value) {
 // the odd ones, which gives a lane four neighbours.
 class State {
  public:
+  template <bool kShared>
   __device__ __forceinline__ void load(const float* state) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const float4 four = __ldcs(reinterpret_cast<const float4*>(state) + index(i));
+      const float4* source = reinterpret_cast<const float4*>(state) + index(i);
+      const float4 four = kShared ? *source : __ldcs(source);
       at(i, 0) = four.x, at(i, 1) = four.y, at(i, 2) = four.z, at(i, 3) = four.w;
     }
   }
@@ -139,7 +141,7 @@ class Convolver {
     const int channels = layer_.shape.channels(), column = threadIdx.x % 64 * 2;
 #pragma unroll 1
     for (int first = 0; first < span_.rows; first += kGroupRows) {
-      uint32_t inputs[kGroupRows];
+      uint32_t inputs[kGroupRows] = {};
 #pragma unroll
       for (int i = 0; i < kGroupRows; ++i) {
         if (first + i < span_.rows)
@@ -174,10 +176,10 @@ class Convolver {
   const GdnLayer& layer_;
   const DecodeSpan& span_;
   int part_, channel_;
-  float4 even_, odd_;
-  uint32_t past_[kGdnConvWidth - 1];  // newest first
-  int place_;
-  bool remembers_;
+  float4 even_ = {}, odd_ = {};
+  uint32_t past_[kGdnConvWidth - 1] = {};  // newest first
+  int place_ = 0;
+  bool remembers_ = false;
 };
 
 // Rows [first, first + kGroupRows) of those below `rows`, of which a lane has number t. Each row's update corrects what
@@ -243,42 +245,49 @@ __device__ __forceinline__ void gate_outputs(const GdnHead& at, const DecodeSpan
   }
 }
 
-// 112 registers leave room for a GEMM's block on the same multiprocessor.
-__global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDecode layer, uint64_t* stamp) {
-  __shared__ __align__(16) Shared shared;
-  const GdnHead at{layer, static_cast<int>(blockIdx.x)};
-  const int thread = threadIdx.x;
-  admit_successor();
-  const DecodeSpan span = load_struct(layer.step.decodes + blockIdx.y);
-  const int sequences = __ldcg(&layer.step.counts->decodes), later = blockIdx.y + layer.prefetch_sequences;
-  const int later_slot = __ldcg(&layer.step.decodes[min(later, layer.sequences - 1)].slot);
-  if (blockIdx.y >= sequences) return;
+// One head of one sequence.
+struct Item {
+  DecodeSpan span;
+  int head;
+  int position, folded;
 
+  __device__ __forceinline__ int logged() const { return position - folded; }
+};
+
+__device__ __forceinline__ Item find_item(const GdnDecode& layer, const DecodeSpan& span, int head) {
   const Run& run = layer.step.runs[span.slot];
-  const int position = __ldcg(&run.position), folded = __ldcg(&run.folded), logged = position - folded;
-  // Memory would idle while blocks compute, so each fetches what one that starts later will need.
-  const bool prefetches = thread == kThreads - 1 && later < sequences;
-  const Run& later_run = layer.step.runs[prefetches ? later_slot : span.slot];
-  const int later_logged = __ldcg(&later_run.position) - __ldcg(&later_run.folded);
-  State state;
-  state.load(at.state(span.slot));
-  for (int i = thread; i < logged * kGdnLogFloats / 4; i += kThreads) {
-    copy_async(shared_address(shared.log) + 16 * i, at.log(span.slot) + 4 * i);
-  }
-  Convolver convolver(at, span, position);
+  return {span, head, __ldcg(&run.position), __ldcg(&run.folded)};
+}
+
+__device__ __forceinline__ void request_log(const GdnDecode& layer, const Item& item, Shared& shared) {
+  const float* log = GdnHead{layer, item.head}.log(item.span.slot);
+#pragma unroll 1
+  for (int i = fresh_thread_index(); i < item.logged() * kGdnLogFloats / 4; i += kThreads)
+    copy_async(shared_address(shared.log) + 16 * i, log + 4 * i);
+}
+
+// Takes an item whose log has been requested. `source` loads its checkpoint, and hears when that and the log are used
+// up.
+template <typename Source>
+__device__ __forceinline__ void decode(const GdnDecode& layer, const Item& item, Shared& shared, Source& source,
+                                       uint64_t* stamp) {
+  const GdnHead at{layer, item.head};
+  const DecodeSpan& span = item.span;
+  const int thread = threadIdx.x;
+  Convolver convolver(at, span, item.position);
   const float4 norm_scale = __ldg(reinterpret_cast<const float4*>(layer.norm) + lane_index());
   const float dt_bias = __ldg(layer.dt_bias + at.head), rate = __ldg(layer.decay_rate + at.head);
-  if (prefetches) prefetch_to_l2(at.state(later_slot), kGdnDim * kGdnDim * 4);
-  if (prefetches && later_logged > 0) prefetch_to_l2(at.log(later_slot), later_logged * kGdnLogFloats * 4);
-
-  if (folded == 0) state.clear();
+  State state;
+  source.load(state);
+  if (item.folded == 0) state.clear();
   await_all_copies();
   __syncthreads();
-  replay(state, shared, logged);
-  const bool folds = gdn_folds(logged, span.rows, layer.log_entries);
+  source.state_taken();
+  replay(state, shared, item.logged());
+  const bool folds = gdn_folds(item.logged(), span.rows, layer.log_entries);
   if (folds) state.store(at.state(span.slot));  // no other launch of this step reads it
-  float* entries = at.log(span.slot) + (folds ? 0 : logged) * kGdnLogFloats;
-  await_predecessor(stamp);
+  float* entries = at.log(span.slot) + (folds ? 0 : item.logged()) * kGdnLogFloats;
+  if (stamp) await_predecessor(stamp);
 
   if (thread < kConvolvers) {
     convolver.run(shared, entries);
@@ -291,6 +300,7 @@ __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDe
     *reinterpret_cast<float4*>(entries + row * kGdnLogFloats + 2 * kGdnDim) = {decay};
   }
   __syncthreads();
+  source.log_taken();
 #pragma unroll 1
   for (int first = 0; first < span.rows; first += kGroupRows) recur(state, shared, first, span.rows, entries);
   __syncthreads();
@@ -304,9 +314,94 @@ __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDe
   }
 }
 
+struct DirectSource {
+  const float* checkpoint;
+
+  __device__ __forceinline__ void load(State& state) const { state.load<false>(checkpoint); }
+  __device__ __forceinline__ void state_taken() const {}
+  __device__ __forceinline__ void log_taken() const {}
+};
+
+// A block for each item. 112 registers leave room for a GEMM's block on the same multiprocessor.
+__global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDecode layer, uint64_t* stamp) {
+  __shared__ __align__(16) Shared shared;
+  admit_successor();
+  const DecodeSpan span = load_struct(layer.step.decodes + blockIdx.y);
+  if (blockIdx.y >= __ldcg(&layer.step.counts->decodes)) return;
+  const Item item = find_item(layer, span, blockIdx.x);
+  request_log(layer, item, shared);
+  DirectSource source{GdnHead{layer, item.head}.state(item.span.slot)};
+  decode(layer, item, shared, source, stamp);
+}
+
+struct StreamShared {
+  float checkpoint[kGdnDim * kGdnDim];
+  Shared rest;
+  uint64_t landed;
+  Item items[kGdnMostItems];
+};
+
+// Fetches the block's next item while it works on one, since memory would otherwise idle meanwhile.
+struct StreamSource {
+  const GdnDecode& layer;
+  StreamShared& shared;
+  int count;
+  int next = 0;
+
+  __device__ __forceinline__ Barrier landed() const { return {shared_address(&shared.landed)}; }
+
+  __device__ __forceinline__ void load(State& state) const {
+    landed().await((next - 1) % 2);
+    state.load<true>(shared.checkpoint);
+  }
+
+  __device__ __forceinline__ void state_taken() const {
+    if (threadIdx.x != kThreads - 1 || next >= count) return;
+#if __CUDA_ARCH__ >= 900
+    const Item& item = shared.items[next];
+    landed().expect(sizeof shared.checkpoint);
+    asm volatile(
+        "{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;\n"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], once; "
+        "}" ::"r"(shared_address(shared.checkpoint)),
+        "l"(GdnHead{layer, item.head}.state(item.span.slot)), "n"(sizeof shared.checkpoint), "r"(landed().address)
+        : "memory");
+#endif
+  }
+
+  __device__ __forceinline__ void log_taken() const {
+    if (next < count) request_log(layer, shared.items[next], shared.rest);
+  }
+};
+
+// Blocks that stay, for a batch of more items than fit the GPU at once. It needs Hopper's bulk copies.
+__global__ void __maxnreg__(128) gdn_stream_kernel(const __grid_constant__ GdnDecode layer, uint64_t* stamp) {
+  extern __shared__ __align__(128) std::byte memory[];
+  auto& shared = *reinterpret_cast<StreamShared*>(memory);
+  admit_successor();
+  const int heads = layer.shape.value_heads, all = __ldcg(&layer.step.counts->decodes) * heads;
+  if (blockIdx.x >= all) return;
+  StreamSource source{layer, shared, static_cast<int>(ceil_div(all - blockIdx.x, gridDim.x))};
+  if (const int index = blockIdx.x + threadIdx.x * gridDim.x; index < all)
+    shared.items[threadIdx.x] = find_item(layer, load_struct(layer.step.decodes + index / heads), index % heads);
+  if (threadIdx.x == kThreads - 1) {
+    source.landed().initialise(1);
+    GroupCore::see_shared_writes();
+  }
+  __syncthreads();
+  source.state_taken();
+  source.log_taken();
+  while (source.next < source.count) {
+    const Item& item = shared.items[source.next++];
+    decode(layer, item, shared.rest, source, source.next == 1 ? stamp : nullptr);
+  }
+}
+
 }  // namespace
 
 void launch(const GdnDecode& layer, const Queue& queue) {
+  if (layer.streaming_blocks > 0)
+    return enqueue<gdn_stream_kernel>(queue, {dim3(layer.streaming_blocks), kThreads, sizeof(StreamShared)}, layer);
   enqueue<gdn_decode_kernel>(queue, {dim3(layer.shape.value_heads, layer.sequences), kThreads}, layer);
 }
 

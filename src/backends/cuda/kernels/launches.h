@@ -221,10 +221,12 @@ struct GdnLayer {
   float* logs = nullptr;    // [slot][head][log_entries][kGdnLogFloats]
 };
 
+constexpr int kGdnMostItems = 64;
+
 // The rows of sequences that decode, from the convolution to the gated norm.
 struct GdnDecode : GdnLayer {
   int sequences = 0;
-  int prefetch_sequences = 0;  // how far ahead
+  int streaming_blocks = 0;  // that share the sequences' heads, kGdnMostItems each; 0 gives each head its own
 };
 
 // See gdn_chunks.cuh.

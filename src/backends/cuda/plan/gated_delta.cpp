@@ -14,10 +14,11 @@ void plan_decode(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& 
   Tally tally = scheduler.decode_tally();
   tally.reads(delta.qkv).reads(delta.z).reads(delta.gates).convolves(delta).writes(delta.output);
   tally.reads(Role::ssm_state, heads * read).writes(Role::ssm_state, heads * written);
-  const int blocks_ahead = 3 * scheduler.layout().gpu.multiprocessors / 2;
-  scheduler.add("gdn_decode_packed",
-                GdnDecode{layer, scheduler.bucket().decodes, ceil_div(blocks_ahead, layer.shape.value_heads)},
-                tally);
+  const Gpu& gpu = scheduler.layout().gpu;
+  const int sequences = scheduler.bucket().decodes, items = sequences * layer.shape.value_heads;
+  const int wave = 2 * gpu.multiprocessors;
+  const int streaming_blocks = gpu.hopper && items > wave ? round_up(ceil_div(items, kGdnMostItems), wave) : 0;
+  scheduler.add("gdn_decode_packed", GdnDecode{layer, sequences, streaming_blocks}, tally);
 }
 
 void plan_prefill(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& scheduler) {
@@ -63,7 +64,8 @@ OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
          kGdnDim, kGdnConvWidth, shape.key_dim, shape.value_dim, shape.conv_width);
   }
   DeviceMemory& memory = layout.memory;
-  const int history_rows = kGdnConvWidth + layout.capacity.drafts, log_entries = gdn_log_entries(layout.capacity.drafts);
+  const int history_rows = kGdnConvWidth + layout.capacity.drafts,
+            log_entries = gdn_log_entries(layout.capacity.drafts);
   const GdnLayer placed{
       .shape = shape,
       .qkv = reinterpret_cast<Bf16*>(layout.values[delta.qkv.id]),

@@ -6,7 +6,7 @@ namespace sluice::cuda {
 namespace {
 
 // Costs are counted in slices.
-constexpr int kSwitchCost = 4;  // of going on to another range
+constexpr int kSwitchCost = 8;  // of going on to another range
 
 int slices_of(const Decode& decode) { return ceil_div(decode.keys, kSliceKeys) + 1; }  // the step's own keys make one
 
