@@ -71,7 +71,7 @@ def score_passage(argument: str, yarn: bool = False) -> None:
     content = {"bfloat16_distance": own, "tokens": tokens, "logprobs": logprobs}
     dtypes = {tensor.dtype for name, tensor in stored.items() if "scale" not in name}
     for name, dtype in (("fp8_inputs_distance", torch.float8_e4m3fn), ("nvfp4_in_fp8_distance", torch.uint8)):
-        if dtype in dtypes:
+        if dtype in dtypes and not (dtype == torch.uint8 and any(".experts." in key for key in stored)):
             rounded = oracle.logprobs([tokens], torch.bfloat16, fp8=True, nvfp4_too=dtype == torch.uint8)[0]
             content[name] = round(distance(rounded, wide), 6)
     if yarn:

@@ -140,14 +140,16 @@ TEST_P(Passage, AloneWithoutFp8Inputs) {
 
 // In one step, since the engine scores prompts in slices too small for it.
 TEST_P(Passage, AloneWithNvfp4InFp8) {
-  if (kind().device != Device::cuda || lossy_limit_ == 0) GTEST_SKIP() << "it takes NVFP4 weights and a GPU";
+  if (kind().device != Device::cuda || lossy_limit_ == 0) GTEST_SKIP() << "it takes dense NVFP4 weights and a GPU";
   const Model model = load();
   const int rows = size() - 1;
   const auto executor = backend().load(model.program, precision({{Role::nvfp4_prefill, DType::fp8}}),
                                        {.slots = 1, .pages = pages(), .context = rows, .rows = rows, .readouts = rows});
   Step step{.admissions = {{}}, .sequences = {{.rows = rows}}, .tokens = {tokens_.begin(), tokens_.end() - 1}};
-  for (int index = 0; index < ceil_div(rows, kPageTokens); ++index) step.pages.push_back({.index = index, .page = index});
-  for (int row = 0; row < rows; ++row) step.readouts.push_back({.row = row, .token = tokens_[row + 1], .top_logprobs = 0});
+  for (int index = 0; index < ceil_div(rows, kPageTokens); ++index)
+    step.pages.push_back({.index = index, .page = index});
+  for (int row = 0; row < rows; ++row)
+    step.readouts.push_back({.row = row, .token = tokens_[row + 1], .top_logprobs = 0});
   executor->submit(step);
   expect_accurate(executor->collect(), lossy_limit_);
   EXPECT_GT(std::ranges::count(executor->last_plan().launches, "round_weights", &Launch::kernel), 0);

@@ -140,7 +140,8 @@ double mma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling&
 double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
   if (tiling.wgmma) return wgmma_seconds(gpu, problem, tiling);
   // Between `wgmma` launches it overlaps neither, and prefetches nothing.
-  const bool among_wgmma = gpu.hopper && problem.group_tokens == 0 && problem.rows > 16 && weight_bytes(problem) > 16e6;
+  const bool among_wgmma =
+      gpu.hopper && problem.group_tokens == 0 && problem.rows > kMostOverlappedRows && weight_bytes(problem) > 16e6;
   return mma_seconds(gpu, problem, tiling) + (among_wgmma ? 4e-6 : 0);
 }
 

@@ -74,8 +74,7 @@ std::optional<GemmTiling> completed(const Gpu& gpu, const GemmProblem& problem, 
   const bool one_stage_in_all = tiling.stage_tiles == k_tiles && output_items(problem, tiling) <= tiling.blocks();
   const bool smallest_stage = !tiling.wgmma && tiling.stage_tiles * tiling.strip_warps() <= kGemmWarps;
   if (tiling.stages < (one_stage_in_all ? 1 : smallest_stage ? 2 : 3)) return std::nullopt;
-  const int window =
-      static_cast<int>(std::lround((tiling.wgmma ? 2 : 1) * kBytesInFlight / (tiling.stage_tiles * weight_bytes)));
+  const int window = static_cast<int>(std::lround(kBytesInFlight / (tiling.stage_tiles * weight_bytes)));
   tiling.window =
       tiling.tensor_maps && tiling.tokens <= 64 ? std::min(std::max(window, 2), tiling.stages) : tiling.stages;
   return tiling;
@@ -157,7 +156,7 @@ int expert_group_tokens(const Gpu& gpu, int rows, double mean, bool fp8) {
 std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& problem) {
   std::vector<GemmTiling> outlines, tilings;
   add_mma_outlines(problem, outlines);
-  if (gpu.hopper) add_wgmma_outlines(problem, outlines);
+  if (gpu.hopper && problem.rows > kMostOverlappedRows) add_wgmma_outlines(problem, outlines);
   for (const GemmTiling& outline : outlines) {
     if (const auto tiling = completed(gpu, problem, outline)) tilings.push_back(*tiling);
   }
@@ -181,6 +180,7 @@ void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous) {
 }
 
 Prefetch prefetch_of(const Gpu& gpu, const GemmProblem& next) {
+  constexpr double kRoundGap = 1.3;  // leaves slower blocks some of the bandwidth
   // Segments are packed one after the other.
   const PackedMatrix& last = next.segments.back();
   const int64_t bytes = last.tiles + last.bytes() - next.segments.front().tiles;
@@ -188,7 +188,8 @@ Prefetch prefetch_of(const Gpu& gpu, const GemmProblem& next) {
   if (!gpu.hopper || next.group_tokens > 0 || 2 * bytes < Prefetch::kPieces * round_bytes) return {};
   return {.weights = next.segments.front().tiles,
           .bytes = bytes,
-          .piece_cycles = static_cast<int>(static_cast<double>(round_bytes) / gpu.bytes_per_second * gpu.clock_hz),
+          .piece_cycles =
+              static_cast<int>(kRoundGap * static_cast<double>(round_bytes) / gpu.bytes_per_second * gpu.clock_hz),
           .gap_cycles = static_cast<int>(kLaunchSeconds / 2 * gpu.clock_hz)};
 }
 

@@ -15,6 +15,9 @@ inline int64_t split_sum_bytes(const Gpu& gpu) {
   return mma_sum_bytes(gpu) + (gpu.hopper ? int64_t{gpu.multiprocessors} * 2 * kMostWgmmaSums * 4 : 0);
 }
 
+// Up to here `mma` keeps up with memory, and its launches overlap.
+constexpr int kMostOverlappedRows = 16;
+
 struct GemmProblem {
   std::vector<PackedMatrix> segments;
   int rows = 0;
