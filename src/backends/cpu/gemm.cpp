@@ -13,8 +13,14 @@ constexpr int kLargestBlockElements = 320 << 10;
 // From this many rows on, decoding FP8 once for all tiles beats decoding it in each.
 constexpr int kExpandingRows = 7;
 
-// How far a single pass over the weights prefetches.
-constexpr int64_t kLeadBytes = 2048;
+// How far a single pass over the weights prefetches. For one row, the other's choice costs a tenth on both Sapphire
+// Rapids and Zen 3.
+int64_t lead_bytes(int rows) {
+#ifdef __x86_64__
+  if (__builtin_cpu_is("intel")) return 2048;
+#endif
+  return rows == 1 ? 512 : 1536;
+}
 
 int most_block_rows(int elements, int cols, int tile_rows) {
   return std::max(std::min(elements / cols, kMostBlockRows) / tile_rows * tile_rows,
@@ -87,7 +93,7 @@ class Gemm::Task {
     product.x = staged({job_.block, method.multiplier->stage, matrix.source->input_order.get()}, which);
     Group& group = product.weights = matrix.group_of(first_row, job_.panels);
     const bool one_pass = matrix.coded || job_.rows <= method.multiplier->tile_rows;
-    product.ahead = group.data + (one_pass ? kLeadBytes : matrix.panel_bytes());
+    product.ahead = group.data + (one_pass ? lead_bytes(job_.rows) : matrix.panel_bytes());
     if (method.expand != nullptr) {
       const WeightFormat format = method.expand == kernels_.expand ? WeightFormat::f32 : WeightFormat::bf16;
       auto* expanded = reinterpret_cast<std::byte*>(scratch_ + layout_.expanded);
