@@ -5,7 +5,7 @@ import random
 
 import pytest
 from api import http_client, metric, ok, user
-from programs import DENSE, HYBRID, ON_CPU
+from programs import DENSE, HYBRID, IN_FLOAT32, ON_CPU
 
 STORY = "Once upon a time there was a little fox who lived in the forest. " * 12
 GREEDY = {"temperature": 0, "max_tokens": 8}
@@ -19,7 +19,7 @@ def model(request):
 
 @pytest.fixture(scope="module")
 def servers(serve, model):
-    flags = [model, *ON_CPU, "--max-model-len=4096", "--max-num-batched-tokens=200"]
+    flags = [model, *ON_CPU, IN_FLOAT32, "--max-model-len=4096", "--max-num-batched-tokens=200"]
     with (
         serve(*flags) as cached,
         serve(*flags, "--no-enable-prefix-caching", "--speculative-config=none") as plain,
@@ -90,7 +90,7 @@ def test_a_hit_changes_no_answer(http, servers):
         got, want = (complete(server, prompt, logprobs=1) for server in servers)
         assert got["choices"][0]["text"] == want["choices"][0]["text"]
         scores = [reply["choices"][0]["logprobs"]["token_logprobs"] for reply in (got, want)]
-        assert scores[0] == pytest.approx(scores[1], abs=2e-3)
+        assert scores[0] == pytest.approx(scores[1], abs=2e-4)
         assert cached_tokens(want) == 0
         hits.append(cached_tokens(got))
     assert hits[-1] >= len(story) - 64

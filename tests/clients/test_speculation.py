@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from api import http_client, metric, ok, user
-from programs import DENSE, HYBRID, ON_CPU, refusal
+from programs import DATA, DENSE, HYBRID, IN_FLOAT32, ON_CPU, refusal
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 1}
-FLAGS = [*ON_CPU, "--max-model-len=2048", "--max-num-batched-tokens=100"]
+FLAGS = [*ON_CPU, IN_FLOAT32, "--max-model-len=2048", "--max-num-batched-tokens=100"]
 COPY = "Copy this: v1.4.0 v1.4.1 v1.4.10 v1.4.0 v1.4.1 v1.4.10"
 STORY = "Once upon a time there was a little fox who lived in the forest. " * 12
 
@@ -56,7 +56,7 @@ def assert_same(got, want):
     for ours, theirs in zip(got["choices"], want["choices"], strict=True):
         assert ours | {"logprobs": None} == theirs | {"logprobs": None}
         if theirs["logprobs"]:
-            assert ours["logprobs"]["token_logprobs"] == pytest.approx(theirs["logprobs"]["token_logprobs"], abs=2e-3)
+            assert ours["logprobs"]["token_logprobs"] == pytest.approx(theirs["logprobs"]["token_logprobs"], abs=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -134,3 +134,20 @@ def test_sampled_tokens_keep_their_distribution(drafting, plain):
 
 def test_a_drafter_that_is_not_there_is_refused():
     assert "no MTP head" in refusal("serve", DENSE, *ON_CPU, "--port=0", "--speculative-config", json.dumps(MTP))
+
+
+def test_a_block_drafter_changes_no_reply_and_bounds_the_drafts(serve, tmp_path):
+    described = json.loads((DATA / "expected/drafts.json").read_text())["dflash"]["config"]
+    (tmp_path / "config.json").write_text(json.dumps(described))
+    made_up = [DENSE, *FLAGS, "--load-format=dummy", "--speculative-config"]
+
+    def block(drafts):
+        return json.dumps({"method": "dflash", "model": str(tmp_path), "num_speculative_tokens": drafts})
+
+    replies = []
+    for config in ("none", block(3)):
+        with serve(*made_up, config) as server, http_client(server) as http:
+            replies.append(complete(http, STORY, temperature=1, seed=1, ignore_eos=True))
+            assert (metric(http, "spec_decode_num_draft_tokens_total") > 0) == (config != "none")
+    assert_same(*replies)
+    assert "fills the drafter's block" in refusal("serve", "--port=0", *made_up, block(described["block_size"]))

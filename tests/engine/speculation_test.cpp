@@ -56,7 +56,9 @@ TEST(NgramIndex, FindsAnEarlierPassageWheneverThereIsOne) {
       std::vector<Token> passage(tokens.end() - length, tokens.end());
       if (index.matched() > 0) passage.push_back(index.predict(tokens, 0));
       const auto earlier = std::span(tokens).first(tokens.size() - (index.matched() > 0 ? 0 : 1));
-      ASSERT_EQ(index.matched() > 0, !std::ranges::search(earlier, passage).empty()) << tokens.size();
+      ASSERT_EQ(index.matched() > 0,
+                std::search(earlier.begin(), earlier.end(), passage.begin(), passage.end()) != earlier.end())
+          << tokens.size();
     }
   }
 }

@@ -11,6 +11,8 @@ CHECKPOINTS = DATA / "checkpoints"
 DENSE = CHECKPOINTS / "qwen3-nvfp4a16"
 HYBRID = CHECKPOINTS / "qwen3_5-moe-nvfp4"
 ON_CPU = ["--device", "cpu", "--threads", "1"]
+# For comparing replies across batch sizes, which narrower types round differently.
+IN_FLOAT32 = "--precision=kv_cache=f32,quantised_product=f32,batched_product=f32"
 
 
 def program(name):
