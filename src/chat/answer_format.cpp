@@ -48,7 +48,7 @@ Json arguments_format(const Tool& tool, const ReplyFormat& reply) {
   } catch (const std::exception& error) {
     if (tool.strict) reject("tools", "tools has the strict tool '{:.64}', but {}", tool.name, error.what());
   }
-  return arguments_format({{"additionalProperties", true}}, *reply.calls);
+  return reply.calls->json ? grammar::json_value({{"type", "object"}}) : any_xml_arguments();
 }
 
 Json calls_format(const ReplyFormat& reply) {

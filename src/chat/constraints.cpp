@@ -19,9 +19,13 @@ std::unique_ptr<Constraint> make_constraint(const Vocabulary& vocabulary, const 
   return words ? make_word_constraint(vocabulary, options) : nullptr;
 }
 
+void ban_padding(std::span<uint32_t> mask, int vocab_size) {
+  if (vocab_size % 32 != 0) mask.back() &= (uint32_t{1} << (vocab_size % 32)) - 1;
+}
+
 void allow_all(std::span<uint32_t> mask, int vocab_size) {
   std::ranges::fill(mask, ~uint32_t{0});
-  if (vocab_size % 32 != 0) mask.back() >>= 32 - vocab_size % 32;
+  ban_padding(mask, vocab_size);
 }
 
 }  // namespace sluice::chat

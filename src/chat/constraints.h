@@ -34,5 +34,6 @@ inline void set_allowed(std::span<uint32_t> mask, Token token, bool allowed) {
 }
 
 void allow_all(std::span<uint32_t> mask, int vocab_size);
+void ban_padding(std::span<uint32_t> mask, int vocab_size);  // the last word's bits that stand for no token
 
 }  // namespace sluice::chat

@@ -52,6 +52,7 @@ class ReplyConstraint final : public Constraint {
     }
     if (!matcher_ || phase == Phase::free) return false;
     phase == Phase::reasoning ? allow_all(mask, rules_->vocab_size) : matcher_->fill(mask);
+    ban_padding(mask, rules_->vocab_size);
     for (const Token end : rules_->ends) set_allowed(mask, end, may_end());
     if (phase == Phase::start && rules_->open) set_allowed(mask, *rules_->open, true);
     if (phase == Phase::gap) {

@@ -16,10 +16,15 @@ namespace {
 using grammar::literal;
 using grammar::sequence;
 
+// A limit on its whitespace would make each mask inside a string take a thousand times as long.
 Json in_xgrammars_style(const Json& schema) {
-  Json format = grammar::json_value(schema);
-  format["style"] = "qwen_xml";
-  return format;
+  return {{"type", "json_schema"}, {"json_schema", schema}, {"style", "qwen_xml"}};
+}
+
+Json free_value() { return grammar::text_without({"</parameter>", "</function>\n</tool_call>"}); }
+
+Json tagged(Json name, Json value) {
+  return sequence({literal("<parameter="), std::move(name), literal(">\n"), std::move(value), literal("\n</parameter>\n")});
 }
 
 // One parameter of a tool.
@@ -63,19 +68,14 @@ class Parameter {
       format["max_whitespace_cnt"] = 1;
       return alternatives_.push_back(std::move(format));
     }
+    // The characters that must be there cannot start a closing tag.
     const int64_t least = schema.value("minLength", int64_t{0});
-    if (!schema.contains("maxLength")) {
-      Json rest = grammar::text_without({"</parameter>", "</function>\n</tool_call>"});
-      return add_value(least == 0 ? rest : sequence({grammar::regex(sluice::format("[^<]{{{}}}", least)), rest}));
-    }
-    // Without a `<` no closing tag can start.
-    add_value(grammar::regex(sluice::format("[^<]{{{},{}}}", least, schema["maxLength"].get<int64_t>())));
+    Json rest = free_value();
+    if (schema.contains("maxLength")) rest["max_chars"] = std::min<int64_t>(schema["maxLength"], INT32_MAX) - least;
+    add_value(least == 0 ? rest : sequence({grammar::regex(sluice::format("[^<]{{{}}}", least)), rest}));
   }
 
-  void add_value(Json value) {
-    alternatives_.push_back(
-        sequence({literal("<parameter=" + name_ + ">\n"), std::move(value), literal("\n</parameter>\n")}));
-  }
+  void add_value(Json value) { alternatives_.push_back(tagged(literal(name_), std::move(value))); }
 
   static Json spelling(const Json& value) {
     return literal(value.is_string() ? value.get<std::string>() : to_text(value));
@@ -106,11 +106,13 @@ class Parameter {
 
 }  // namespace
 
+Json any_xml_arguments() { return grammar::repeated(tagged(grammar::regex("[\\w.$-]+"), free_value())); }
+
 Json xml_arguments_format(const Json& schema) {
   const Json& object = grammar::resolve(schema, schema);
-  const bool plain = object.contains("properties") && object.value("additionalProperties", Json(false)) == false &&
-                     !object.contains("minProperties") && !object.contains("maxProperties");
-  if (!plain) return in_xgrammars_style(schema);
+  if (object.contains("minProperties") || object.contains("maxProperties") || !object.contains("properties")) {
+    return in_xgrammars_style(schema);
+  }
 
   const Json required = object.value("required", Json::array());
   std::vector<Json> parameters{literal("")};

@@ -8,4 +8,7 @@ namespace sluice::chat {
 // grammar::enforceable_schema.
 Json xml_arguments_format(const Json& schema);
 
+// Those of a tool whose schema is not enforced.
+Json any_xml_arguments();
+
 }  // namespace sluice::chat

@@ -5,6 +5,7 @@
 
 #include <random>
 
+#include "base/format.h"
 #include "base/json.h"
 #include "chat/choice_decoder.h"
 #include "chat/grammars.h"
@@ -76,11 +77,13 @@ struct Case {
 const ReasoningSyntax* thinking() { return choose_reasoning_syntax("qwen3", ""); }
 const OutputFormat kYesOrNo{OutputFormat::Kind::choice, R"(["yes", "no"])"};
 
-const Tool kPaint{.name = "paint", .parameters = R"({"type": "object", "properties": {
+const Tool kPaint{.name = "paint",
+                  .parameters = R"({"type": "object", "properties": {
     "colour": {"enum": ["red", "green", null]}, "code": {"type": "string", "pattern": "^[a-f]{3}$"},
     "at": {"$ref": "#/$defs/point"}, "coats": {"type": "integer", "minimum": 1, "maximum": 3}},
   "required": ["colour", "code", "at"],
-  "$defs": {"point": {"type": "array", "items": {"$ref": "#/$defs/bit"}, "maxItems": 2}, "bit": {"type": "boolean"}}})", .strict = true};
+  "$defs": {"point": {"type": "array", "items": {"$ref": "#/$defs/bit"}, "maxItems": 2}, "bit": {"type": "boolean"}}})",
+                  .strict = true};
 const Tool kPing{.name = "ping", .strict = true};
 
 class EverySyntax : public ::testing::TestWithParam<std::pair<const char*, const char*>> {
@@ -104,10 +107,11 @@ TEST_P(EverySyntax, AForcedAnswerIsNothingButValidCalls) {
     most_pieces = std::max(most_pieces, reply.pieces.size());
     for (size_t i = 0; i < reply.pieces.size(); i += 2) {
       ASSERT_THAT(reply.pieces[i], AnyOf(Piece{Kind::call, "paint"}, Piece{Kind::call, "ping"}));
-      EXPECT_THAT(to_text(parse_json(reply.pieces.at(i + 1).text, "arguments")),
-                  MatchesRegex(reply.pieces[i].text == "ping" ? R"(\{\})"
-                                   : R"re(\{"colour":("red"|"green"|null),"code":"[a-f]{3}",)re"
-                                     R"re("at":\[((true|false),?){0,2}\](,"coats":[123])?\})re"));
+      EXPECT_THAT(
+          to_text(parse_json(reply.pieces.at(i + 1).text, "arguments")),
+          MatchesRegex(reply.pieces[i].text == "ping" ? R"(\{\})"
+                                                      : R"re(\{"colour":("red"|"green"|null),"code":"[a-f]{3}",)re"
+                                                        R"re("at":\[((true|false),?){0,2}\](,"coats":[123])?\})re"));
     }
   }
   EXPECT_GT(most_pieces, 2);
@@ -141,7 +145,8 @@ TEST(XmlArguments, WhitespaceCannotTakeAStringOutOfItsSchema) {
   EXPECT_FALSE(allows(R"({"enum": ["red"]})", " red"));
   EXPECT_TRUE(allows(R"({"type": "string", "minLength": 3})", "abc <b>\n"));
   EXPECT_FALSE(allows(R"({"type": "string", "minLength": 3})", "ab"));
-  EXPECT_FALSE(allows(R"({"type": "string", "maxLength": 3})", "abcd"));
+  EXPECT_FALSE(allows(R"({"type": "string", "maxLength": 3})", "a b c d"));
+  EXPECT_TRUE(allows(R"({"type": "string", "maxLength": 3})", "<b>"));
   EXPECT_TRUE(allows(R"({"type": ["string", "null"], "format": "date"})", "2027-01-02"));
   EXPECT_TRUE(allows(R"({"type": ["string", "null"], "format": "date"})", "null"));
   EXPECT_FALSE(allows(R"({"type": ["string", "null"], "format": "date"})", "today"));
@@ -171,7 +176,8 @@ TEST(Thinking, AClosingTagSpeltInPiecesCounts) {
 TEST(Thinking, ABudgetForcesTheClosingTag) {
   std::mt19937 dice(3);
   for (const int budget : {0, 1, 9}) {
-    Case limited{{.reasoning = thinking(), .starts_in_reasoning = true}, {.output = kYesOrNo, .thinking_budget = budget}};
+    Case limited{{.reasoning = thinking(), .starts_in_reasoning = true},
+                 {.output = kYesOrNo, .thinking_budget = budget}};
     const Event reply = limited.walk(dice);
     EXPECT_EQ(reply.tokens.at(budget).token, encode("</think>").front());
     EXPECT_THAT(reply.joined(Kind::text), AnyOf("yes", "no"));

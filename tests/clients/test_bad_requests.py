@@ -46,7 +46,7 @@ SAMPLING = [
     {"stream": "yes"},
     {"stop": ""},
     {"stop": 5},
-    {"stop": ["a"] * 65},
+    {"stop": ["a"] * 129},
     {"stop_token_ids": ["a"]},
     {"logit_bias": {"word": 1}},
     {"logit_bias": {"999999": 1}},

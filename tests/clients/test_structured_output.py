@@ -220,7 +220,8 @@ def test_strict_holds_a_call_that_the_model_chose(http):
 def test_with_a_format_and_tools_the_model_may_choose_either(http):
     fields = {"tools": [TOOLS["weather"]], "guided_choice": ["Tokyo"], **NO_THINKING}
     assert calls(answer(http, "What is the weather in Oslo?", **fields)) == [("weather", {"city": "Oslo"})]
-    assert answer(http, "What is the capital of Japan?", **fields)["content"] == "Tokyo"
+    fields["guided_choice"] = ["The capital"]
+    assert answer(http, "What is the capital of Japan?", **fields)["content"] == "The capital"
 
 
 @pytest.mark.parametrize(
@@ -269,6 +270,7 @@ MONSTERS = [
     {"json": {"pattern": NESTED}},
     {"json": chain(3000)},
     {"json": {"$ref": "#"}},
+    {"json": {"properties": {f"k{i}": {} for i in range(300)}, "minProperties": 100, "maxProperties": 200}},
     {"json": {"oneOf": [{"type": "integer"}, {"minimum": 1}]}},
     {"json": '{"items":' * 20_000 + "{}" + "}" * 20_000},
     {"structural_tag": {"format": {"type": "grammar", "grammar": RULES}}},

@@ -21,6 +21,7 @@ using Types = std::set<std::string>;
 constexpr int kMaxDepth = 32;
 constexpr size_t kMaxSchemas = 2000;
 constexpr size_t kMaxProperties = 500;
+constexpr size_t kMaxCountedProperties = 24;  // XGrammar makes a rule for each property and count
 constexpr size_t kMaxEnumValues = 5000;
 
 bool among(std::string_view word, std::initializer_list<std::string_view> words) {
@@ -113,8 +114,13 @@ void rewrite_object(Json& node) {
     properties[key.get<std::string>()] = others;
     if (properties.size() > kMaxProperties) break;
   }
-  if (node.contains("properties") && node["properties"].size() > kMaxProperties) {
-    fail("`properties` may have {} members", kMaxProperties);
+  const bool counted = node.contains("minProperties") || node.contains("maxProperties");
+  const size_t most = counted ? kMaxCountedProperties : kMaxProperties;
+  if (node.contains("properties") && node["properties"].size() > most) {
+    fail("`properties` may have {} members{}", most, counted ? " beside `minProperties` or `maxProperties`" : "");
+  }
+  if (counted && node.contains("properties") && node.value("minProperties", 0.) > kMaxCountedProperties) {
+    fail("`minProperties` may be {} beside `properties`", kMaxCountedProperties);
   }
   if (node.contains("patternProperties")) {
     for (const auto& entry : node["patternProperties"].items()) check_regex(entry.key());
