@@ -6,6 +6,7 @@ Both serve the same tiny checkpoint under one name. vLLM needs --enable-auto-too
 and --reasoning-parser qwen3. Each kind of difference is printed once, with its count and an example.
 """
 
+import copy
 import itertools
 import json
 import math
@@ -69,7 +70,15 @@ MISTAKES: list[Json] = [
 
 
 def chat(name: str) -> Json:
-    return {key: CASES[name][key] for key in ("messages", "tools", "chat_template_kwargs") if CASES[name].get(key)}
+    body = {key: CASES[name][key] for key in ("messages", "tools", "chat_template_kwargs") if CASES[name].get(key)}
+    body = copy.deepcopy(body)
+    for message in body["messages"]:
+        for call in message.get("tool_calls", []):
+            call["id"] = "1"
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+        if message["role"] == "tool":
+            message["tool_call_id"] = "1"
+    return body
 
 
 def requests() -> Iterator[tuple[str, Json]]:
@@ -165,7 +174,7 @@ def main(sluice: str, vllm: str, key: str = "unused") -> None:
             found[path, field].append((body, *values))
     for (path, field), cases in sorted(found.items()):
         print(f"{path} {field}: {len(cases)} times")
-        for body, ours, theirs in cases[: 1 if len(cases) > 12 else None]:
+        for body, ours, theirs in cases[: 1 if len(cases) > 4 else None]:
             asked = {
                 key: value for key, value in body.items() if key not in ("messages", "tools", "chat_template_kwargs")
             }

@@ -24,7 +24,8 @@ Json in_xgrammars_style(const Json& schema) {
 Json free_value() { return grammar::text_without({"</parameter>", "</function>\n</tool_call>"}); }
 
 Json tagged(Json name, Json value) {
-  return sequence({literal("<parameter="), std::move(name), literal(">\n"), std::move(value), literal("\n</parameter>\n")});
+  return sequence(
+      {literal("<parameter="), std::move(name), literal(">\n"), std::move(value), literal("\n</parameter>\n")});
 }
 
 // One parameter of a tool.
@@ -71,7 +72,8 @@ class Parameter {
     // The characters that must be there cannot start a closing tag.
     const int64_t least = schema.value("minLength", int64_t{0});
     Json rest = free_value();
-    if (schema.contains("maxLength")) rest["max_chars"] = std::min<int64_t>(schema["maxLength"], INT32_MAX) - least;
+    if (schema.contains("maxLength"))
+      rest["max_chars"] = std::min<int64_t>(schema["maxLength"].get<int64_t>(), INT32_MAX) - least;
     add_value(least == 0 ? rest : sequence({grammar::regex(sluice::format("[^<]{{{}}}", least)), rest}));
   }
 

@@ -63,6 +63,9 @@ constexpr std::array kDropped{
     Dropped{.options = "--tokenizer-mode", .values = "auto hf", .reason = "Sluice reads tokenizer.json"},
 };
 
+// What Sluice lacks. Any other unknown flag may be a slip, and gets a suggestion.
+constexpr std::string_view kRefused = "--enable-lora --lora-modules --enable-sleep-mode --kv-transfer-config --kv-events-config --otlp-traces-endpoint";
+
 bool lists(std::string_view list, std::string_view word) {
   return word.find(' ') == std::string_view::npos &&
          format(" {} ", list).find(format(" {} ", word)) != std::string::npos;
@@ -88,6 +91,7 @@ std::vector<std::string> translate_vllm_flags(const std::vector<std::string>& ar
     std::string flag = argument.substr(0, equals);
     std::ranges::replace(flag, '_', '-');
     const std::string option = flag.substr(0, flag.find('.'));
+    if (lists(kRefused, option)) fail("{} is not supported; leave it out", option);
     const std::string positive = flag.starts_with("--no-") ? "--" + flag.substr(5) : flag;
     const auto* dropped = std::ranges::find_if(kDropped, [&](const Dropped& entry) {
       return lists(entry.switches, positive) || lists(entry.options, option) || lists(entry.options, flag);

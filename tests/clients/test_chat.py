@@ -105,6 +105,7 @@ def test_reasoning_is_split_off_and_stops_spare_it(client):
     assert message.reasoning_content == message.reasoning
 
     (cut,) = ask(client, "sum_thinking", max_tokens=100, max_completion_tokens=2).choices
+    assert ask(client, "sum_thinking", max_tokens=3).usage.completion_tokens_details.reasoning_tokens == 3
     assert (cut.message.reasoning, cut.message.content, cut.finish_reason) == ("I need", None, "length")
     assert ask(client, "sum_thinking", {"include_reasoning": False}).choices[0].message.reasoning is None
 

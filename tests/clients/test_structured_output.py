@@ -86,6 +86,7 @@ def test_whatever_is_sampled_is_valid(http, schema):
     forced = {"tools": [tool], "tool_choice": {"type": "function", "function": {"name": "f"}}}
     for choice in ok(ask(http, **forced, **WILD, **NO_THINKING))["choices"]:
         ((_, arguments),) = calls(choice["message"])
+        assert choice["finish_reason"] == "stop"
         jsonschema.validate(arguments["value"], schema)
 
 

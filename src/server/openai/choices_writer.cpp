@@ -20,7 +20,8 @@ JsonText counts_json(const chat::Usage& usage) {
 }
 
 JsonText usage_json(const chat::Usage& usage) {
-  return counts_json(usage).add("prompt_tokens_details", object({{"cached_tokens", usage.cached_tokens}}));
+  return counts_json(usage).add("prompt_tokens_details", object({{"cached_tokens", usage.cached_tokens}}))
+.add("completion_tokens_details", object({{"reasoning_tokens", usage.reasoning_tokens}}));
 }
 
 const Tokenizer* naming_tokenizer(const Field& body, const chat::TextModel& text) {
@@ -44,6 +45,7 @@ ChoicesWriter::ChoicesWriter(const Field& body, const Context& context, const Na
       final_usage_(context.replies.enable_force_include_usage ||
                    body["stream_options"]["include_usage"].boolean_or(false)),
       running_usage_(final_usage_ && body["stream_options"]["continuous_usage_stats"].boolean_or(false)),
+      named_call_(body["tool_choice"].is_object() && body["tool_choice"]["function"]),
       token_ids_(body["return_token_ids"].boolean_or(false)),
       prompt_logprobs_(body["prompt_logprobs"]),
       logprobs_(naming_tokenizer(body, context.text)),
@@ -56,7 +58,7 @@ JsonText ChoicesWriter::whole(const chat::Generation& generation, const std::vec
   JsonText all = array();
   for (const chat::Event& event : choices) all.push(choice(generation, event));
   JsonText reply = envelope_;
-  reply.add("choices", all).add("usage", usage_json(generation.usage())).add("system_fingerprint", nullptr);
+  reply.add("choices", all).add("usage", usage_json(generation.usage())).add("system_fingerprint", "sluice-" SLUICE_VERSION);
   write_opening(generation, choices.front(), reply);
   write_timing(generation, reply);
   return reply;
@@ -116,10 +118,11 @@ JsonText ChoicesWriter::choice(const chat::Generation& generation, const chat::E
   progress.tokens += std::ssize(event.tokens);
 
   if (event.finish) {
-    constexpr std::array kReasons{"stop", "length", "tool_calls", "repetition"};
+    // OpenAI and vLLM say "stop" after a call that the request named.
+    const std::array reasons{"stop", "length", named_call_ ? "stop" : "tool_calls", "repetition"};
     const Overloaded to_json{[](std::monostate) { return JsonText(); },
                              [](const auto& stop) { return JsonText(stop); }};
-    json.add("finish_reason", kReasons[static_cast<size_t>(event.finish->reason)]);
+    json.add("finish_reason", reasons[static_cast<size_t>(event.finish->reason)]);
     json.add("stop_reason", std::visit(to_json, event.finish->matched));
   } else {
     json.add("finish_reason", nullptr);

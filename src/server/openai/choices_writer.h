@@ -53,6 +53,7 @@ class ChoicesWriter : public ReplyWriter {
   bool timed_;
   bool final_usage_;
   bool running_usage_;
+  bool named_call_;
   bool token_ids_;
   bool prompt_logprobs_;
   LogprobWriter logprobs_;

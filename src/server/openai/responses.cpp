@@ -126,7 +126,11 @@ JsonText envelope(const Field& body, const Context& context, const chat::Generat
                  {"temperature", options.sampling.temperature},
                  {"top_p", options.sampling.top_p},
                  {"max_output_tokens", options.max_tokens},
-                 {"store", false}});
+                 {"presence_penalty", options.sampling.presence_penalty},
+{"frequency_penalty", options.sampling.frequency_penalty},
+{"truncation", "disabled"},
+{"background", false},
+{"store", false}});
 }
 
 class ResponseWriter final : public BlockWriter {
