@@ -64,7 +64,8 @@ constexpr std::array kDropped{
 };
 
 // What Sluice lacks. Any other unknown flag may be a slip, and gets a suggestion.
-constexpr std::string_view kRefused = "--enable-lora --lora-modules --enable-sleep-mode --kv-transfer-config --kv-events-config --otlp-traces-endpoint";
+constexpr std::string_view kRefused =
+    "--enable-lora --lora-modules --enable-sleep-mode --kv-transfer-config --kv-events-config --otlp-traces-endpoint";
 
 bool lists(std::string_view list, std::string_view word) {
   return word.find(' ') == std::string_view::npos &&

@@ -114,10 +114,10 @@ def test_claude_codes_habits(http):
     ("fields", "message"),
     [
         ({"messages": user("7 " * CONTEXT)}, r"prompt is too long: \d+ tokens > \d+ maximum"),
-        ({"tools": [WEATHER], "tool_choice": {"type": "any"}}, "tool_choice.type"),
+        ({"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice names"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, r"tools\[0\].type"),
         ({"messages": user([{"type": "image", "source": {}}])}, r"messages\[0\].content\[0\].type"),
-        ({"output_config": {"format": {"type": "json_schema", "schema": {}}}}, "output_config.format"),
+        ({"output_config": {"format": {"type": "json_schema", "schema": {"not": {}}}}}, "output_config.format"),
     ],
 )
 def test_errors_have_anthropics_shape(messages, fields, message):

@@ -257,7 +257,7 @@ def test_a_signal_lets_running_requests_finish(serve):
             model=MODEL, prompt="Once", max_tokens=200, stream=True, extra_body={"ignore_eos": True}
         )
         server.process.terminate()
-        assert len(list(stream)) == 200
+        assert list(stream)[-1].choices[0].finish_reason == "length"
         assert server.process.wait(timeout=20) == 0
 
 

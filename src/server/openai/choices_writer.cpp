@@ -20,8 +20,9 @@ JsonText counts_json(const chat::Usage& usage) {
 }
 
 JsonText usage_json(const chat::Usage& usage) {
-  return counts_json(usage).add("prompt_tokens_details", object({{"cached_tokens", usage.cached_tokens}}))
-.add("completion_tokens_details", object({{"reasoning_tokens", usage.reasoning_tokens}}));
+  return counts_json(usage)
+      .add("prompt_tokens_details", object({{"cached_tokens", usage.cached_tokens}}))
+      .add("completion_tokens_details", object({{"reasoning_tokens", usage.reasoning_tokens}}));
 }
 
 const Tokenizer* naming_tokenizer(const Field& body, const chat::TextModel& text) {
@@ -58,7 +59,9 @@ JsonText ChoicesWriter::whole(const chat::Generation& generation, const std::vec
   JsonText all = array();
   for (const chat::Event& event : choices) all.push(choice(generation, event));
   JsonText reply = envelope_;
-  reply.add("choices", all).add("usage", usage_json(generation.usage())).add("system_fingerprint", "sluice-" SLUICE_VERSION);
+  reply.add("choices", all)
+      .add("usage", usage_json(generation.usage()))
+      .add("system_fingerprint", "sluice-" SLUICE_VERSION);
   write_opening(generation, choices.front(), reply);
   write_timing(generation, reply);
   return reply;

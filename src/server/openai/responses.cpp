@@ -127,10 +127,10 @@ JsonText envelope(const Field& body, const Context& context, const chat::Generat
                  {"top_p", options.sampling.top_p},
                  {"max_output_tokens", options.max_tokens},
                  {"presence_penalty", options.sampling.presence_penalty},
-{"frequency_penalty", options.sampling.frequency_penalty},
-{"truncation", "disabled"},
-{"background", false},
-{"store", false}});
+                 {"frequency_penalty", options.sampling.frequency_penalty},
+                 {"truncation", "disabled"},
+                 {"background", false},
+                 {"store", false}});
 }
 
 class ResponseWriter final : public BlockWriter {
