@@ -21,6 +21,7 @@ sluice_layer(engine runtime models text)
 sluice_layer(chat engine)
 sluice_layer(server chat)
 sluice_layer(cli server backends/reference backends/cpu backends/cuda)
+sluice_layer(capi cli)
 
 add_subdirectory(benchmarks)
 

@@ -9,7 +9,6 @@
 
 #include "base/env.h"
 #include "base/error.h"
-#include "cli/config_file.h"
 #include "cli/dotted_flags.h"
 #include "cli/values.h"
 #include "cli/vllm_flags.h"
@@ -146,7 +145,8 @@ void add_engine(CLI::App& app, ModelFlags& flags) {
               [&engine](const std::string& text) {
                 constexpr double kGiB = 1 << 30, kMost = 1 << 20;
                 const double size = parse_real("--kv-offloading-size", text);
-                if (!(size >= 0 && size <= kMost)) fail("--kv-offloading-size must be from 0 to {} GiB, not {}", kMost, text);
+                if (!(size >= 0 && size <= kMost))
+                  fail("--kv-offloading-size must be from 0 to {} GiB, not {}", kMost, text);
                 engine.spill_bytes = static_cast<int64_t>(size * kGiB);
               });
   group.value("--speculative-config", "auto|none|JSON",
@@ -276,8 +276,7 @@ Examples:
 void describe(CLI::App& app, Bench& bench) {
   app.description("Measure a server of its own, or any OpenAI-style server");
   Group group(app, "Measures");
-  group.text("--measure", "LIST", bench.measures,
-             "Of the measures below [decode-1,prefill-1024]");
+  group.text("--measure", "LIST", bench.measures, "Of the measures below [decode-1,prefill-1024]");
   group.toggle("--profile", bench.profile, "Times each launch of the plan, without a server");
   group.toggle("--json", bench.json, "Prints JSON");
   constexpr Range kClients{.most = 4096};
@@ -416,7 +415,7 @@ std::optional<Command> parse_arguments(const std::vector<std::string>& arguments
   sluice chat Qwen/Qwen3.5-0.8B
   sluice serve --help)");
 
-  std::vector<std::string> reversed = gather_dotted_flags(translate_vllm_flags(expand_config_file(arguments)));
+  std::vector<std::string> reversed = gather_dotted_flags(translate_vllm_flags(arguments));
   if (reversed.empty() || reversed.front() == "help") {
     std::erase(reversed, "help");
     reversed.emplace_back("--help");
