@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "text/bpe/pipeline.h"
-#include "text/bpe/unicode.h"
 #include "text/utf8.h"
 
 namespace sluice {
@@ -15,14 +14,24 @@ class Encoding {
   Encoding(const bpe::Pipeline& pipeline, std::vector<Token>& tokens) : pipeline_(pipeline), tokens_(tokens) {}
 
   void add_text(std::string_view text) {
-    pipeline_.raw_added.split(text, tokens_, [this](std::string_view raw) {
-      pipeline_.nfc ? add_normalized(bpe::to_nfc(raw)) : add_normalized(raw);
-    });
+    pipeline_.raw_added.split(text, tokens_,
+                              [this](std::string_view raw) { add_normalized(pipeline_.normalize(raw)); });
   }
 
  private:
   void add_normalized(std::string_view text) {
-    pipeline_.normalized_added.split(text, tokens_, [this](std::string_view piece) { add_piece(piece, 0); });
+    pipeline_.normalized_added.split(text, tokens_, [this](std::string_view piece) {
+      pipeline_.vocabulary.alphabet() == bpe::Alphabet::sentence_piece ? add_sentence(piece) : add_piece(piece, 0);
+    });
+  }
+
+  // SentencePiece does not split a text into words.
+  void add_sentence(std::string_view text) {
+    using enum bpe::Pipeline::Prepend;
+    std::string bytes = bpe::replaced(text, bpe::kSpaceMark, " ");
+    const bool prepends = pipeline_.metaspace == always || (pipeline_.metaspace == first && tokens_.size() == start_);
+    if (prepends && bytes[0] != ' ') bytes.insert(0, " ");
+    pipeline_.merger->encode(bytes, scratch_, tokens_);
   }
 
   void add_piece(std::string_view piece, size_t stage) {
@@ -33,6 +42,7 @@ class Encoding {
 
   const bpe::Pipeline& pipeline_;
   std::vector<Token>& tokens_;
+  size_t start_ = tokens_.size();
   bpe::Merger::Scratch scratch_;
 };
 
@@ -70,6 +80,7 @@ std::string Tokenizer::decode(std::span<const Token> tokens, bool skip_special_t
   Detokenizer detokenizer(*this, skip_special_tokens);
   std::string text;
   for (const Token token : tokens) text += detokenizer.push(token);
+  if (impl_->strips_first_space && text.starts_with(' ')) text.erase(0, 1);
   return text += detokenizer.finish();
 }
 

@@ -134,6 +134,27 @@ def llama3():
     return tokenizer
 
 
+@saved_once
+def llama2():
+    """SentencePiece ranks a merge by the token that it makes."""
+    tokens = list(
+        gguf_strings((llama_cpp_models() / "ggml-vocab-llama-spm.gguf").read_bytes(), "tokenizer.ggml.tokens")
+    )
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    # Runs of spaces have the lowest score of all.
+    ranked = sorted(tokens[259:], key=lambda token: not token.strip("▁"))
+    halves = [(token[:cut], token[cut:]) for token in ranked for cut in range(1, len(token))]
+    merges = [pair for pair in halves if pair[0] in vocabulary and pair[1] in vocabulary]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    )
+    tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in tokens[:3]])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return tokenizer
+
+
 def smollm2():
     try:
         return Path(huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))

@@ -55,10 +55,10 @@ def driver():
 
 @pytest.fixture
 def edited(tmp_path):
-    """Saves the tiny tokenizer with some members replaced."""
+    """Saves a tokenizer with some members replaced."""
 
-    def save(model=None, added=(), **members):
-        document = json.loads(outside.tiny().read_text()) | members
+    def save(model=None, added=(), base=outside.tiny, **members):
+        document = json.loads(base().read_text()) | members
         document["model"] |= model or {}
         flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
         first = document["added_tokens"][-1]["id"] + 1
@@ -175,6 +175,46 @@ def test_added_token_flags(driver, edited):
     for text in random_texts(2000, [token["content"] for token in added] + [*" \n\u3000_a1é<>.", "<é>", "\u0301"]):
         tokens = pair.check(text)
         assert driver("decode", tokens=tokens, skip_special=True) == pair.theirs.decode(tokens)
+
+
+def metaspace(scheme, split=False):
+    step = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
+    return {"normalizer": None, "pre_tokenizer": step}
+
+
+@pytest.mark.parametrize("members", [{}, *map(metaspace, ["first", "always", "never"])])
+def test_sentence_piece(driver, edited, members):
+    added = [
+        {"id": 32000, "content": "<|end|>", "rstrip": True, "special": True},
+        {"id": 32001, "content": "<n n>", "normalized": True},
+        {"id": 32002, "content": "[INST]"},
+    ]
+    pair = Pair(driver, edited(base=outside.llama2, added=added, **members))
+    extra = ["<s>", "</s>", "▁", " ", "<0x41>", *(token["content"] for token in added)]
+    texts = [(ROOT / "LICENSE").read_text(), "你 " * 20_000, *random_texts(1000, FRAGMENTS + extra * 3)]
+    for index, text in enumerate(texts):
+        tokens = pair.check(text, add_special=index % 2 == 0)
+        for skip in (False, True):
+            assert driver("decode", tokens=tokens, skip_special=skip) == pair.theirs.decode(tokens, skip)
+
+
+def test_sentence_piece_has_the_published_ids_and_a_stream_keeps_its_first_space(driver):
+    driver("load", path=str(outside.llama2()))
+    assert driver("encode", text="Hello world", add_special=True) == [1, 15043, 3186]
+    assert driver("stream", tokens=[15043, 3186]) == [" Hello", " world", ""]
+
+
+@pytest.mark.parametrize(
+    ("members", "named"),
+    [
+        (metaspace("first", split=True), "split"),
+        ({"normalizer": None}, "Metaspace"),
+        ({"model": {"byte_fallback": False}}, "byte_fallback"),
+    ],
+)
+def test_other_kinds_of_sentence_piece_are_named(driver, edited, members, named):
+    with pytest.raises(Refused, match=named):
+        driver("load", path=str(edited(base=outside.llama2, **members)))
 
 
 def test_tokens_on_both_sides(driver, edited):

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
+#include <utility>
+
+#include "text/utf8.h"
 
 namespace sluice::bpe {
 
@@ -49,8 +52,17 @@ void Merger::merge(std::string_view word, Scratch& scratch, std::vector<Token>& 
   auto& queue = scratch.queue;
   symbols.clear();
   int32_t end = 0;
-  for (const char byte : word) {
-    if (const Token token = byte_tokens_[static_cast<uint8_t>(byte)]; token >= 0) {
+  const bool by_character = vocabulary_->alphabet() == Alphabet::sentence_piece;
+  for (size_t size = 1; !word.empty(); word.remove_prefix(std::exchange(size, 1))) {
+    Token token = byte_tokens_[static_cast<uint8_t>(word[0])];
+    if (by_character && !utf8::is_ascii(word[0])) {
+      const std::string_view character = word.substr(0, utf8::first(word).size);
+      if (const std::optional<Token> whole = vocabulary_->find(character)) {
+        token = *whole;
+        size = character.size();
+      }
+    }
+    if (token >= 0) {
       symbols.push_back({token, end - 1, end + 1, kNoRank});
       ++end;
     }

@@ -32,7 +32,8 @@ class Merger {
   // `merges` is in order of rank. With `ignore_merges`, a word that the vocabulary has is always one token.
   Merger(const Vocabulary& vocabulary, std::vector<Merge> merges, bool ignore_merges);
 
-  // Bytes without a token are dropped.
+  // Merging starts from bytes, or for SentencePiece from the characters that have a token. Bytes without one are
+  // dropped.
   void encode(std::string_view word, Scratch& scratch, std::vector<Token>& tokens) const;
 
   bool has_every_byte() const;

@@ -1,5 +1,7 @@
 #include "text/bpe/pipeline.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "text/bpe/json_cursor.h"
@@ -33,7 +35,7 @@ struct Document {
 };
 
 [[noreturn]] void unsupported(std::string_view role, std::string_view name) {
-  fail("the {} \"{}\" is not supported; Sluice reads byte-level BPE tokenizers", role, name);
+  fail("the {} \"{}\" is not supported; Sluice reads byte-level and SentencePiece BPE tokenizers", role, name);
 }
 
 // The steps of a component that may be null or a Sequence, which lists them under `key`.
@@ -49,6 +51,57 @@ std::vector<Json> steps_of(const Json& component, const char* key) {
 
 std::string type_of(const Json& step) { return step.at("type"); }
 
+bool replaces(const Json& step, std::string_view from, std::string_view to) {
+  return type_of(step) == "Replace" && step.at("pattern").value("String", "") == from &&
+         step.value("content", "") == to;
+}
+
+// The decoder tells the alphabet.
+void read_decoder(const Json& component, Pipeline& pipeline) {
+  const std::vector<Json> steps = steps_of(component, "decoders");
+  std::vector<std::string> types(steps.size());
+  std::ranges::transform(steps, types.begin(), type_of);
+  const std::string names = join(types, ", ");
+  if (names == "ByteLevel") return;
+  pipeline.strips_first_space = names == "Replace, ByteFallback, Fuse, Strip" && steps[3].at("content") == " " &&
+                                steps[3].at("start") == 1 && steps[3].at("stop") == 0;
+  if ((!pipeline.strips_first_space && names != "Replace, ByteFallback, Fuse") ||
+      !replaces(steps[0], kSpaceMark, " ")) {
+    unsupported("decoder", names.empty() ? "null" : names);
+  }
+  pipeline.vocabulary = Vocabulary(Alphabet::sentence_piece);
+}
+
+void read_normalizer(const Json& component, Pipeline& pipeline) {
+  const bool pieces = pipeline.vocabulary.alphabet() == Alphabet::sentence_piece;
+  for (const Json& step : steps_of(component, "normalizers")) {
+    if (type_of(step) == "NFC") {
+      pipeline.nfc = true;
+    } else if (pieces && replaces(step, " ", kSpaceMark)) {
+      pipeline.normalizer_marks_spaces = true;
+    } else if (pieces && type_of(step) == "Prepend" && step.value("prepend", "") == kSpaceMark &&
+               !pipeline.normalizer_prepends) {
+      pipeline.normalizer_prepends = true;
+    } else {
+      unsupported("normalizer", type_of(step));
+    }
+  }
+}
+
+// Either it or the normalizer must mark the spaces.
+void read_metaspace(const Json& step, Pipeline& pipeline) {
+  if (step.is_null() && pipeline.normalizer_marks_spaces) return;
+  if (step.is_null() || type_of(step) != "Metaspace") {
+    unsupported("pre-tokenizer", step.is_null() ? "without Metaspace" : type_of(step) + " with ByteFallback");
+  }
+  if (step.value("split", true)) unsupported("Metaspace option", "split");
+  if (step.value("replacement", "") != kSpaceMark) unsupported("Metaspace option", "replacement");
+  const std::string scheme = step.value("prepend_scheme", "always");
+  if (scheme == "never" || !step.value("add_prefix_space", true)) return;
+  if (scheme != "first" && scheme != "always") unsupported("prepend_scheme", scheme);
+  pipeline.metaspace = scheme == "first" ? Pipeline::Prepend::first : Pipeline::Prepend::always;
+}
+
 Splitter read_split(const Json& step) {
   const std::string behavior = step.at("behavior");
   if (behavior != "Isolated" && behavior != "Removed") unsupported("Split behavior", behavior);
@@ -60,6 +113,7 @@ Splitter read_split(const Json& step) {
 }
 
 void read_pre_tokenizer(const Json& component, Pipeline& pipeline) {
+  if (pipeline.vocabulary.alphabet() == Alphabet::sentence_piece) return read_metaspace(component, pipeline);
   bool byte_level = false;
   for (const Json& step : steps_of(component, "pretokenizers")) {
     const std::string type = type_of(step);
@@ -105,7 +159,9 @@ void read_vocabulary(JsonCursor cursor, Vocabulary& vocabulary) {
   std::vector<Token> reachable;
   cursor.members([&](std::string_view spelling) {
     const Token token = cursor.natural();
-    if (vocabulary.define(token, spelling)) reachable.push_back(token);
+    if (!vocabulary.define(token, spelling)) return;
+    // A character's own token comes later, and so is found before the fallback for its byte.
+    reachable.insert(fallback_byte(spelling) ? reachable.begin() : reachable.end(), token);
   });
   vocabulary.index(reachable);
 }
@@ -120,8 +176,9 @@ std::vector<Merger::Merge> read_merges(JsonCursor cursor, const Vocabulary& voca
   };
   const auto read_part = [&](std::string_view spelling) {
     const size_t start = joined.size();
-    return need(append_unspelled(joined, spelling) ? vocabulary.find(std::string_view(joined).substr(start))
-                                                   : std::nullopt);
+    return need(append_unspelled(joined, spelling, vocabulary.alphabet())
+                    ? vocabulary.find(std::string_view(joined).substr(start))
+                    : std::nullopt);
   };
   cursor.elements([&] {
     joined.clear();
@@ -152,6 +209,9 @@ void read_model(Document& document, Pipeline& pipeline) {
   for (const char* option : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     if (is_set(option)) unsupported("BPE option", option);
   }
+  if (pipeline.vocabulary.alphabet() == Alphabet::sentence_piece && !is_set("byte_fallback")) {
+    unsupported("model", "SentencePiece without byte_fallback");
+  }
   if (document.vocab.empty() || document.merges.empty()) fail("the model lacks \"vocab\" or \"merges\"");
   read_vocabulary(JsonCursor(document.vocab), pipeline.vocabulary);
   pipeline.merger.emplace(pipeline.vocabulary, read_merges(JsonCursor(document.merges), pipeline.vocabulary),
@@ -168,7 +228,7 @@ void read_added_token(const Json& token, Pipeline& pipeline) {
                                  .lstrip = token.value("lstrip", false),
                                  .rstrip = token.value("rstrip", false)};
   const bool normalized = token.value("normalized", false);
-  const std::string spelling = normalized && pipeline.nfc ? to_nfc(content) : content;
+  const std::string spelling = normalized ? pipeline.normalize(content) : content;
   (normalized ? pipeline.normalized_added : pipeline.raw_added).add(spelling, entry);
   pipeline.vocabulary.define(entry.id, spelling);
   pipeline.added[content] = entry.id;
@@ -181,21 +241,21 @@ void read_added_token(const Json& token, Pipeline& pipeline) {
 Pipeline::Pipeline(std::string_view json) try {
   Document document(json);
   if (const std::string type = document.model.value("type", "BPE"); type != "BPE") unsupported("model", type);
-  for (const Json& step : steps_of(document.root["normalizer"], "normalizers")) {
-    if (type_of(step) != "NFC") unsupported("normalizer", type_of(step));
-    nfc = true;
-  }
+  read_decoder(document.root["decoder"], *this);
+  read_normalizer(document.root["normalizer"], *this);
   read_pre_tokenizer(document.root["pre_tokenizer"], *this);
   read_post_processor(document.root["post_processor"], *this);
-  std::vector<std::string> decoders;
-  for (const Json& step : steps_of(document.root["decoder"], "decoders")) decoders.push_back(type_of(step));
-  if (const std::string names = join(decoders, ", "); names != "ByteLevel") {
-    unsupported("decoder", names.empty() ? "null" : names);
-  }
   read_model(document, *this);
   for (const Json& token : document.root["added_tokens"]) read_added_token(token, *this);
 } catch (const Json::exception& error) {
   fail("a component is malformed: {}", error.what());
+}
+
+std::string Pipeline::normalize(std::string_view text) const {
+  std::string result = nfc ? to_nfc(text) : std::string(text);
+  if (normalizer_prepends && !result.empty()) result.insert(0, kSpaceMark);
+  if (normalizer_marks_spaces) result = replaced(result, " ", kSpaceMark);
+  return result;
 }
 
 }  // namespace sluice::bpe

@@ -21,14 +21,22 @@ struct Pipeline {
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
 
+  // Which stretches of text get a kSpaceMark from Metaspace, unless they start with one.
+  enum class Prepend { never, first, always };
+
+  std::string normalize(std::string_view text) const;
+
   AddedTokens raw_added;
   bool nfc = false;
+  bool normalizer_prepends = false, normalizer_marks_spaces = false;
   AddedTokens normalized_added;
+  Prepend metaspace = Prepend::never;
   std::vector<Splitter> splitters;
   std::optional<size_t> prefix_space_stage;  // pieces get a leading space once they have passed this many splitters
   Vocabulary vocabulary;
   std::optional<Merger> merger;
   std::vector<Token> prefix, suffix;  // the post-processor's
+  bool strips_first_space = false;    // the decoder
 
   std::unordered_map<std::string, Token> added;
   std::unordered_set<Token> special;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <charconv>
 
 #include "base/error.h"
 #include "text/utf8.h"
@@ -32,7 +33,28 @@ uint64_t head_of(std::string_view bytes) {
 
 }  // namespace
 
-bool append_unspelled(std::string& bytes, std::string_view spelling) {
+std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
+  std::string result;
+  for (size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
+    result.append(text.substr(0, at)).append(to);
+    text.remove_prefix(at + from.size());
+  }
+  return result += text;
+}
+
+std::optional<char> fallback_byte(std::string_view spelling) {
+  if (spelling.size() != 6 || !spelling.starts_with("<0x") || spelling.back() != '>') return std::nullopt;
+  uint8_t byte = 0;
+  if (std::from_chars(&spelling[3], &spelling[5], byte, 16).ptr != &spelling[5]) return std::nullopt;
+  return static_cast<char>(byte);
+}
+
+bool append_unspelled(std::string& bytes, std::string_view spelling, Alphabet alphabet) {
+  if (alphabet == Alphabet::sentence_piece) {
+    const std::optional<char> byte = fallback_byte(spelling);
+    bytes += byte ? std::string(1, *byte) : replaced(spelling, kSpaceMark, " ");
+    return spelling.find(' ') == std::string_view::npos;
+  }
   while (!spelling.empty()) {
     const char32_t code = utf8::take(spelling);
     if (code >= kByteOfCharacter.size() || kByteOfCharacter[code] < 0) return false;
@@ -44,8 +66,8 @@ bool append_unspelled(std::string& bytes, std::string_view spelling) {
 bool Vocabulary::define(Token token, std::string_view spelling) {
   if (token < 0 || token >= kMaxTokens) fail("the token id {} is outside 0 to {}", token, kMaxTokens - 1);
   const size_t start = pool_.size();
-  const bool in_alphabet = append_unspelled(pool_, spelling);
-  if (!in_alphabet) pool_.replace(start, std::string::npos, spelling);
+  const bool in_alphabet = append_unspelled(pool_, spelling, alphabet_);
+  if (!in_alphabet && alphabet_ == Alphabet::byte_level) pool_.replace(start, std::string::npos, spelling);
   if (token >= size()) extents_.resize(token + 1);
   extents_[token] = {static_cast<uint32_t>(start), static_cast<uint32_t>(pool_.size() - start)};
   return in_alphabet;

@@ -10,16 +10,33 @@
 
 namespace sluice::bpe {
 
-// Appends the bytes that `spelling` stands for in GPT-2's printable alphabet. False if it has another character.
-bool append_unspelled(std::string& bytes, std::string_view spelling);
+// How a tokenizer.json spells the bytes of its tokens.
+enum class Alphabet {
+  byte_level,      // GPT-2's: a printable character for each byte
+  sentence_piece,  // text with kSpaceMark for a space, or one byte as <0x0A>
+};
+
+constexpr std::string_view kSpaceMark = "\u2581";
+
+std::string replaced(std::string_view text, std::string_view from, std::string_view to);
+
+// Appends the bytes that `spelling` stands for. False if it has a character from outside the alphabet.
+bool append_unspelled(std::string& bytes, std::string_view spelling, Alphabet alphabet);
+
+// The byte of a spelling such as <0x0A>.
+std::optional<char> fallback_byte(std::string_view spelling);
 
 // The bytes of each token, and the token of given bytes.
 class Vocabulary {
  public:
+  explicit Vocabulary(Alphabet alphabet = Alphabet::byte_level) : alphabet_(alphabet) {}
+
+  Alphabet alphabet() const { return alphabet_; }
+
   // A spelling outside the alphabet stands for itself. False for such a token, which no merge or word can reach.
   bool define(Token token, std::string_view spelling);
 
-  // Makes `tokens` the ones that find() knows.
+  // Makes `tokens` the ones that find() knows. Of two with the same bytes it knows the later.
   void index(const std::vector<Token>& tokens);
 
   std::optional<Token> find(std::string_view bytes) const;
@@ -40,6 +57,7 @@ class Vocabulary {
 
   size_t slot_of(std::string_view bytes) const;
 
+  Alphabet alphabet_;
   std::string pool_;
   std::vector<Extent> extents_;
   std::vector<Slot> slots_;  // open addressing
