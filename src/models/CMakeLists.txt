@@ -7,8 +7,8 @@ file(CONFIGURE OUTPUT families.cpp CONTENT [[
 #include "models/family.h"
 
 namespace sluice::models {
-Family @calls@;
-std::vector<Family> families() { return {@calls@}; }
+Families @calls@;
+std::vector<Families> families() { return {@calls@}; }
 }  // namespace sluice::models
 ]])
 target_sources(${LAYER} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/families.cpp)

@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "models/family.h"
+#include "nn/attention.h"
 #include "nn/drafters.h"
-#include "nn/rope.h"
 
 namespace sluice {
 namespace {
@@ -13,9 +13,11 @@ namespace {
 models::Family find_family(const Config& config) {
   const std::vector<std::string> named = config.texts("architectures");
   std::vector<std::string> supported;
-  for (const models::Family& family : models::families()) {
-    if (!named.empty() && std::ranges::count(family.architectures, named.front()) > 0) return family;
-    supported.insert(supported.end(), family.architectures.begin(), family.architectures.end());
+  for (const models::Families& file : models::families()) {
+    for (const models::Family& family : file) {
+      if (!named.empty() && std::ranges::count(family.architectures, named.front()) > 0) return family;
+      supported.insert(supported.end(), family.architectures.begin(), family.architectures.end());
+    }
   }
   config.refuse("architectures", "Sluice supports only " + join(supported, ", "));
 }
@@ -58,10 +60,11 @@ Model load_model(const std::filesystem::path& path, LoadFormat format, std::stri
   }
   const Config config = files.config("config.json", overrides);
   const models::Family family = find_family(config);
-  const auto checkpoint = open_checkpoint(files, config, {format == LoadFormat::dummy, quantization});
+  const auto checkpoint =
+      renamed(open_checkpoint(files, config, {format == LoadFormat::dummy, quantization}), family.renames);
   Model model{.architecture = config.texts("architectures").front(),
               .program = family.record(Weights(*checkpoint), config),
-              .max_positions = nn::rope_positions(text_config(config))};
+              .max_positions = nn::served_positions(text_config(config))};
   const Weights mtp = Weights(*checkpoint) / "mtp";
   if (!drafter.dflash.empty()) {
     add_dflash(model.program, drafter.dflash, format);

@@ -1,4 +1,4 @@
-// Qwen3.5, 3.6 and 3.8: gated delta net layers with periodic full attention; dense or MoE feed-forward.
+// Qwen3-Next, 3.5, 3.6 and 3.8: gated delta net layers with periodic full attention; dense or MoE feed-forward.
 #include "models/family.h"
 #include "nn/attention.h"
 #include "nn/drafters.h"
@@ -22,23 +22,22 @@ std::vector<std::string> layer_types(const Config& c) {
 }
 
 nn::Sublayer mixer(const Weights& layer, const Config& c, std::string_view kind) {
-  if (kind == "linear_attention") return nn::GatedDeltaNet{layer / "linear_attn", nn::GatedDeltaNet::Options::from(c)};
+  if (kind == "linear_attention") {
+    const bool interleaved = c.text("model_type", "") == "qwen3_next";
+    return nn::GatedDeltaNet{layer / "linear_attn", nn::GatedDeltaNet::Options::from(c, interleaved)};
+  }
   if (kind != "full_attention") c.refuse("layer_types", "each layer must be linear_attention or full_attention");
   const nn::Attention::Variant variant{
       .qk_norm = norm(c), .gated = c.flag("attn_output_gate", true), .rotary_share = 0.25};
   return nn::Attention{layer / "self_attn", nn::Attention::Options::from(c, variant)};
 }
 
-nn::Sublayer feed_forward(const Weights& w, const Config& c) {
-  if (c.has("num_experts")) return nn::Moe{w, nn::Moe::Options::from(c)};
-  return nn::GatedMlp{w, nn::GatedMlp::Options::from(c)};
-}
-
 nn::Layer layer(const Weights& w, const Config& c, std::string_view kind) {
+  const auto experts = c.has("num_experts") ? std::optional(nn::Moe::Variant{.shared = true}) : std::nullopt;
   return {.pre_mix = {w / "input_layernorm", norm(c)},
           .mix = mixer(w, c, kind),
           .pre_feed_forward = {w / "post_attention_layernorm", norm(c)},
-          .feed_forward = feed_forward(w / "mlp", c)};
+          .feed_forward = nn::feed_forward(w / "mlp", c, experts)};
 }
 
 Program record(const Weights& root, const Config& top) {
@@ -67,11 +66,12 @@ void add_mtp(Program& program, const Weights& w, const Config& c) {
 
 }  // namespace
 
-Family qwen3_5() {
-  return {{"Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM", "Qwen3_5MoeForConditionalGeneration",
-           "Qwen3_5MoeForCausalLM"},
-          record,
-          add_mtp};
+Families qwen3_5() {
+  return {{{"Qwen3NextForCausalLM", "Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM",
+            "Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"},
+           record,
+           {},
+           add_mtp}};
 }
 
 }  // namespace sluice::models

@@ -10,6 +10,7 @@ struct Embedding {
   Weights weights;
   int vocab_size = 0;
   int width = 0;
+  float gain = 1;
 };
 
 struct Layer {
@@ -27,6 +28,7 @@ struct Layer {
 struct LmHead {
   Weights weights;
   bool tied = false;  // it is the embedding table, unless the checkpoint stores a different one
+  float gain = 1;     // of the logits
 };
 
 // Records a whole language model, from tokens to logits.

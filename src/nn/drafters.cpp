@@ -142,7 +142,7 @@ void add_dflash(Program& program, const Weights& root, const Config& config) {
   const std::vector<Value> taps = tapped_values(program, config);
 
   const auto norm = RmsNorm::Options::from(config, /*zero_centred=*/false);
-  const auto attention = Attention::Options::from(config, {.qk_norm = norm, .may_slide = true});
+  const auto attention = Attention::Options::from(config, {.qk_norm = norm});
   drafter.pass = set_aside(program, "draft.", [&] {
     Tensor x{&program, program.add_value(width, Role::residual)};
     program.ops.push_back({"embed_tokens", op::Embed{table, x.value}});

@@ -25,14 +25,17 @@ Branch GatedMlp::operator()(const Normed& x) const {
   return project_back(weights / "down_proj", inner, std::move(mlp.down));
 }
 
-Moe::Options Moe::Options::from(const Config& config) {
+Moe::Options Moe::Options::from(const Config& config, const Variant& variant) {
   check_activation(config);
   config.forbid("mlp_only_layers");
-  const Options options{.experts = config.count("num_experts"),
+  if (config.count("decoder_sparse_step", 1) != 1)
+    config.refuse("decoder_sparse_step", "every layer must have experts");
+  const auto either = [&](const char* key, const char* other) { return config.has(key) ? key : other; };
+  const Options options{.experts = config.count(either("num_local_experts", "num_experts")),
                         .top_k = config.count("num_experts_per_tok"),
-                        .renormalise = config.flag("norm_topk_prob", true),
-                        .inner = config.size("moe_intermediate_size"),
-                        .shared_inner = config.size("shared_expert_intermediate_size")};
+                        .renormalise = config.flag("norm_topk_prob", variant.renormalise),
+                        .inner = config.size(either("moe_intermediate_size", "intermediate_size")),
+                        .shared_inner = variant.shared ? config.size("shared_expert_intermediate_size") : 0};
   if (options.top_k > options.experts) config.refuse("num_experts_per_tok", "it must not exceed num_experts");
   return options;
 }
@@ -42,13 +45,20 @@ Branch Moe::operator()(const Normed& x) const {
   op::Moe moe{.input = x.operand(),
               .router = (weights / "gate").matrix({options.experts, width, MatrixUse::router}),
               .top_k = options.top_k,
-              .renormalise = options.renormalise,
-              .shared = as_expert((weights / "shared_expert").mlp({width, options.shared_inner})),
-              .shared_gate = (weights / "shared_expert_gate").matrix({1, width, MatrixUse::router})};
+              .renormalise = options.renormalise};
+  if (options.shared_inner > 0) {
+    moe.shared = as_expert((weights / "shared_expert").mlp({width, options.shared_inner}));
+    moe.shared_gate = (weights / "shared_expert_gate").matrix({1, width, MatrixUse::router});
+  }
   for (Weights::Mlp& mlp : (weights / "experts").experts(options.experts, {width, options.inner})) {
     moe.experts.push_back(as_expert(std::move(mlp)));
   }
   return {label_of(weights), std::move(moe)};
+}
+
+Sublayer feed_forward(const Weights& weights, const Config& config, const std::optional<Moe::Variant>& experts) {
+  if (experts) return Moe{weights, Moe::Options::from(config, *experts)};
+  return GatedMlp{weights, GatedMlp::Options::from(config)};
 }
 
 }  // namespace sluice::nn

@@ -18,8 +18,13 @@ struct GatedMlp {
   Branch operator()(const Normed& x) const;
 };
 
-// A softmax-routed mixture of gated MLPs, beside one shared expert behind a sigmoid gate.
+// A softmax-routed mixture of gated MLPs.
 struct Moe {
+  struct Variant {
+    bool renormalise = true;  // where the config is silent
+    bool shared = false;      // there is also a shared expert, behind a sigmoid gate
+  };
+
   struct Options {
     int experts = 0;
     int top_k = 0;
@@ -27,7 +32,7 @@ struct Moe {
     int inner = 0;
     int shared_inner = 0;
 
-    static Options from(const Config& config);
+    static Options from(const Config& config, const Variant& variant);
   };
 
   Weights weights;
@@ -35,5 +40,8 @@ struct Moe {
 
   Branch operator()(const Normed& x) const;
 };
+
+// A Moe if there are `experts`, and otherwise a GatedMlp.
+Sublayer feed_forward(const Weights& weights, const Config& config, const std::optional<Moe::Variant>& experts);
 
 }  // namespace sluice::nn

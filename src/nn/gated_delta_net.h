@@ -9,8 +9,9 @@ struct GatedDeltaNet {
   struct Options {
     op::GatedDelta::Shape shape;
     RmsNorm::Options norm;
+    bool interleaved = false;  // in_proj_qkvz and in_proj_ba hold the four, key head by key head
 
-    static Options from(const Config& config);
+    static Options from(const Config& config, bool interleaved);
   };
 
   Weights weights;

@@ -126,8 +126,8 @@ TEST(Loading, NamesWhatIsWrongWithAConfig) {
       {R"("quantization_config": null)", "stored as nvfp4, which the config does not declare"},
       {R"("attention_bias": true)", "attention_bias is true"},
       {R"("mlp_bias": true)", "mlp_bias is true"},
-      {R"("use_sliding_window": true)", "use_sliding_window is true"},
-      {R"("use_sliding_window": null, "sliding_window": 4096)", "sliding_window is 4096"},
+      {R"("use_sliding_window": true, "sliding_window": [8, 16])", "sliding_window is [8"},
+      {R"("rope_scaling": {"type": "yarn", "factor": 4, "long_factor": [1]})", "rope_scaling.long_factor"},
       {R"("layer_types": ["sliding_attention"])", "layer_types"},
       {R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
       {R"("rope_scaling": {"rope_type": "longrope"})", R"(rope_scaling.rope_type is "longrope")"},
@@ -145,6 +145,7 @@ TEST(Loading, NamesWhatIsWrongWithAConfig) {
       {R"("output_gate_type": "sigmoid")", "output_gate_type"},
       {R"("num_experts_per_tok": 9)", "must not exceed num_experts"},
       {R"("mlp_only_layers": [0])", "mlp_only_layers"},
+      {R"("decoder_sparse_step": 2)", "decoder_sparse_step is 2"},
       {R"("rope_parameters": {"rope_type": "dynamic"})", "text_config.rope_parameters.rope_type"}};
   for (const auto& [patch, message] : hybrid) {
     const Edited copy(kHybrid, R"({"text_config": {)" + patch + "}}");
@@ -157,8 +158,12 @@ TEST(Loading, RefusesAnAbsurdDummyBeforeMemoryRunsOut) {
   EXPECT_THAT([&] { copy.load(LoadFormat::dummy); }, fails_with("far too large"));
 }
 
-TEST(Loading, AWindowThatIsSwitchedOffDoesNoHarm) {
-  EXPECT_NO_THROW(Edited(kDense, R"({"sliding_window": 8})").load());
+TEST(Loading, TheContextEndsWhereAnUnimplementedOptionWouldMatter) {
+  const auto positions = [](std::string_view patch) { return Edited(kDense, patch).load().max_positions; };
+  EXPECT_EQ(positions(R"({"sliding_window": 8})"), positions("{}"));
+  EXPECT_EQ(positions(R"({"sliding_window": 8, "use_sliding_window": true})"), 8);
+  EXPECT_EQ(positions(R"({"sliding_window": 8, "use_sliding_window": null})"), 8);
+  EXPECT_EQ(positions(R"({"rope_scaling": {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 9}})"), 9);
 }
 
 TEST(Rope, FrequenciesAreThoseOfTransformers) {
