@@ -1,0 +1,1 @@
+sluice_test(cuda_plan models backends_cuda)

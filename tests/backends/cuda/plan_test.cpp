@@ -1,0 +1,111 @@
+// How the GPU's steps are laid out. None of it needs a GPU.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <random>
+#include <set>
+
+#include "backends/cuda/plan/key_ranges.h"
+#include "backends/cuda/plan/layout.h"
+#include "models/model.h"
+#include "support/checkpoints.h"
+
+namespace sluice::cuda {
+namespace {
+
+int between(std::mt19937& random, int low, int high) { return low + static_cast<int>(random() % (high - low + 1)); }
+
+std::vector<Decode> random_batch(std::mt19937& random) {
+  std::vector<Decode> decodes(between(random, 1, 1 << between(random, 0, 7)));
+  const int most_rows = between(random, 0, 1) == 0 ? 1 : kMaxRunRows;
+  int rows = 0;
+  for (int slot = 0; slot < std::ssize(decodes); ++slot) {
+    decodes[slot] = {{rows, between(random, 1, most_rows), slot}, 0, between(random, 0, 1 << between(random, 0, 17))};
+    rows += decodes[slot].span.rows;
+  }
+  return decodes;
+}
+
+TEST(KeyRanges, CoverEveryKeyOnceInEvenShares) {
+  std::mt19937 random(1);
+  for (int round = 0; round < 300; ++round) {
+    SCOPED_TRACE(round);
+    const std::vector<Decode> decodes = random_batch(random);
+    const int parallel = between(random, 1, 132), rows = decodes.back().span.first_row + decodes.back().span.rows;
+    std::vector<KeyRange> ranges(parallel + rows);
+    std::vector<RangeList> lists(rows);
+    const int count = share_keys(decodes, parallel, {.key_ranges = ranges.data(), .range_lists = lists.data()});
+    ASSERT_LE(count, parallel + std::ssize(decodes) + rows / kRangeRows);
+
+    std::vector<int> covered(rows), partials_of(rows);
+    std::set<int> partials;
+    int64_t all_keys = 0, most_keys = 0;
+    for (int share = 0; share < parallel && ranges[share].rows > 0; ++share) {
+      int64_t keys = 0;
+      int index = share;
+      do {
+        const KeyRange& range = ranges[index];
+        keys += std::min(range.end, round_up(decodes[range.sequence.slot].keys, kSliceKeys)) - range.begin;
+        ASSERT_EQ(range.begin % kSliceKeys, 0);
+        for (int i = 0; i < range.rows; ++i) {
+          const int row = range.sequence.first_row + range.first_row + i;
+          ASSERT_EQ(std::exchange(covered[row], range.end), range.begin);
+          ASSERT_EQ(range.first_partial + i, lists[row].first + partials_of[row]++ * lists[row].stride);
+          ASSERT_TRUE(partials.insert(range.first_partial + i).second);
+        }
+        index = range.next;
+      } while (index != 0);
+      all_keys += keys;
+      most_keys = std::max(most_keys, keys);
+    }
+    for (int row = 0; row < rows; ++row) {
+      ASSERT_EQ(covered[row], KeyRange::kAll);
+      ASSERT_EQ(partials_of[row], lists[row].count);
+    }
+    EXPECT_LT(*partials.rbegin(), parallel * kRangeRows + rows);
+    // Going from one range to the next weighs as much as some keys.
+    EXPECT_LE(most_keys, (all_keys + int64_t{150} * rows) / parallel + 64);
+  }
+}
+
+TEST(Layout, HasRoomForEveryStepWithDrafts) {
+  const Capacity capacity{.slots = 40, .pages = 8, .context = 512, .rows = 300, .readouts = 150, .drafts = 7};
+  const Program program =
+      load_model(test::published_config("Qwen3.6-35B-A3B-NVFP4"), LoadFormat::dummy, {}, {.mtp = true}).program;
+  const Layout layout(Gpu{}, program, resolve_precision(Device::cuda, {}), capacity, nullptr);
+  const Schedule largest = layout.largest_schedule();
+  std::mt19937 random(2);
+  for (int round = 0; round < 20; ++round) {
+    const int decodes = between(random, 1, capacity.slots);
+    const int drafts = between(random, 1, std::min(decodes * capacity.drafts, capacity.readouts - decodes));
+    const Schedule schedule =
+        layout.schedule({.decode_rows = decodes + drafts,
+                         .prefill_rows = round % 2 * between(random, 2, capacity.rows - decodes - drafts),
+                         .readouts = decodes + drafts,
+                         .draft_rows = drafts,
+                         .drafted = between(random, 0, std::min(drafts, capacity.drafts))});
+    EXPECT_LE(schedule.scratch_bytes, largest.scratch_bytes);
+    EXPECT_LE(schedule.step.bytes(), layout.inbox_bytes);
+    EXPECT_LE(schedule.kernels.size(), largest.kernels.size());
+    const BeginStep& begin = std::get<BeginStep>(schedule.kernels.front());
+    EXPECT_LE(reinterpret_cast<uintptr_t>(begin.squares + begin.square_count),
+              reinterpret_cast<uintptr_t>(layout.split_sums));
+  }
+}
+
+// The state and the keys are read once for a sequence, and each draft costs one pass of the drafter.
+TEST(Layout, VerifiesDraftsInTheLaunchesOfAPlainStep) {
+  const Capacity capacity{.slots = 2, .pages = 8, .context = 512, .rows = 8, .readouts = 8, .drafts = 3};
+  const Program program =
+      load_model(test::published_config("Qwen3.6-27B-NVFP4"), LoadFormat::dummy, {}, {.mtp = true}).program;
+  const Layout layout(Gpu{}, program, resolve_precision(Device::cuda, {}), capacity, nullptr);
+  const Plan plan = layout.schedule({.decode_rows = 4, .readouts = 4, .draft_rows = 3, .drafted = 3}).plan;
+  const auto launches = [&](const char* kernel) { return std::ranges::count(plan.launches, kernel, &Launch::kernel); };
+  EXPECT_EQ(launches("gdn_decode_packed"), 48);
+  EXPECT_EQ(launches("attention_decode"), 16 + 3);
+  EXPECT_EQ(launches("attention_prepare") + launches("gdn_convolve"), 0);
+  EXPECT_EQ(launches("attention_store"), 1);
+}
+
+}  // namespace
+}  // namespace sluice::cuda
