@@ -172,6 +172,10 @@ std::string compare_drafts(const Scenario& scenario, const Trace& got, const Tra
         const bool from_drafter = row > 0 && row <= sequence.drafted;
         drafted += from_drafter ? 1 : 0;
         if (got[i].drafts[first + row] == want[i].drafts[first + row]) continue;
+        const auto repeats = [&](const StepResult& result) {
+          return row > 0 && result.drafts[first + row] == result.drafts[first + row - 1];
+        };
+        if (!from_drafter && repeats(got[i]) && repeats(want[i])) continue;  // the drafter's last, which differed
         if (!from_drafter)
           return format("step {}: {} has another token", i, describe_row(script.steps()[i], first + row));
         ++different;
