@@ -273,6 +273,8 @@ Names tiny() {
 
 INSTANTIATE_TEST_SUITE_P(Tiny, Passage, cases(tiny(), bundled()), case_name);
 INSTANTIATE_TEST_SUITE_P(Tiny, Greedy, cases(tiny(), tiny()), case_name);
+INSTANTIATE_TEST_SUITE_P(Gguf, Passage, cases({"qwen3_5-dense-Q8_0", "qwen3_5-moe-Q8_0"}, {"qwen3_5-dense-Q8_0"}),
+                         case_name);
 INSTANTIATE_TEST_SUITE_P(Released, Passage, cases({"HuggingFaceTB/SmolLM2-135M-Instruct"}, {}), case_name);
 
 }  // namespace

@@ -83,6 +83,7 @@ INSTANTIATE_TEST_SUITE_P(Moe, Ops, ::testing::ValuesIn(on_every_backend(moe_case
 INSTANTIATE_TEST_SUITE_P(Head, Ops, ::testing::ValuesIn(on_every_backend(head_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Stack, Ops, ::testing::ValuesIn(on_every_backend(stack_cases(), {kCpuNarrow})), param_name);
 INSTANTIATE_TEST_SUITE_P(Drafts, Ops, ::testing::ValuesIn(on_every_backend(draft_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Formats, Ops, ::testing::ValuesIn(on_every_backend(format_cases())), param_name);
 
 }  // namespace
 }  // namespace sluice::test

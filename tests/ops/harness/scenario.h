@@ -41,6 +41,7 @@ Cases moe_cases();
 Cases head_cases();
 Cases stack_cases();
 Cases draft_cases();
+Cases format_cases();
 
 struct StepResult {
   std::vector<std::vector<float>> values;  // by id; empty unless kept
