@@ -34,7 +34,9 @@ T* to_device(Bump& pool, const std::vector<T>& values) {
 }
 
 PackedMatrix random_weights(Bump& pool, WeightFormat format, int rows, int cols) {
-  PackJob job{.target = {.packing = packing_of(format), .strips = rows / kStripRows, .k_tiles = cols / kTileCols},
+  PackJob job{.target = {.packing = packing_of(MatrixView{.format = format, .cols = cols, .group_cols = 128}),
+                         .strips = rows / kStripRows,
+                         .k_tiles = cols / kTileCols},
               .source_count = 1};
   job.target.tiles = pool.take<std::byte>(job.target.bytes());
   job.target.row_scales = pool.take<float>(rows);

@@ -92,7 +92,7 @@ class Uploader {
 }  // namespace
 
 void upload_weights(const DeviceMemory& memory) {
-  for (const DeviceMemory::FloatUpload& upload : memory.float_uploads()) {
+  for (const DeviceMemory::Upload& upload : memory.uploads()) {
     check(cudaMemcpyAsync(upload.target, upload.source.data(), upload.source.size_bytes(), cudaMemcpyHostToDevice),
           "copying weights");
   }

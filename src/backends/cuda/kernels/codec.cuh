@@ -42,7 +42,7 @@ __device__ __forceinline__ __nv_bfloat162 as_pair(uint32_t bits) {
 // A codec's `load` takes the address of the lane's first 16 bytes of a tile, and this distance from there to its
 // scales.
 __device__ __forceinline__ int distance_to_scales(Packing packing) {
-  return (packing == Packing::nvfp4 ? 512 + lane_index() / 4 * 8 : 1024) - 16 * lane_index();
+  return tile_code_bytes(packing) + lane_index() / 4 * pair_scale_bytes(packing) - 16 * lane_index();
 }
 
 template <Packing kPacking>

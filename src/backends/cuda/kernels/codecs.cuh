@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/codec.cuh"
+#include "backends/cuda/kernels/integer_codecs.cuh"
 
 // The codecs of floats.
 //
@@ -182,7 +183,12 @@ __device__ __forceinline__ void with_codec(Packing packing, Body body) {
     case Packing::bf16: return body(Codec<Packing::bf16>{});
     case Packing::fp8: return body(Codec<Packing::fp8>{});
     case Packing::fp8_block: return body(Codec<Packing::fp8_block>{});
-    default: return body(Codec<Packing::nvfp4>{});
+    case Packing::nvfp4: return body(Codec<Packing::nvfp4>{});
+    case Packing::int4: return body(integers::Int4{});
+    case Packing::affine4: return body(integers::Affine4{});
+    case Packing::table4: return body(integers::Table4{});
+    case Packing::affine6: return body(integers::Affine6{});
+    default: return body(integers::Int8{});
   }
 }
 

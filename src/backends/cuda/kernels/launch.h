@@ -10,6 +10,7 @@ void launch(const BeginStep& arguments, const Queue& queue);
 void launch(const Embed& arguments, const Queue& queue);
 void launch(const Join& arguments, const Queue& queue);
 void launch(const Stage& arguments, const Queue& queue);
+void launch(const ReorderInputs& arguments, const Queue& queue);
 void launch(const Gemm& arguments, const Queue& queue);
 void launch(const RoundInputs& arguments, const Queue& queue);
 void launch(const RoundWeights& arguments, const Queue& queue);

@@ -63,6 +63,15 @@ struct Stage {
   Staging norm;
 };
 
+// Gathers each row's columns for a matrix in act-order: output[c] = input[order[c]].
+struct ReorderInputs {
+  const Bf16* input = nullptr;
+  int rows = 0;
+  int width = 0;
+  const int32_t* order = nullptr;
+  Bf16* output = nullptr;
+};
+
 // ---- Mixture of experts ----
 
 constexpr int kMaxExperts = 512;
@@ -295,8 +304,8 @@ struct Sample {
   float* candidates = nullptr;  // [readout][vocab_size]
 };
 
-using Kernel =
-    std::variant<BeginStep, Embed, Join, Stage, Gemm, RoundInputs, RoundWeights, Route, Combine, AttentionDecode,
-                 AttentionMerge, AttentionPrepare, AttentionPrefill, AttentionStore, GdnDecode, GdnPrefill, Sample>;
+using Kernel = std::variant<BeginStep, Embed, Join, Stage, ReorderInputs, Gemm, RoundInputs, RoundWeights, Route,
+                            Combine, AttentionDecode, AttentionMerge, AttentionPrepare, AttentionPrefill,
+                            AttentionStore, GdnDecode, GdnPrefill, Sample>;
 
 }  // namespace sluice::cuda

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "tensor/matrix.h"
 
@@ -14,29 +15,48 @@ namespace sluice::cuda {
 constexpr int kStripRows = 16;
 constexpr int kTileCols = 64;
 
-enum class Packing : uint8_t { bf16, fp8, fp8_block, nvfp4 };
-
-constexpr Packing packing_of(WeightFormat format) {
-  switch (format) {
-    case WeightFormat::fp8: return Packing::fp8;
-    case WeightFormat::fp8_block: return Packing::fp8_block;
-    case WeightFormat::nvfp4: return Packing::nvfp4;
-    default: return Packing::bf16;
-  }
-}
+// The last five hold the coded formats, with a scale for so many columns of a row.
+enum class Packing : uint8_t {
+  bf16,
+  fp8,
+  fp8_block,
+  nvfp4,
+  int4,     // 64, and a zero point
+  affine4,  // 32, and an offset
+  table4,   // 16, and any levels
+  affine6,  // 16, and an offset
+  int8,     // 32
+};
 
 constexpr std::string_view name_of(Packing packing) {
-  return std::array{"bf16", "fp8", "fp8_block", "nvfp4"}[static_cast<size_t>(packing)];
+  return std::array{
+      "bf16", "fp8", "fp8_block", "nvfp4", "int4", "affine4", "table4", "affine6", "int8"}[static_cast<size_t>(
+      packing)];
 }
 
-// A tile's scales follow its codes.
+// The smallest packing that holds all of these matrices. Any can be bf16.
+Packing packing_of(std::span<const MatrixView* const> matrices);
+
+inline Packing packing_of(const MatrixView& matrix) { return packing_of(std::array{&matrix}); }
+
+// These tables are bytes of a constant, in the order of Packing, since a kernel looks them up for every item.
+SLUICE_PORTABLE constexpr int look_up(uint64_t table, Packing packing, int for_bf16) {
+  return packing == Packing::bf16 ? for_bf16 : static_cast<int>(table >> (8 * (8 - static_cast<int>(packing))) & 0xFF);
+}
+
+SLUICE_PORTABLE constexpr int tile_code_bytes(Packing packing) {
+  return 128 * look_up(0x08'08'04'04'04'04'06'08, packing, 16);
+}
+
+// The scales of each pair of rows follow the codes.
+SLUICE_PORTABLE constexpr int pair_scale_bytes(Packing packing) {
+  return look_up(0x00'00'08'04'0C'10'18'08, packing, 0);
+}
+
+// What all rows share comes last: a block's scale, or the levels.
 SLUICE_PORTABLE constexpr int tile_bytes(Packing packing) {
-  switch (packing) {
-    case Packing::bf16: return 2048;
-    case Packing::fp8: return 1024;
-    case Packing::fp8_block: return 1024 + 16;
-    default: return 512 + 64;
-  }
+  const bool shares = packing == Packing::fp8_block || packing == Packing::table4;
+  return tile_code_bytes(packing) + kStripRows / 2 * pair_scale_bytes(packing) + (shares ? 16 : 0);
 }
 
 // One matrix, or several of one shape (experts) back to back.

@@ -154,6 +154,17 @@ __global__ void __launch_bounds__(kThreads) stage_kernel(const __grid_constant__
   writer.write(nullptr, writer.live() ? load_four(stage.input + writer.offset()) : float4{});
 }
 
+__global__ void __launch_bounds__(kThreads) reorder_kernel(const __grid_constant__ ReorderInputs job, uint64_t* stamp) {
+  const bool live = first_column() < job.width;
+  const int4 from = live ? __ldg(reinterpret_cast<const int4*>(job.order + first_column())) : int4{};
+  await_predecessor(stamp);
+  const int64_t row = int64_t{blockIdx.x} * job.width;
+  const auto at = [&](int column) -> uint32_t { return __ldcg(job.input + row + column); };
+  if (live)
+    *reinterpret_cast<uint2*>(job.output + row + first_column()) = {at(from.x) | at(from.y) << 16,
+                                                                    at(from.z) | at(from.w) << 16};
+}
+
 __global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Combine combine, uint64_t* stamp) {
   admit_successor();
   const RowWriter writer(combine.step, combine.width, combine.norm);
@@ -187,6 +198,10 @@ void launch(const Embed& embed, const Queue& queue) {
 
 void launch(const Join& join, const Queue& queue) {
   enqueue<join_kernel>(queue, {dim3(join.rows, 2), HeldRow::kThreads}, join);
+}
+
+void launch(const ReorderInputs& job, const Queue& queue) {
+  enqueue<reorder_kernel>(queue, row_grid(job.rows, job.width), job);
 }
 
 void launch(const Stage& stage, const Queue& queue) {

@@ -1,48 +1,67 @@
 #include "backends/cuda/plan/memory.h"
 
 #include "base/error.h"
+#include "tensor/excerpt.h"
 
 namespace sluice::cuda {
 
-const float* DeviceMemory::floats(const std::vector<float>& values) {
-  auto* target = bump_.take<float>(std::ssize(values));
-  needs_.weights += std::ssize(values) * 4;
-  float_uploads_.push_back({target, values});
+std::byte* DeviceMemory::upload(std::span<const std::byte> bytes) {
+  auto* target = bump_.take<std::byte>(std::ssize(bytes));
+  needs_.weights += std::ssize(bytes);
+  uploads_.push_back({target, bytes});
   return target;
 }
 
-PackedMatrix DeviceMemory::pack(const std::vector<Sources>& matrices, PackOptions options) {
+const float* DeviceMemory::floats(const std::vector<float>& values) {
+  return reinterpret_cast<const float*>(upload(std::as_bytes(std::span(values))));
+}
+
+const int32_t* DeviceMemory::integers(const std::vector<int32_t>& values) {
+  return reinterpret_cast<const int32_t*>(upload(std::as_bytes(std::span(values))));
+}
+
+const Matrix* DeviceMemory::in_order(const Matrix* matrix, const InputOrder& order) {
+  if (matrix->input_order == order) return matrix;
+  return reordered_.emplace_back(std::make_shared<const Matrix>(reordered(*matrix, order))).get();
+}
+
+PackedMatrix DeviceMemory::pack(const std::vector<Sources>& matrices, const PackOptions& options) {
   const Matrix& first = *matrices.front().front();
-  const bool alone = matrices.size() == 1 && matrices.front().size() == 1;
-  if (const auto known = packed_alone_.find(first.name); alone && known != packed_alone_.end()) return known->second;
   if (first.cols % kTileCols != 0) {
     fail("{} has {} columns, and the GPU kernels need a multiple of {}; use --device cpu", first.name, first.cols,
          kTileCols);
   }
-  PackedMatrix packed{.packing = options.widen ? Packing::bf16 : packing_of(first.format),
-                      .k_tiles = first.cols / kTileCols};
+  PackedMatrix packed{.k_tiles = first.cols / kTileCols};
+  std::vector<const MatrixView*> views;
+  bool widen = options.widen;
   for (const Sources& sources : matrices) {
     if (sources.size() > kMaxPackSources)
       fail("{} is one of more than {} shards of one value", first.name, kMaxPackSources);
     int rows = 0;
     for (const Matrix* source : sources) {
       // A strip has one block scale for its even rows and one for its odd rows.
-      const bool straddles = packed.packing == Packing::fp8_block && !options.interleave && rows % kStripRows != 0;
-      if (packing_of(source->format) != packed.packing || straddles) packed.packing = Packing::bf16;
+      widen |= source->format == WeightFormat::fp8_block && !options.interleave && rows % kStripRows != 0;
+      views.push_back(in_order(source, options.input_order));
       rows += source->rows;
     }
     packed.strips = ceil_div(rows, kStripRows);
   }
+  packed.packing = widen ? Packing::bf16 : packing_of(views);
+
+  const bool alone = views.size() == 1 && !options.input_order;
+  const std::pair key{first.name, packed.packing};
+  if (const auto known = packed_alone_.find(key); alone && known != packed_alone_.end()) return known->second;
 
   const int64_t before = bump_.size(), count = packed.count = static_cast<int>(matrices.size());
   packed.tiles = bump_.take<std::byte>(count * packed.bytes());
   packed.row_scales = bump_.take<float>(count * packed.strips * kStripRows);
   needs_.weights += bump_.size() - before;
+  auto view = views.begin();
   for (int i = 0; i < count; ++i) {
     PackJob& job = pack_jobs_.emplace_back(PackJob{.target = packed[i], .interleave = options.interleave});
-    for (const Matrix* source : matrices[i]) job.sources[job.source_count++] = static_cast<const MatrixView&>(*source);
+    while (job.source_count < std::ssize(matrices[i])) job.sources[job.source_count++] = **view++;
   }
-  if (alone) packed_alone_[first.name] = packed;
+  if (alone) packed_alone_[key] = packed;
   return packed;
 }
 

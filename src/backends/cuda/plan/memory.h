@@ -35,9 +35,9 @@ class Bump {
 // moves, so no captured graph can go stale.
 class DeviceMemory {
  public:
-  struct FloatUpload {
-    float* target;
-    std::span<const float> source;
+  struct Upload {
+    std::byte* target;
+    std::span<const std::byte> source;
   };
 
   DeviceMemory(const void* base, const Capacity& capacity) : bump_(base), capacity_(capacity) {}
@@ -68,25 +68,32 @@ class DeviceMemory {
   }
 
   const float* floats(const std::vector<float>& values);
+  const int32_t* integers(const std::vector<int32_t>& values);
 
+  using InputOrder = decltype(Matrix::input_order);
   using Sources = std::vector<const Matrix*>;
 
-  // Packs each list of sources into one matrix; all get one shape and packing, and lie back to back. Sources of mixed
-  // formats, and all sources if `widen`, become bf16. A matrix that stands alone is packed once, however often its name occurs.
+  // Packs each list of sources into one matrix; all get one shape and packing, and lie back to back. Sources that no
+  // narrower packing holds, and all sources if `widen`, become bf16. A matrix that stands alone is packed once, however
+  // often its name occurs.
   struct PackOptions {
     bool interleave = false;
     bool widen = false;
+    InputOrder input_order;  // that the GEMM's input will have; sources with another become bf16
   };
-  PackedMatrix pack(const std::vector<Sources>& matrices, PackOptions options);
+  PackedMatrix pack(const std::vector<Sources>& matrices, const PackOptions& options);
 
   int64_t size() const { return bump_.size(); }
   MemoryNeeds needs() const;
   const std::vector<CacheArray>& cache_arrays() const { return cache_arrays_; }
   int64_t copied_bytes(bool paged) const;  // of one page or one slot
   const std::vector<PackJob>& pack_jobs() const { return pack_jobs_; }
-  const std::vector<FloatUpload>& float_uploads() const { return float_uploads_; }
+  const std::vector<Upload>& uploads() const { return uploads_; }
 
  private:
+  std::byte* upload(std::span<const std::byte> bytes);
+  const Matrix* in_order(const Matrix* matrix, const InputOrder& order);
+
   void list_cache(std::byte* base, int64_t entry_bytes, bool paged) {
     cache_arrays_.push_back({base, static_cast<int>(entry_bytes), paged, copied_bytes(paged)});
   }
@@ -95,9 +102,10 @@ class DeviceMemory {
   Capacity capacity_;
   MemoryNeeds needs_;
   std::vector<CacheArray> cache_arrays_;
-  std::map<std::string, PackedMatrix> packed_alone_;
+  std::map<std::pair<std::string, Packing>, PackedMatrix> packed_alone_;
+  std::vector<std::shared_ptr<const Matrix>> reordered_;
   std::vector<PackJob> pack_jobs_;
-  std::vector<FloatUpload> float_uploads_;
+  std::vector<Upload> uploads_;
 };
 
 }  // namespace sluice::cuda

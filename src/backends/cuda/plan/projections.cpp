@@ -12,7 +12,8 @@ std::vector<DeviceMemory::Sources> runs_of(const op::Linear::Output& output, boo
   std::vector<DeviceMemory::Sources> runs;
   int column = 0;
   for (const Matrix& shard : output.shards) {
-    const bool differs = !runs.empty() && (packing_of(shard.format) != packing_of(runs.back().back()->format) ||
+    const bool differs = !runs.empty() && (packing_of(shard) != packing_of(*runs.back().back()) ||
+                                           shard.input_order != runs.back().back()->input_order ||
                                            runs.back().size() == kMaxPackSources);
     if (runs.empty() || (differs && column % 4 == 0 && !keep_whole)) runs.emplace_back();
     runs.back().push_back(&shard);
@@ -20,6 +21,33 @@ std::vector<DeviceMemory::Sources> runs_of(const op::Linear::Output& output, boo
   }
   return runs;
 }
+
+// A launch's projections share their input, so all are packed in the first one's act-order, if it has one.
+class InputOrder {
+ public:
+  InputOrder(const Matrix& first, DeviceMemory& memory)
+      : order_(first.input_order), on_device_(order_ ? memory.integers(*order_) : nullptr) {}
+
+  DeviceMemory::PackOptions packing(bool interleave = false) const {
+    return {.interleave = interleave, .input_order = order_};
+  }
+
+  Gemm gemm_reading(const op::Operand& operand, Scheduler& scheduler) const {
+    Gemm gemm = scheduler.gemm_reading(operand);
+    if (!order_) return gemm;
+    const int rows = scheduler.bucket().rows(), width = static_cast<int>(order_->size());
+    const ReorderInputs job{gemm.input, rows, width, on_device_, scheduler.scratch<Bf16>(int64_t{rows} * width)};
+    scheduler.add(
+        "reorder_inputs", job,
+        scheduler.tally().reads(operand.value).writes(Role::linear_input, int64_t{scheduler.shape().rows()} * width));
+    gemm.input = job.output;
+    return gemm;
+  }
+
+ private:
+  DeviceMemory::InputOrder order_;
+  const int32_t* on_device_;
+};
 
 }  // namespace
 
@@ -29,6 +57,7 @@ OpPlanner place(const op::Linear& linear, Layout& layout) {
     Role role;
     GemmSegment segment;
   };
+  const InputOrder order(linear.outputs.front().shards.front(), layout.memory);
   std::vector<Run> runs;
   for (const op::Linear::Output& output : linear.outputs) {
     const Role role = layout.program.info(output.value).role;
@@ -39,7 +68,7 @@ OpPlanner place(const op::Linear& linear, Layout& layout) {
       for (const Matrix* shard : shards) width += shard->rows;
       runs.push_back({shards,
                       role,
-                      {.weights = layout.memory.pack({shards}, {}),
+                      {.weights = layout.memory.pack({shards}, order.packing()),
                        .output = target,
                        .width = width,
                        .stride = layout.stride(output.value),
@@ -52,8 +81,8 @@ OpPlanner place(const op::Linear& linear, Layout& layout) {
   }
 
   // One launch, or two if only some of the runs take FP8 inputs.
-  return [&linear, runs](Scheduler& scheduler) {
-    const Gemm reading = scheduler.gemm_reading(linear.input);
+  return [&linear, order, runs](Scheduler& scheduler) {
+    const Gemm reading = order.gemm_reading(linear.input, scheduler);
     for (const bool fp8 : {false, true}) {
       Gemm gemm = reading;
       GemmProblem problem{.rows = scheduler.bucket().rows(), .fp8 = fp8};
@@ -79,9 +108,10 @@ OpPlanner place(const op::Linear& linear, Layout& layout) {
 }
 
 OpPlanner place(const op::SwiGlu& glu, Layout& layout) {
-  const PackedMatrix weights = layout.memory.pack({{&glu.gate, &glu.up}}, {.interleave = true});
-  return [&glu, weights](Scheduler& scheduler) {
-    Gemm gemm = scheduler.gemm_reading(glu.input);
+  const InputOrder order(glu.gate, layout.memory);
+  const PackedMatrix weights = layout.memory.pack({{&glu.gate, &glu.up}}, order.packing(/*interleave=*/true));
+  return [&glu, order, weights](Scheduler& scheduler) {
+    Gemm gemm = order.gemm_reading(glu.input, scheduler);
     gemm.swiglu = true;
     gemm.segments[0] = {.output = scheduler.address<std::byte>(glu.output),
                         .width = glu.gate.rows,
