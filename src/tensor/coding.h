@@ -109,8 +109,8 @@ struct Chunk {
 
   // Without the row's scale.
   SLUICE_PORTABLE float value(const Coding& coding, int col) const {
-    return scale * group_scales[col / 16] * (level(coding.levels, codes[col]) - zero_point) -
-           offset * group_offsets[col / 16];
+    const int half = col / 16;
+    return scale * group_scales[half] * (level(coding.levels, codes[col]) - zero_point) - offset * group_offsets[half];
   }
 };
 

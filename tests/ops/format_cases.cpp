@@ -191,7 +191,7 @@ Cases format_cases() {
   for (const WeightFormat type : {q4_k, q6_k, q8_0})
     cases.push_back({format("embed_{}", name_of(type)), [=] { return embedding(type); }});
   // One for each of the GPU's packings, then two that are uploaded in several pieces.
-  for (const WeightFormat type : {uint4, q4_k, iq4_xs, q6_k, q8_0}) {
+  for (const WeightFormat type : {uint4, q4_k, iq4_xs, q6_k, q5_k, q8_0}) {
     cases.push_back(
         {format("large_synthetic_{}", name_of(type)),
          [=] { return plain([=](Builder& b) { return b.matrix(synthetic(type), 2048, 4096); }, all_row_counts()); },

@@ -187,7 +187,8 @@ __device__ __forceinline__ void with_codec(Packing packing, Body body) {
     case Packing::int4: return body(integers::Int4{});
     case Packing::affine4: return body(integers::Affine4{});
     case Packing::table4: return body(integers::Table4{});
-    case Packing::affine6: return body(integers::Affine6{});
+    case Packing::int6: return body(integers::SixBits<false>{});
+    case Packing::affine6: return body(integers::SixBits<true>{});
     default: return body(integers::Int8{});
   }
 }

@@ -10,7 +10,7 @@ namespace sluice::cuda {
 namespace {
 
 // One of the warps that multiply.
-template <int kTokens, int kStrips>
+template <int kTokens, int kStrips, bool kCoded>
 class GemmWarp {
  public:
   __device__ __forceinline__ GemmWarp(const Gemm& gemm, const Ring& ring, float* buffer, int warp)
@@ -29,7 +29,11 @@ class GemmWarp {
       const auto await_inputs = [&] {
         if (work.at_first() && !gemm_.just_routed) await_predecessor(stamp);
       };
-      const auto sum_over_k = [&] { with_codec(walk.packing, [&](auto codec) { sum<decltype(codec)>(sums, walk); }); };
+      const auto sum_over_k = [&] {
+        with_codec(walk.packing, [&](auto codec) {
+          if constexpr (kCoded || decltype(codec)::kPacking < Packing::int4) sum<decltype(codec)>(sums, walk);
+        });
+      };
       InputSquares<kTokens> squares;
       if constexpr (!kEager) {
         await_inputs();
@@ -185,7 +189,8 @@ __device__ __forceinline__ void stream_inputs(const Gemm& gemm, const GemmMaps& 
 
 constexpr int kThreads = 32 * (kGemmWarps + 2);
 
-template <int kTokens, int kStrips>
+// The coded formats' codecs make the wider tilings spill, so launches without them get a kernel without them.
+template <int kTokens, int kStrips, bool kCoded>
 __global__ void __launch_bounds__(kThreads, 2)
     mma_gemm_kernel(const __grid_constant__ Gemm gemm, const __grid_constant__ GemmMaps maps, uint64_t* stamp) {
   extern __shared__ __align__(1024) std::byte shared[];
@@ -203,7 +208,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     stream_inputs<kTokens>(gemm, maps, ring, stamp);
   } else {
     auto* buffer = reinterpret_cast<float*>(shared + tiling.stages * tiling.stage_bytes + kGemmBarrierBytes);
-    GemmWarp<kTokens, kStrips>(gemm, ring, buffer, warp).run(stamp);
+    GemmWarp<kTokens, kStrips, kCoded>(gemm, ring, buffer, warp).run(stamp);
   }
 }
 
@@ -212,10 +217,15 @@ __global__ void __launch_bounds__(kThreads, 2)
 void launch_mma_gemm(const Gemm& gemm, const Queue& queue) {
   const GemmTiling& tiling = gemm.tiling;
   const Grid grid{dim3(tiling.blocks()), kThreads, std::max(tiling.shared_bytes(), gemm.reserved_bytes)};
+  const bool any_coded = std::any_of(gemm.segments, gemm.segments + gemm.segment_count, [](const GemmSegment& segment) {
+    return segment.weights.packing >= Packing::int4;
+  });
   dispatch<8, 16, 32, 64>(std::max(tiling.tokens, 8), [&](auto tokens) {
     dispatch<1, 2, 3, 4>(tiling.warp_strips, [&](auto strips) {
       if constexpr (mma_exists(tokens.value, strips.value)) {
-        enqueue<mma_gemm_kernel<tokens.value, strips.value>>(queue, grid, gemm, make_maps(gemm));
+        dispatch<0, 1>(any_coded, [&](auto coded) {
+          enqueue<mma_gemm_kernel<tokens.value, strips.value, coded.value>>(queue, grid, gemm, make_maps(gemm));
+        });
       }
     });
   });

@@ -12,11 +12,12 @@ constexpr int kWarps = 4;
 __global__ void __launch_bounds__(32 * kWarps) pack_kernel(const __grid_constant__ PackJob job, int first_strip) {
   __shared__ Chunk chunks[kWarps][32];
   const int strip = first_strip + blockIdx.x;
-  const int k_tile = blockIdx.y * kWarps + warp_index();
+  const int warp = warp_index();  // a shuffle, which would hang where only some lanes have a source
+  const int k_tile = blockIdx.y * kWarps + warp;
   if (k_tile >= job.target.k_tiles) return;
 
   const int first_row = strip * kStripRows + lane_index() / 4 * 2;
-  RowPair rows{.first_col = k_tile * kTileCols, .chunks = &chunks[warp_index()][lane_index() / 4 * 4]};
+  RowPair rows{.first_col = k_tile * kTileCols, .chunks = &chunks[warp][lane_index() / 4 * 4]};
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     int source = job.interleave ? which : 0;
@@ -32,7 +33,7 @@ __global__ void __launch_bounds__(32 * kWarps) pack_kernel(const __grid_constant
   const bool second = lane_index() % 4 >= 2;
   if (const MatrixView* source = second ? rows.source[1] : rows.source[0];
       source != nullptr && is_coded(source->format)) {
-    unpack::chunks_at(&chunks[warp_index()][lane_index()], *source, second ? rows.row[1] : rows.row[0],
+    unpack::chunks_at(&chunks[warp][lane_index()], *source, second ? rows.row[1] : rows.row[0],
                       2 * k_tile + lane_index() % 2, 1);
   }
   __syncwarp();

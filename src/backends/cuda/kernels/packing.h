@@ -15,7 +15,7 @@ namespace sluice::cuda {
 constexpr int kStripRows = 16;
 constexpr int kTileCols = 64;
 
-// The last five hold the coded formats, with a scale for so many columns of a row.
+// The last six hold the coded formats, with a scale for so many columns of a row.
 enum class Packing : uint8_t {
   bf16,
   fp8,
@@ -24,14 +24,15 @@ enum class Packing : uint8_t {
   int4,     // 64, and a zero point
   affine4,  // 32, and an offset
   table4,   // 16, and any levels
+  int6,     // 16
   affine6,  // 16, and an offset
   int8,     // 32
 };
 
 constexpr std::string_view name_of(Packing packing) {
-  return std::array{
-      "bf16", "fp8", "fp8_block", "nvfp4", "int4", "affine4", "table4", "affine6", "int8"}[static_cast<size_t>(
-      packing)];
+  constexpr std::array kNames{"bf16",    "fp8",    "fp8_block", "nvfp4",   "int4",
+                              "affine4", "table4", "int6",      "affine6", "int8"};
+  return kNames[static_cast<size_t>(packing)];
 }
 
 // The smallest packing that holds all of these matrices. Any can be bf16.
@@ -39,19 +40,15 @@ Packing packing_of(std::span<const MatrixView* const> matrices);
 
 inline Packing packing_of(const MatrixView& matrix) { return packing_of(std::array{&matrix}); }
 
-// These tables are bytes of a constant, in the order of Packing, since a kernel looks them up for every item.
-SLUICE_PORTABLE constexpr int look_up(uint64_t table, Packing packing, int for_bf16) {
-  return packing == Packing::bf16 ? for_bf16 : static_cast<int>(table >> (8 * (8 - static_cast<int>(packing))) & 0xFF);
+// A table is the digits of a constant, in the order of Packing, since a kernel looks it up for every item.
+SLUICE_PORTABLE constexpr int look_up(uint64_t table, Packing packing) {
+  return static_cast<int>(table >> 4 * (static_cast<int>(Packing::int8) - static_cast<int>(packing)) & 0xF);
 }
 
-SLUICE_PORTABLE constexpr int tile_code_bytes(Packing packing) {
-  return 128 * look_up(0x08'08'04'04'04'04'06'08, packing, 16);
-}
+SLUICE_PORTABLE constexpr int tile_code_bytes(Packing packing) { return 256 * look_up(0x8'4'4'2'2'2'2'3'3'4, packing); }
 
 // The scales of each pair of rows follow the codes.
-SLUICE_PORTABLE constexpr int pair_scale_bytes(Packing packing) {
-  return look_up(0x00'00'08'04'0C'10'18'08, packing, 0);
-}
+SLUICE_PORTABLE constexpr int pair_scale_bytes(Packing packing) { return 4 * look_up(0x0'0'0'2'1'4'4'4'8'2, packing); }
 
 // What all rows share comes last: a block's scale, or the levels.
 SLUICE_PORTABLE constexpr int tile_bytes(Packing packing) {

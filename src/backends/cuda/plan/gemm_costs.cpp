@@ -107,7 +107,7 @@ double mma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling&
   const PackedMatrix& weights = problem.largest_segment();
   const int64_t outputs = output_items(problem, tiling);
   const int token_tiles = ceil_div(tiling.tokens, 8), fragments = tiling.warp_strips * token_tiles;
-  const double decode = weights.packing == Packing::nvfp4  ? costs.nvfp4
+  const double decode = weights.packing >= Packing::nvfp4  ? costs.nvfp4
                         : weights.packing == Packing::bf16 ? costs.bf16
                                                            : costs.fp8;
   const double round = 2 * (tiling.warp_strips * decode + fragments * costs.product);  // two warps share a scheduler

@@ -18,6 +18,7 @@ bool holds(Packing packing, const MatrixView& matrix, const MatrixView& first) {
     case Packing::table4:
       return unshifted && coding.bits <= 4 && coding.levels == coding_of(first).levels &&
              coding.zero == coding_of(first).zero;
+    case Packing::int6: return linear && unshifted && coding.bits <= 6;
     case Packing::affine6: return linear && coding.bits <= 6;
     case Packing::int8: return unshifted && coding.group_cols == kChunkCols;
     default: return false;
