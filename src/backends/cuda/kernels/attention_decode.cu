@@ -301,6 +301,8 @@ class RangeWarp {
                     : layer_.causal ? own_row() + 1
                                     : own_keys(),
                     score_factor(layer_));
+      } else {
+        synchronise_team(warp_ / 2);  // racecheck loses track of warps that pass unequal numbers of barriers
       }
       if (cached) ring.free().arrive_as_warp(), ring.advance();
     }
