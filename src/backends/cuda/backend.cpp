@@ -25,8 +25,12 @@ class CudaBackend : public Backend {
   }
 
   Plan plan(const Program& program, const Precision& precision, const StepShape& shape) const override {
-    const Capacity capacity{.slots = shape.decodes() + 1, .context = 1, .rows = shape.rows(), .readouts = shape.readouts,
-                            .drafts = std::max(shape.drafted, ceil_div(shape.draft_rows, std::max(shape.decodes(), 1)))};
+    const Capacity capacity{
+        .slots = shape.decodes() + 1,
+        .context = 1,
+        .rows = shape.rows(),
+        .readouts = shape.readouts,
+        .drafts = std::max(shape.drafted, ceil_div(shape.draft_rows, std::max(shape.decodes(), 1)))};
     return Layout(card_.gpu, program, precision, capacity, nullptr).schedule(shape).plan;
   }
 

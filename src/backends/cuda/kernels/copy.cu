@@ -1,7 +1,7 @@
 #include "backends/cuda/kernels/launch.h"
 
-// A step's copies of recurrent states and KV pages, on the device or to and from host memory. A thread moves the same words of every entry of one array, so the
-// copies take effect in order without a barrier.
+// A step's copies of recurrent states and KV pages, on the device or to and from host memory. A thread moves the same
+// words of every entry of one array, so the copies take effect in order without a barrier.
 namespace sluice::cuda {
 namespace {
 

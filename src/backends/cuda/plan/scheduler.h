@@ -39,7 +39,9 @@ class Scheduler {
 
   Tally tally() const { return tally(shape()); }
   Tally tally(const StepShape& part) const { return {layout_.program, layout_.precision, part}; }
-  Tally decode_tally() const { return tally({.decode_rows = shape().decode_rows, .context = shape().context, .draft_rows = shape().draft_rows}); }
+  Tally decode_tally() const {
+    return tally({.decode_rows = shape().decode_rows, .context = shape().context, .draft_rows = shape().draft_rows});
+  }
   Tally prefill_tally() const { return tally({.prefill_rows = shape().prefill_rows, .context = shape().context}); }
 
   template <typename T = Bf16>
