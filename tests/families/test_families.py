@@ -51,7 +51,7 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 4},
     "phi3": {"rope_parameters": COMMON["rope_parameters"] | {"partial_rotary_factor": 0.75}},
     "smollm3": {"no_rope_layers": [0, 1], "rope_parameters": YARN},
-    "granite": MULTIPLIERS | {"logits_scaling": 0.7, "tie_word_embeddings": True},
+    "granite": MULTIPLIERS | {"vocab_size": VOCABULARY + 3, "logits_scaling": 0.7, "tie_word_embeddings": True},
     "granitemoe": MULTIPLIERS | {"logits_scaling": 2.0, "num_local_experts": 8, "num_experts_per_tok": 3},
     "qwen3": {},
     "qwen3_moe": EXPERTS,
