@@ -24,6 +24,7 @@ sluice_layer(cli server backends/reference backends/cpu backends/cuda)
 sluice_layer(capi cli)
 
 add_subdirectory(benchmarks)
+include(cmake/Packaging.cmake)
 
 option(SLUICE_TESTS "Build the tests" ON)
 if(SLUICE_TESTS)
