@@ -46,10 +46,19 @@ std::optional<Failure> Access::check_source(const http::Request& request) const 
     return Failure{403, sluice::format("the host name '{}' is not allowed. Add it to --allowed-hosts.", host)};
   }
   const std::string_view origin = request.header("origin");
-  if (!origin.empty() && !allows(origins_, origin)) {
+  if (!origin.empty() && !allows(origins_, origin) && !from_own_page(request)) {
     return Failure{403, sluice::format("the origin '{}' is not allowed. Add it to --allowed-origins.", origin)};
   }
   return std::nullopt;
+}
+
+// A rebound name is its own origin too, so this takes an address, a listed name, or a key that the stranger lacks.
+bool Access::from_own_page(const http::Request& request) const {
+  const std::string authority(request.header("host"));
+  const std::string_view origin = request.header("origin"), host = without_port(authority);
+  if (origin != "http://" + authority && origin != "https://" + authority) return false;
+  const bool is_address = host.starts_with('[') || host.find_first_not_of("0123456789.") == std::string_view::npos;
+  return is_address || std::ranges::count(hosts_, host) > 0 || !keys_.empty();
 }
 
 std::optional<Failure> Access::check_key(const http::Request& request) const {

@@ -23,6 +23,8 @@ class Access {
   http::Headers cors_headers(const http::Request& request) const;
 
  private:
+  bool from_own_page(const http::Request& request) const;
+
   std::vector<std::string> keys_;
   std::vector<std::string> origins_;
   std::vector<std::string> hosts_;

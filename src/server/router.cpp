@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "server/page.h"
 #include "server/reply_source.h"
 
 namespace sluice::server {
@@ -66,6 +67,7 @@ const Router::Route* Router::find_route(std::string_view path) const {
       {.path = "/reset_prefix_cache", .report = &Router::reset_prefix_cache, .acts = true},
       {.path = "/version", .report = &Router::version},
       {.path = "/load", .report = &Router::load},
+      {.path = "/", .report = &Router::page, .needs_key = false},
       {.path = "/health", .report = &Router::health, .needs_key = false},
       {.path = "/ping", .report = &Router::health, .needs_key = false},
       {.path = "/metrics", .report = &Router::metrics, .needs_key = false},
@@ -73,7 +75,7 @@ const Router::Route* Router::find_route(std::string_view path) const {
   std::string_view root = options_.root_path;
   if (root.ends_with('/')) root.remove_suffix(1);
   if (path.starts_with(root) && path.substr(root.size()).starts_with('/')) path.remove_prefix(root.size());
-  if (path.ends_with('/')) path.remove_suffix(1);
+  if (path != "/" && path.ends_with('/')) path.remove_suffix(1);
   const auto* route = std::ranges::find(kRoutes, path, &Route::path);
   return route == kRoutes.end() ? nullptr : route;
 }
@@ -217,6 +219,8 @@ http::Response Router::failed(const http::Request& request, const Failure& failu
   if (failure.status == 429) response.headers.emplace_back("Retry-After", "1");
   return response;
 }
+
+http::Response Router::page() const { return page_response(); }
 
 http::Response Router::health() const {
   return {.status = engine_.healthy() ? 200 : 503, .content_type = "text/plain"};

@@ -37,6 +37,7 @@ class Router final : public http::Handler {
   http::Response with_headers(http::Response response, const http::Request& request, std::string id) const;
   http::Response failed(const http::Request& request, const Failure& failure) const;
 
+  http::Response page() const;
   http::Response health() const;
   http::Response metrics() const;
   http::Response models() const;
