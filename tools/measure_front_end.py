@@ -113,6 +113,7 @@ def main(program: str, real_tokenizer: str = TINY) -> None:
         for measure in (streamed_token, short_request, agent_prompt, open_streams):
             tokenizer = real_tokenizer if measure is agent_prompt else TINY
             flags = ["--load-format=dummy", f"--tokenizer={tokenizer}", "--device=cpu", "--threads=1", "--port=0"]
+            flags.append("--speculative-config=none")
             with subprocess.Popen([program, "serve", model, *flags], stderr=subprocess.PIPE, text=True) as process:
                 try:
                     measure(Server(process))

@@ -197,6 +197,9 @@ std::vector<Event> Generation::poll() {
   for (Mailbox::Letter& letter : impl_->mailbox->take()) {
     Impl::Choice& choice = impl_->choices[letter.choice];
     if (choice.finished) continue;
+    // A sound engine gives up on a request only over its constraint.
+    if (letter.update.finish == FinishReason::error && impl_->engine.healthy())
+      throw BadRequest("", letter.update.error);
     if (!choice.started) {
       choice.started = letter.posted;
       choice.cached_tokens = letter.update.cached_tokens;

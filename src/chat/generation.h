@@ -40,7 +40,8 @@ class Generation {
              std::function<void()> wake = {});
   ~Generation();  // cancels what is unfinished
 
-  // Decodes what the engine has produced, on the calling thread. Throws Error if the engine failed.
+  // Decodes what the engine has produced, on the calling thread. Throws Error if the engine failed, and BadRequest if
+  // the request's constraint did.
   std::vector<Event> poll();
 
   // poll(), once there is news.

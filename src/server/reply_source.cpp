@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "base/error.h"
 #include "base/log.h"
 
 namespace sluice::server {
@@ -28,12 +29,13 @@ bool ReplySource::pull(http::Response& response) {
     write(response);
     return generation_.finished();
   } catch (const std::exception& error) {
-    log::error("a reply failed: {}", error.what());
+    const int status = dynamic_cast<const BadRequest*>(&error) ? 400 : 500;
+    if (status == 500) log::error("a reply failed: {}", error.what());
     if (response.streamed) {
       writer_->fail_stream(error.what(), response.body);
     } else {
-      response.status = 500;
-      response.body = write_error_({.message = error.what()}).text();
+      response.status = status;
+      response.body = write_error_({status, error.what()}).text();
     }
     return true;
   }

@@ -291,6 +291,13 @@ def test_a_grammar_that_is_too_deep_or_broken_is_a_400(http, monster):
     assert answer(http, guided_choice=["alive"], **NO_THINKING)["content"] == "alive"
 
 
+def test_a_grammar_that_is_too_costly_to_follow_ends_its_request_alone(http):
+    ambiguous = 'root ::= any "\\u0001\\u0002"\nany ::= any any | [a-z ] | ""'
+    response = ask(http, guided_grammar=ambiguous, max_tokens=3000, logit_bias={"189": -100}, **NO_THINKING)
+    assert (response.status_code, "less ambiguous" in response.text) == (400, True)
+    assert answer(http, guided_choice=["alive"], **NO_THINKING)["content"] == "alive"
+
+
 def test_words_and_tokens_can_be_banned(http):
     question = "What is the capital of Japan?"
     assert "Tokyo" not in answer(http, question, bad_words=["Tokyo"], **NO_THINKING)["content"]

@@ -2,8 +2,8 @@
 
 #include <xgrammar/xgrammar.h>
 
+#include <algorithm>
 #include <ctime>
-#include <utility>
 
 #include "base/error.h"
 
@@ -109,7 +109,8 @@ Compiler::~Compiler() = default;
 
 std::shared_ptr<const Grammar> Compiler::compile(const std::string& format) {
   const std::string tag = R"({"type": "structural_tag", "format": )" + format + "}";
-  return translating_errors([&] { return std::make_shared<Grammar>(impl_->compiler.CompileStructuralTag(tag)); });
+  return translating_errors(
+      [&] { return std::make_shared<Grammar>(Grammar{impl_->compiler.CompileStructuralTag(tag)}); });
 }
 
 int64_t memory_bytes(const Grammar& grammar) { return static_cast<int64_t>(grammar.compiled.MemorySizeBytes()); }
