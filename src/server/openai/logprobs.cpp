@@ -72,8 +72,10 @@ JsonText LogprobWriter::for_prompt(std::span<const ScoredToken> prompt_scores) c
 }
 
 std::string LogprobWriter::name(Token token) const {
-  return tokenizer_ ? tokenizer_->decode({&token, 1}, /*skip_special_tokens=*/false)
-                    : "token_id:" + std::to_string(token);
+  if (!tokenizer_) return "token_id:" + std::to_string(token);
+  Detokenizer detokenizer(*tokenizer_, /*skip_special_tokens=*/false);  // unlike decode, it keeps a leading space
+  const std::string text = detokenizer.push(token);
+  return text + detokenizer.finish();
 }
 
 // `bytes` are the token's own, so those of a character's tokens join to that character.
