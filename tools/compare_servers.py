@@ -169,8 +169,8 @@ def main(sluice: str, vllm: str, key: str = "unused") -> None:
     found = defaultdict(list)
     sent = list(requests())
     for path, body in sent:
-        replies = (reply(client, path, common | body) for client in clients)
-        for field, values in {field: values for field, *values in differences(*replies)}.items():
+        ours, theirs = (reply(client, path, common | body) for client in clients)
+        for field, values in {field: values for field, *values in differences(ours, theirs)}.items():
             found[path, field].append((body, *values))
     for (path, field), cases in sorted(found.items()):
         print(f"{path} {field}: {len(cases)} times")

@@ -248,7 +248,8 @@ def test_a_full_queue_answers_429(serve):
 def test_an_http_1_0_proxy_gets_a_stream_without_chunks(server):
     with posted(server, SHORT | {"stream": True}, version="1.0") as connection:
         body = connection.makefile("rb").read().partition(b"\r\n\r\n")[2]
-    assert [line[:6] for line in body.split(b"\n\n")] == [b"data: "] * 4 + [b""]
+    *events, done, rest = body.split(b"\n\n")
+    assert ({event[:7] for event in events}, done, rest) == ({b"data: {"}, b"data: [DONE]", b"")
 
 
 def test_a_signal_lets_running_requests_finish(serve):
