@@ -5,7 +5,7 @@ import re
 import shutil
 
 import pytest
-from api import ENDLESS, MODEL, REFERENCE, TINY, http_client, metric, wait_until
+from api import MODEL, REFERENCE, TINY, http_client, metric, wait_until
 from playwright.sync_api import expect, sync_playwright
 
 GREEDY = ["--override-generation-config", '{"temperature": 0}']
@@ -92,19 +92,17 @@ def test_markup_stays_text_and_a_refusal_gives_the_message_back(server, page):
     assert (page.locator("article").count(), page.locator("img, b").count()) == (1, 0)
 
 
-def test_figures_are_live_and_stop_ends_the_request(serve, page):
+def test_figures_and_stop_work_during_a_torrent_of_tokens(serve, page):
     with serve(*TINY, "--max-num-seqs", 1) as server:
         page.goto(server.url)
         expect(page.locator("#running")).to_have_text("0")
-        http = http_client(server)
-        with http.stream("POST", "/v1/completions", json=ENDLESS | {"prompt": ["Once"] * 100, "stream": True}):
-            for figure, shown in (("running", "^1$"), ("waiting", r"^\d\d$"), ("speed", "^[1-9]"), ("cache", "[1-9]")):
-                expect(page.locator(f"#{figure}")).to_have_text(re.compile(shown))
-            with page.expect_response("**/v1/chat/completions"):
-                send(page, "Wait for your turn.")
-            page.get_by_role("button", name="Stop").click()
-            expect(page.locator("article small")).to_have_text("Stopped")
-            wait_until(lambda: metric(http, "request_success_total", finished_reason="abort") == 1)
+        amend_requests(page, ignore_eos=True, n=100)
+        send(page, "Tell me a story.")
+        for figure, shown in (("running", "^1$"), ("waiting", r"^\d\d$"), ("speed", "^[1-9]"), ("cache", "[1-9]")):
+            expect(page.locator(f"#{figure}")).to_have_text(re.compile(shown))
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator("article small")).to_have_text("Stopped")
+        wait_until(lambda: metric(http_client(server), "request_success_total", finished_reason="abort") > 0)
         expect(page.locator("#running")).to_have_text("0")
 
 
