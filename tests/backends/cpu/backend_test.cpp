@@ -141,12 +141,7 @@ TEST(CpuBackend, PackingDropsTheCheckpointsPages) {
   const ScratchFolder folder;
   const auto file = std::make_shared<const MappedFile>(folder.write("weights", std::string(32 * kMiB, '<')));
   Builder b;
-  // Small neighbours, as experts are, which page faults on the next one reach back into.
-  Value x = b.embed(8, 256);
-  for (int64_t offset = 60 << 10; offset < 31 * kMiB; offset += 128 << 10) {
-    const MatrixView view{.rows = 256, .cols = 256, .codes = file->bytes().data() + offset};
-    x = b.linear({x}, {view, std::to_string(offset), file, true});
-  }
+  b.embed({{.rows = 16384, .cols = 1024, .codes = file->bytes().data()}, "table", file, true});
 
   const int64_t before = resident_bytes("RssFile") + resident_bytes("RssShmem");
   const auto executor = cpu::make_backend()->load(b.program, defaults(), {.rows = 1});

@@ -2,8 +2,8 @@
 // hold exactly, so the results are held to f32's rounding, where the op suite has to allow for int8's.
 #include <gtest/gtest.h>
 
+#include <bitset>
 #include <cmath>
-#include <numeric>
 
 #include "backends/cpu/gemm.h"
 #include "tensor/rows.h"
@@ -213,6 +213,36 @@ TEST(PackedMatrices, AreAtMostATenthLargerThanTheirFiles) {
     matrix.codes = &unread;
     EXPECT_LE(Weights().add(matrix)->bytes(), matrix.bytes() * 11 / 10) << name_of(format);
   }
+}
+
+// A file in which reading a matrix maps the one before it too, as page faults do.
+struct GreedyFile final : RowSource {
+  static constexpr int kMatrices = 200;
+
+  MatrixView read(int first, int count, RowBuffer& /*buffer*/) const override {
+    mapped.set(first / kPanelRows).set(std::max(first / kPanelRows - 1, 0));
+    most_mapped = std::max(most_mapped, mapped.count());
+    return {.rows = count, .cols = kBlockCols};
+  }
+
+  void release(int first, int /*count*/) const override { mapped.reset(first / kPanelRows); }
+
+  mutable std::bitset<kMatrices> mapped;
+  mutable size_t most_mapped = 0;
+};
+
+TEST(PackedMatrices, LeaveNoPagesOfTheirFileMapped) {
+  const GreedyFile file;
+  std::deque<Matrix> matrices;
+  Weights weights;
+  for (int i = 0; i < GreedyFile::kMatrices; ++i) {
+    const MatrixView view{.rows = kPanelRows, .cols = kBlockCols, .source = &file, .first_row = i * kPanelRows};
+    weights.add(matrices.emplace_back(Matrix{view, "matrix", nullptr, true}));
+  }
+  ThreadPool pool(1);
+  weights.load(pool);
+  EXPECT_EQ(file.mapped.count(), 0);
+  EXPECT_LT(file.most_mapped, GreedyFile::kMatrices / 4);
 }
 
 }  // namespace
