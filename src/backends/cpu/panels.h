@@ -47,7 +47,8 @@ template <typename Make>
 constexpr auto for_each_format(const Make& make) {
   return [&]<size_t... kFormats>(std::index_sequence<kFormats...>) {
     return std::array{make.template operator()<static_cast<WeightFormat>(kFormats)>()...};
-  }(std::make_index_sequence<kWeightFormatNames.size()>());
+  }
+  (std::make_index_sequence<kWeightFormatNames.size()>());
 }
 
 // Calls body.operator()<format>() for a format of floats.

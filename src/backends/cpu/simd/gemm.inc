@@ -123,5 +123,8 @@ void multiply(const Product& product) {
   });
 }
 
-constexpr Multiplier kFloats{
-    .tile_rows = kTileRows, .block_elements = 64 << 10, .stage = stage, .multiply = multiply, .tile_panels = tile_panels};
+constexpr Multiplier kFloats{.tile_rows = kTileRows,
+                             .block_elements = 64 << 10,
+                             .stage = stage,
+                             .multiply = multiply,
+                             .tile_panels = tile_panels};

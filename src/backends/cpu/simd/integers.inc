@@ -60,7 +60,8 @@ template <Packing kPacking, int kVectors>
 struct HeldGroup {
   static constexpr int kCols = rounded_cols(kPacking);
   static constexpr int kQuads = kCols / kQuadCols;
-  static constexpr int kRun = static_cast<int>(std::bit_floor<unsigned>(std::clamp(pairs_in_int16(kPacking), 1, kQuads)));
+  static constexpr int kRun =
+      static_cast<int>(std::bit_floor<unsigned>(std::clamp(pairs_in_int16(kPacking), 1, kQuads)));
 
   Words levels[kVectors][kQuads];
   GroupScales scales[kVectors];

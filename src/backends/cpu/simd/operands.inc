@@ -64,7 +64,8 @@ SLUICE_INLINE Floats decode(const std::byte* block, const std::byte* codes, int 
     return as<Floats>(col % 2 == 0 ? load<Words>(units) << 16 : load<Words>(units) & 0xFFFF0000U);
   }
   if constexpr (kFormat == fp8) return load_e4m3(units - row, row);
-  if constexpr (kFormat == fp8_block) return load_e4m3(units - row, row) * load<float>(block + block_code_bytes(kFormat));
+  if constexpr (kFormat == fp8_block)
+    return load_e4m3(units - row, row) * load<float>(block + block_code_bytes(kFormat));
 }
 
 SLUICE_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
