@@ -12,8 +12,9 @@ struct Architecture {
   std::string_view name, hugging_face;
 };
 
-constexpr std::array<Architecture, 4> kArchitectures{{{"llama", "LlamaForCausalLM"},
+constexpr std::array<Architecture, 5> kArchitectures{{{"llama", "LlamaForCausalLM"},
                                                       {"qwen3", "Qwen3ForCausalLM"},
+                                                      {"qwen3moe", "Qwen3MoeForCausalLM"},
                                                       {"qwen35", "Qwen3_5ForCausalLM"},
                                                       {"qwen35moe", "Qwen3_5MoeForCausalLM"}}};
 
@@ -105,8 +106,10 @@ std::string config_json(const File& file) {
   for (const Setting& setting : kOptionalSizes) {
     if (const int size = file.integer(prefix + setting.key, 0); size > 0) config[setting.hugging_face] = size;
   }
-  if (config.contains("num_experts") && prefix != "qwen35moe.") {
-    file.refuse(prefix + "expert_count", "is set, but Sluice runs experts only in qwen35moe");
+  if (prefix.ends_with("moe.")) {
+    config["norm_topk_prob"] = true;  // a file does not say, and llama.cpp always does so
+  } else if (config.contains("num_experts")) {
+    file.refuse(prefix + "expert_count", "is set, but Sluice runs experts only in qwen3moe and qwen35moe");
   }
   if (config.contains("linear_num_value_heads")) {
     config["linear_value_head_dim"] =

@@ -141,6 +141,12 @@ def test_a_split_file_is_read_from_any_part(tmp_path):
         read_weights(first.rename(tmp_path / "renamed.gguf"), shapes)
 
 
+def test_qwen3_experts_are_renormalised_as_in_every_release(tmp_path):
+    config = small_file(write_gguf(tmp_path / "m.gguf", TABLE, "qwen3moe", {".expert_count": 4}), "config.json")
+    assert (config["architectures"], config["num_experts"]) == (["Qwen3MoeForCausalLM"], 4)
+    assert config["norm_topk_prob"]
+
+
 def test_rope_scaling(tmp_path):
     divisors = np.linspace(1, 8, 32, dtype="f4")
     file = write_gguf(tmp_path / "a.gguf", TABLE | {"rope_freqs.weight": divisors})
