@@ -30,7 +30,12 @@ Service::Service(const cli::Serve& flags)
 
 Exchange::Exchange(std::shared_ptr<Service> service, const http::Request& request)
     : service_(std::move(service)), response_(service_->handler().handle(request, [this] { wake(); })) {
-  if (const auto later = std::move(response_.later)) response_ = later();
+  while (const auto later = std::move(response_.later)) {
+    std::unique_lock lock(wake_mutex_);
+    wakes_.wait_until(lock, response_.later_by, [this] { return std::exchange(woken_, false); });
+    lock.unlock();
+    response_ = later();
+  }
   if (response_.status != 200) throw_failure(response_.status, Field::parse(response_.body));
 }
 

@@ -1,12 +1,9 @@
 #pragma once
 
-#include <cstdint>
+#include <chrono>
+#include <functional>
 #include <list>
 #include <memory>
-#include <mutex>
-#include <optional>
-#include <string>
-#include <unordered_map>
 
 #include "chat/generation_options.h"
 #include "chat/text_model.h"
@@ -14,36 +11,57 @@
 
 namespace sluice::chat {
 
+struct CompileLimits {
+  size_t at_once = 16;
+  std::chrono::seconds time{30};
+};
+
 // Compiles the grammars that replies must follow, and keeps the most recent. Safe to share between threads.
+//
+// XGrammar cannot be interrupted. So each compilation has a thread to itself, which is left to run on when its requests
+// give up, and even when this object goes. A process that may have such a thread must end with std::quick_exit.
 class Grammars {
+  struct Compilation;
+  struct Shared;
+
  public:
-  // Does no work: the tables of the vocabulary are built with the first grammar.
-  Grammars(const TextModel& text, int vocab_size) : text_(text), vocab_size_(vocab_size) {}
+  using Clock = std::chrono::steady_clock;
+  using Wake = std::function<void()>;
 
-  // Sets `options.grammar` if the replies to `prompt` need one. find() is quick, and returns false if only compile()
-  // can. Both throw BadRequest.
-  bool find(const Prompt& prompt, GenerationOptions& options);
-  void compile(const Prompt& prompt, GenerationOptions& options);
+  // One request's wait for a compilation.
+  class Pending {
+   public:
+    Pending(std::shared_ptr<Compilation> compilation, Wake wake);
+    Pending(const Pending&) = delete;
+    ~Pending();
 
- private:
-  struct Entry {
-    std::string key;
-    std::shared_ptr<const grammar::Grammar> grammar;
-    int64_t bytes;
+    // Null if it is still to come. Throws BadRequest if it has failed, or the deadline has passed.
+    std::shared_ptr<const grammar::Grammar> grammar() const;
+    Clock::time_point deadline() const;
+
+   private:
+    std::shared_ptr<Compilation> compilation_;
+    std::list<Wake>::iterator wake_;
   };
 
-  grammar::Compiler& compiler(const std::string& field);
-  void keep(Entry entry);
+  // Does no work: the tables of the vocabulary are built with the first grammar.
+  Grammars(const TextModel& text, int vocab_size, CompileLimits limits = {});
 
+  // Sets `options.grammar` if the replies to `prompt` need one. Returns false if only compile() can give it. Throws
+  // BadRequest.
+  bool find(const Prompt& prompt, GenerationOptions& options);
+
+  // Starts a compilation, or joins one of the same grammar. `wake` is called when it ends, if the result still exists.
+  // Null if too many are running. Throws BadRequest.
+  std::unique_ptr<Pending> compile(const Prompt& prompt, const GenerationOptions& options, Wake wake);
+
+  const CompileLimits& limits() const { return limits_; }
+
+ private:
   const TextModel& text_;
   int vocab_size_;
-  std::mutex building_;
-  std::optional<grammar::Compiler> compiler_;
-
-  std::mutex mutex_;
-  std::list<Entry> recent_;  // the latest first
-  std::unordered_map<std::string_view, std::list<Entry>::iterator> by_key_;
-  int64_t bytes_ = 0;
+  CompileLimits limits_;
+  std::shared_ptr<Shared> shared_;
 };
 
 }  // namespace sluice::chat

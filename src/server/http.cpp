@@ -40,7 +40,6 @@ using Clock = std::chrono::steady_clock;
 using Parser = beast::http::request_parser<beast::http::string_body>;
 
 constexpr int kWorkers = 4;
-constexpr int kSlowWorkers = 4;
 constexpr size_t kSmallRead = 4 << 10;
 constexpr size_t kLargeRead = 256 << 10;
 
@@ -54,7 +53,6 @@ struct Shared {
   std::shared_ptr<SSL_CTX> certificate;  // null without TLS
   Handler* handler = nullptr;
   asio::thread_pool workers{kWorkers};
-  asio::thread_pool slow_workers{kSlowWorkers};
   std::unordered_set<Connection*> connections;
   bool draining = false;
 };
@@ -159,9 +157,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Response response;
     const std::function<void()> work = [&, wake = make_wake()] { response = handler.handle(request, wake); };
     co_await on(shared_.workers, work);
-    if (response.later) {
+    while (response.later) {
+      co_await woken(response.later_by);
       const std::function<void()> rest = [&, later = std::move(response.later)] { response = later(); };
-      co_await on(shared_.slow_workers, rest);
+      co_await on(shared_.workers, rest);
     }
     co_return response;
   }
@@ -207,8 +206,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     }
   }
 
-  // Waits for a Wake and pulls. Returns false if `deadline` came first.
-  awaitable<bool> pull(Response& response, Clock::time_point deadline) {
+  // Waits for a Wake. Returns false if `deadline` came first.
+  awaitable<bool> woken(Clock::time_point deadline) {
     while (!std::exchange(woken_, false)) {
       // Reading is how a client's leaving shows. What it sends meanwhile is its next request.
       if (!watching_reads_ && try_receive(kSmallRead) && buffer_.size() > kLargeRead) throw Disconnected();
@@ -216,6 +215,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
       const bool rung = co_await sleep(deadline);
       if (!rung) co_return false;
     }
+    co_return true;
+  }
+
+  // Waits for a Wake and pulls. Returns false if `deadline` came first.
+  awaitable<bool> pull(Response& response, Clock::time_point deadline) {
+    const bool in_time = co_await woken(deadline);
+    if (!in_time) co_return false;
     const std::function<void()> work = [&] {
       if (response.source->pull(response)) response.source.reset();
     };
@@ -370,7 +376,6 @@ class Server::Impl {
     asio::co_spawn(io_, shut_down(signals), asio::detached);
     io_.run();
     shared_.workers.join();
-    shared_.slow_workers.join();
   }
 
  private:

@@ -51,11 +51,13 @@ struct Response {
   std::unique_ptr<Source> source;
   bool streamed = false;  // the body is server-sent events
 
-  // Slow work that gives the real response. It has threads of its own, so it holds up no other kind of request.
+  // If set, the response is not known yet. It is asked for, on a worker, after the next Wake or else at `later_by`. The
+  // function is destroyed as soon as the client leaves.
   std::function<Response()> later;
+  std::chrono::steady_clock::time_point later_by;
 };
 
-// Asks for a pull(). It is quick, and may be called from any thread until the Source is destroyed.
+// Asks for a pull(). It is quick, and any thread may call it until the Source or `later` is destroyed.
 using Wake = std::function<void()>;
 
 class Handler {

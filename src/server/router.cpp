@@ -53,6 +53,13 @@ struct Router::Arrival {
   Metrics::Clock::time_point time = Metrics::Clock::now();
 };
 
+// A request whose grammar is being compiled.
+struct Router::Waiting {
+  Arrival arrival;
+  Job job;
+  std::unique_ptr<chat::Grammars::Pending> pending;
+};
+
 const Router::Route* Router::find_route(std::string_view path) const {
   static constexpr auto kRoutes = std::to_array<Route>({
       {.path = "/v1/chat/completions", .generate = read_chat_completion},
@@ -180,12 +187,19 @@ http::Response Router::answer(Arrival& arrival) {
   arrival.streamed = body["stream"].boolean_or(false);
   Job job = route->generate(body, context);
   if (grammars_.find(job.prompts.front(), job.options)) return start(std::move(job), arrival);
-  return {.later = [this, arrival, waiting = std::make_shared<Job>(std::move(job))] {
-    return guarded(arrival, [&] {
-      grammars_.compile(waiting->prompts.front(), waiting->options);
-      return start(std::move(*waiting), arrival);
-    });
-  }};
+  auto pending = grammars_.compile(job.prompts.front(), job.options, arrival.wake);
+  if (!pending) {
+    return failed(request, {429, sluice::format("{} other grammars are being compiled. Try again shortly.",
+                                                grammars_.limits().at_once)});
+  }
+  return start_when_compiled(std::make_shared<Waiting>(Waiting{arrival, std::move(job), std::move(pending)}));
+}
+
+http::Response Router::start_when_compiled(const std::shared_ptr<Waiting>& waiting) {
+  waiting->job.options.grammar = waiting->pending->grammar();
+  if (waiting->job.options.grammar) return start(std::move(waiting->job), waiting->arrival);
+  return {.later = [this, waiting] { return guarded(waiting->arrival, [&] { return start_when_compiled(waiting); }); },
+          .later_by = waiting->pending->deadline()};
 }
 
 http::Response Router::start(Job job, const Arrival& arrival) {

@@ -27,12 +27,14 @@ class Router final : public http::Handler {
  private:
   struct Route;
   struct Arrival;
+  struct Waiting;
 
   const Route* find_route(std::string_view path) const;
 
   std::optional<Failure> check(const http::Request& request, const Route* route) const;
   http::Response guarded(const Arrival& arrival, const std::function<http::Response()>& work) const;
   http::Response answer(Arrival& arrival);
+  http::Response start_when_compiled(const std::shared_ptr<Waiting>& waiting);
   http::Response start(Job job, const Arrival& arrival);
   http::Response with_headers(http::Response response, const http::Request& request, std::string id) const;
   http::Response failed(const http::Request& request, const Failure& failure) const;

@@ -4,7 +4,9 @@
 #include <gmock/gmock.h>
 
 #include <random>
+#include <semaphore>
 
+#include "base/error.h"
 #include "base/format.h"
 #include "base/json.h"
 #include "chat/choice_decoder.h"
@@ -45,10 +47,18 @@ std::vector<Token> allowed_by(Constraint& constraint) {
   return tokens;
 }
 
+void compile(Grammars& grammars, const Prompt& prompt, GenerationOptions& options) {
+  if (grammars.find(prompt, options)) return;
+  std::binary_semaphore ended(0);
+  const auto pending = grammars.compile(prompt, options, [&] { ended.release(); });
+  ended.acquire();
+  options.grammar = pending->grammar();
+}
+
 struct Case {
   std::unique_ptr<Constraint> constraint() {
     static Grammars grammars(text(), kVocabSize);
-    grammars.compile({.format = std::make_shared<ReplyFormat>(format)}, options);
+    compile(grammars, {.format = std::make_shared<ReplyFormat>(format)}, options);
     return make_constraint({text(), kVocabSize, {kEnd}}, format, options);
   }
 
@@ -231,11 +241,27 @@ TEST(Grammars, OneIsCompiledOnce) {
   Grammars grammars(text(), kVocabSize);
   GenerationOptions first{.output = kYesOrNo}, second = first, none;
   EXPECT_FALSE(grammars.find({}, first));
-  grammars.compile({}, first);
+  compile(grammars, {}, first);
   EXPECT_TRUE(grammars.find({}, second));
   EXPECT_EQ(first.grammar, second.grammar);
   EXPECT_TRUE(grammars.find({}, none));
   EXPECT_EQ(none.grammar, nullptr);
+}
+
+TEST(Grammars, OneThatIsOverdueIsRefusedAndStillKept) {
+  Grammars grammars(text(), kVocabSize, {.time = std::chrono::seconds(0)});
+  GenerationOptions options{.output = OutputFormat{OutputFormat::Kind::regex, ".{0,100}"}};
+  std::binary_semaphore ended(0);
+  const auto pending = grammars.compile({}, options, [&] { ended.release(); });
+  std::string refusal;
+  try {
+    if (pending->grammar()) GTEST_SKIP() << "the compilation ended before this thread ran again";
+  } catch (const BadRequest& error) {
+    refusal = error.what();
+  }
+  EXPECT_THAT(refusal, ::testing::HasSubstr("takes more than 0 s to compile"));
+  ended.acquire();
+  EXPECT_TRUE(grammars.find({}, options));
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import select
 import signal
 import socket
 from urllib.parse import urlsplit
@@ -243,6 +244,27 @@ def test_a_full_queue_answers_429(serve):
             ok(http.post("/tokenize", json=SHORT))
         wait_until(lambda: ok(http.get("/load")) == {"server_load": 0})
         ok(http.post("/v1/completions", json=SHORT))
+
+
+def test_slow_grammars_hold_up_neither_other_grammars_nor_shutdown(serve):
+    def slow(number):
+        """Takes about half a minute of a core."""
+        classes = range(0x100 + 400 * number, 0x100 + 400 * (number + 1))
+        return SHORT | {"guided_regex": "".join(f"[^\\u{code:04x}]{{0,100}}" for code in classes)}
+
+    with serve(*TINY, "--shutdown-timeout", 600) as server, contextlib.ExitStack() as stack:
+        http = http_client(server)
+        quick = SHORT | {"guided_choice": ["yes"]}
+        # Requests with the same grammar share a compilation.
+        waiting = [stack.enter_context(posted(server, slow(number % 8))) for number in range(24)]
+        assert ok(http.post("/v1/completions", json=quick))["choices"][0]["text"] == "yes"
+        assert select.select(waiting, [], [], 0)[0] == []
+
+        waiting += [stack.enter_context(posted(server, slow(number))) for number in range(8, 17)]
+        (refused,) = select.select(waiting, [], [], 60)[0]
+        assert refused.recv(100).startswith(b"HTTP/1.1 429")
+        assert "16 other grammars" in http.post("/v1/completions", json=SHORT | {"guided_choice": ["no"]}).text
+        ok(http.post("/v1/completions", json=quick))
 
 
 def test_an_http_1_0_proxy_gets_a_stream_without_chunks(server):
