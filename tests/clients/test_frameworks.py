@@ -6,7 +6,7 @@ import os
 import pytest
 from api import CHECKPOINT, CONTEXT, MODEL, NO_THINKING, REFERENCE, TOOLS, user
 from lm_eval_task import evaluate
-from programs import DATA
+from programs import DATA, IN_FLOAT32, ON_CPU
 
 # Both would otherwise look things up on the internet as they are imported.
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
@@ -52,13 +52,13 @@ def test_litellm_loops_over_a_tool_and_knows_a_full_context(litellm, server):
 
 def test_lm_eval_scores_equal_those_of_its_transformers_back_end(serve):
     expected = json.loads((DATA / "expected/lm_eval.json").read_text())
-    with serve(CHECKPOINT, "--device", "cpu", "--threads", 1, "--enable-tokenizer-info-endpoint") as server:
+    # transformers ran in float32. The default's int8 activations move this perplexity by about 1%.
+    with serve(CHECKPOINT, *ON_CPU, IN_FLOAT32, "--enable-tokenizer-info-endpoint") as server:
         arguments = {
             "model": str(CHECKPOINT),
             "base_url": f"{server.url}/v1/completions",
             "tokenizer_backend": "remote",
         }
         scores = evaluate("local-completions", arguments | {"batch_size": 4})
-    # The accuracy tests allow 0.023 for each token, and an answer has about two.
-    assert scores.pop("perplexity") == pytest.approx(expected["scores"].pop("perplexity"), rel=0.04)
+    assert scores.pop("perplexity") == pytest.approx(expected["scores"].pop("perplexity"), rel=1e-4)
     assert scores == expected["scores"]
