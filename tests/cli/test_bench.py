@@ -107,6 +107,8 @@ def test_requests_are_distinct_token_prompts_with_the_given_sampling():
     shapes = [(len(request["prompt"]), request["max_tokens"]) for request in server.requests]
     assert (shapes.count((33, 1)), shapes.count((20, 6))) == (3, 5)
     expected = {"path": "/proxy/v1/completions", "key": "Bearer k", "ignore_eos": True, "top_k": 20, "temperature": 1}
+    # With ids, the first event would hold the whole prompt, and be read late.
+    expected |= {"return_token_ids": False, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     assert all(expected.items() <= request.items() for request in server.requests)
 
 

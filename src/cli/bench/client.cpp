@@ -25,8 +25,8 @@ std::string first_model(const Endpoint& endpoint) {
   return list[id];
 }
 
-// Returns the tokens so far, after one more event. A server that gives no ids is taken to send a token an event, until
-// its usage says otherwise.
+// Returns the tokens so far, after one more event. A server that gives neither usage nor ids is taken to send a token
+// an event, until its usage says otherwise.
 int read_event(const Json& event, int before, Timeline& timeline) {
   if (event.contains("error")) fail("the server reported {}", to_text(event["error"]));
   static const Json::json_pointer kUsage("/usage/completion_tokens"),
@@ -57,8 +57,8 @@ Timeline Client::complete(const std::vector<Token>& prompt, int tokens,
              {"max_tokens", tokens},
              {"ignore_eos", true},
              {"stream", true},
-             {"stream_options", {{"include_usage", true}}},
-             {"return_token_ids", true},
+             {"stream_options", {{"include_usage", true}, {"continuous_usage_stats", true}}},
+             {"return_token_ids", token_ids_},
              {"temperature", sampling_.temperature},
              {"top_k", sampling_.top_k},
              {"top_p", sampling_.top_p},
@@ -99,6 +99,12 @@ Timeline Client::complete(const std::vector<Token>& prompt, int tokens,
 Client Client::with_schema(std::string schema) const {
   Client client = *this;
   client.schema_ = std::move(schema);
+  return client;
+}
+
+Client Client::with_token_ids() const {
+  Client client = *this;
+  client.token_ids_ = true;
   return client;
 }
 

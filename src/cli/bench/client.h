@@ -41,6 +41,10 @@ class Client {
   // One whose replies must match a JSON schema.
   Client with_schema(std::string schema) const;
 
+  // One that fills Timeline::reply. The server then sends the prompt's ids too, with the first token, and reading those
+  // of a long prompt makes the next tokens seem to come in a burst.
+  Client with_token_ids() const;
+
   // The value of a series at /metrics.
   double metric(std::string_view name) const;
 
@@ -49,6 +53,7 @@ class Client {
   std::string model_;
   SamplingParams sampling_;
   std::string schema_;
+  bool token_ids_ = false;
 };
 
 }  // namespace sluice::cli::bench

@@ -137,7 +137,7 @@ Result agent(const Measure& measure, const Bench& settings, const Client& client
   const auto turn = [&](int added) {
     for (const auto& part : {last.reply, prompts.next(added)})
       conversation.insert(conversation.end(), part.begin(), part.end());
-    last = client.complete(conversation, kReplyTokens);
+    last = client.with_token_ids().complete(conversation, kReplyTokens);
     return 1e3 * last.seconds_to_first_token();
   };
   const double opening = turn(measure.size);
