@@ -149,6 +149,15 @@ def test_truncation_keeps_either_end(client):
     assert (kept(), kept(truncation_side="right")) == ([1998, 1999], [1, 2])
 
 
+def test_a_decode_is_the_same_before_and_after_a_far_larger_prefill(serve):
+    """The plan of a small step is kept, so the memory that it names must not move when a large step comes."""
+    with serve(HYBRID, *ON_CPU, "--max-model-len", CONTEXT, "--no-enable-prefix-caching") as server:
+        client = openai_client(server)
+        assert complete(client, DAYS["prompt"], model="", max_tokens=64).choices[0].text == DAYS["output_text"]
+        complete(client, [5] * 3000, model="", max_tokens=1)
+        assert complete(client, DAYS["prompt"], model="", max_tokens=64).choices[0].text == DAYS["output_text"]
+
+
 def test_tokenize_and_detokenize(http):
     reply = ok(http.post("/tokenize", json={"prompt": DAYS["prompt"], "return_token_strs": True}))
     assert (reply["tokens"], reply["count"]) == (DAYS["prompt_ids"], len(DAYS["prompt_ids"]))
@@ -162,8 +171,8 @@ def test_a_folder_with_only_a_config_serves_token_ids(serve, tmp_path):
         extra = {"return_token_ids": True, "ignore_eos": True}
         chunks = complete(openai_client(server), [1, 2], extra, model="", logprobs=1, max_tokens=3, stream=True)
         choices = [chunk.choices[0] for chunk in chunks]
-        assert [choice.text for choice in choices] == [""] * 3
-        assert [c.logprobs.tokens for c in choices] == [[f"token_id:{c.token_ids[0]}"] for c in choices]
+        assert ({choice.text for choice in choices}, sum(len(choice.token_ids) for choice in choices)) == ({""}, 3)
+        assert [c.logprobs.tokens for c in choices] == [[f"token_id:{token}" for token in c.token_ids] for c in choices]
 
         for body, field in (({"prompt": "Hi"}, "prompt"), ({"prompt": [1], "stop": "."}, "stop")):
             error = http_client(server).post("/v1/completions", json=body).json()["error"]

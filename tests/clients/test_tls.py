@@ -1,5 +1,6 @@
 """HTTPS."""
 
+import json
 import socket
 import ssl
 import subprocess
@@ -28,7 +29,8 @@ def test_replies_are_those_of_plain_http(secure, http, version):
         assert ok(https.post("/tokenize", json=large)) == ok(http.post("/tokenize", json=large))
         texts = [ok(client.post("/v1/completions", json=SHORT))["choices"][0]["text"] for client in (https, http)]
         assert texts[0] == texts[1]
-        assert https.post("/v1/completions", json=SHORT | {"stream": True}).text.count("data: ") == 4
+        *events, done = https.post("/v1/completions", json=SHORT | {"stream": True}).text.split("data: ")[1:]
+        assert ("".join(json.loads(event)["choices"][0]["text"] for event in events), done) == (texts[1], "[DONE]\n\n")
         with https.stream("POST", "/v1/completions", json=ENDLESS | {"stream": True, "n": 64}) as stream:
             next(stream.iter_lines())
         wait_until(lambda: metric(https, "request_success_total", finished_reason="abort") > 0)
