@@ -16,6 +16,8 @@ from safetensors.torch import load_file, save_file
 
 DEVICE = os.environ.get("SLUICE_TEST_DEVICE", "cpu")
 FLAGS = f"--device {DEVICE} --skip-tokenizer-init --threads 1 --max-num-seqs 8 --kv-cache-memory-bytes 20000000".split()
+if DEVICE == "cuda":
+    FLAGS.append("--precision=fp8_prefill=bf16")  # the oracle here rounds no inputs; accuracy_test has one that does
 SCENARIOS = [Scenario("prefill", [150, 101], 0), Scenario("decode", [5, 20, 33, 70], 50)]
 
 # The widths are those that the GPU kernels take. Each family adds values that are not its defaults.

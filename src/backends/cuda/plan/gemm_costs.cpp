@@ -93,7 +93,9 @@ double wgmma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTilin
   if (rest > 0) {
     const int sharers = std::min(tiling.teams, rest * std::min(tiling.splits, stages));
     const bool even = sharers % rest == 0;
-    busy += ceil_div(rest * stages, sharers) * stage + (even ? 1 : 2) * costs.part + costs.join +
+    // Uneven pieces of several groups of tokens read the same weights at different times.
+    const double scattering = !even && problem.rows > tiling.tokens ? 1.2 : 1;
+    busy += ceil_div(rest * stages, sharers) * stage * scattering + (even ? 1 : 2) * costs.part + costs.join +
             costs.part_sum * sums * (even ? sharers : sharers + rest) / tiling.teams;
   }
   return 1e-9 * soft_max(1e9 * weight_bytes(problem) / gpu.bytes_per_second, busy, 12) +
