@@ -41,9 +41,9 @@ def draw(sweeps: dict[str, list[Point]]) -> str:
         return HEIGHT - MARGIN - rate / most_rate * (HEIGHT - 2 * MARGIN)
 
     parts = [f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>']
-    for rate in range(0, most_rate + 1, RATE_TICK):
-        parts.append(f'<path d="M{x(0):.0f} {y(rate):.0f}H{x(most_ms):.0f}" stroke="#ddd"/>')
-        parts.append(label(x(0) - 8, y(rate) + 4, rate, "end"))
+    for tick in range(0, most_rate + 1, RATE_TICK):
+        parts.append(f'<path d="M{x(0):.0f} {y(tick):.0f}H{x(most_ms):.0f}" stroke="#ddd"/>')
+        parts.append(label(x(0) - 8, y(tick) + 4, tick, "end"))
     parts += [label(x(ms), y(0) + 18, ms) for ms in range(0, most_ms + 1, MS_TICK)]
     parts.append(label(WIDTH / 2, HEIGHT - 14, "ms between a client's tokens; points give the number of clients"))
     parts.append(label(12, MARGIN - 24, "output tokens a second", "start"))

@@ -50,7 +50,8 @@ FAMILIES = {
         "vision_config": VISION | {"num_attention_heads": 2},
         "tie_word_embeddings": False,
     },
-    "mixtral": {"num_local_experts": 4},
+    # With two experts a token, one near tie that rounding decides the other way doubles the distance.
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 6},
     "phi3": {"rope_parameters": COMMON["rope_parameters"] | {"partial_rotary_factor": 0.75}},
     "smollm3": {"no_rope_layers": [0, 1], "rope_parameters": YARN},
     "granite": MULTIPLIERS | {"vocab_size": VOCABULARY + 3, "logits_scaling": 0.7, "tie_word_embeddings": True},

@@ -70,7 +70,8 @@ TEST(FastPaths, EachShardRunsInItsStoredFormat) {
 // The share of a step's GEMM arithmetic that runs on the FP8 tensor cores.
 double fp8_share(const std::string& model, int rows, const PrecisionOverrides& overrides = {}) {
   const Program program = load_model(published_config(model), LoadFormat::dummy).program;
-  const Plan plan = cuda::make_planning_backend()->plan(program, resolve_precision(Device::cuda, overrides), {.prefill_rows = rows, .readouts = 1});
+  const Plan plan = cuda::make_planning_backend()->plan(program, resolve_precision(Device::cuda, overrides),
+                                                        {.prefill_rows = rows, .readouts = 1});
   double fp8 = 0, all = 0;
   for (const Launch& launch : plan.launches) {
     if (launch.kernel.starts_with("gemm")) all += launch.flops;
