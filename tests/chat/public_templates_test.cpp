@@ -34,7 +34,7 @@ Pieces round_trip(const std::string& source) {
 }
 
 TEST(PublicTemplates, CallsAreReadBackWhereverAParserIsChosen) {
-  const std::filesystem::path folder = "build/outside/llama.cpp-models";
+  const std::filesystem::path folder = "build/outside/llama.cpp-files";
   if (!exists(folder)) GTEST_SKIP() << folder << " is missing. The Python tests of tests/text fetch it.";
   std::map<std::string, std::string_view> chosen;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
