@@ -2,8 +2,8 @@
 
 #include <cuda_fp8.h>
 
+#include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/launch.cuh"
-#include "backends/cuda/kernels/launch.h"
 #include "backends/cuda/kernels/step_view.cuh"
 #include "backends/cuda/kernels/tensor_core.cuh"
 

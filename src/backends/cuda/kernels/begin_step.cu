@@ -1,3 +1,4 @@
+#include "backends/cuda/kernels/begin_step.h"
 #include "backends/cuda/kernels/launch.cuh"
 #include "backends/cuda/kernels/launch.h"
 #include "backends/cuda/kernels/primitives.cuh"

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "backends/cuda/kernels/gdn.h"
 #include "backends/cuda/kernels/launch.cuh"
-#include "backends/cuda/kernels/launch.h"
 #include "backends/cuda/kernels/tensor_core.cuh"
 
 // What the decode and prefill kernels of the gated delta net share.
@@ -18,7 +18,7 @@ struct GdnHead {
   int head;
 
   __device__ int channel(int part) const {
-    const op::GatedDelta::Shape& shape = layer.shape;
+    const GdnShape& shape = layer.shape;
     return (part * shape.key_heads + (part == kValue ? head : head / (shape.value_heads / shape.key_heads))) * kGdnDim;
   }
 

@@ -4,7 +4,7 @@
 
 #include "backends/cuda/kernels/queue.h"
 
-// How the functions of launch.h start their kernels.
+// How the `launch` functions start their kernels.
 namespace sluice::cuda {
 
 struct Grid {

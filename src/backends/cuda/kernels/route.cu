@@ -1,7 +1,7 @@
 #include <utility>
 
 #include "backends/cuda/kernels/launch.cuh"
-#include "backends/cuda/kernels/launch.h"
+#include "backends/cuda/kernels/moe.h"
 #include "backends/cuda/kernels/primitives.cuh"
 
 // A warp chooses one row's experts and appends the row to their lists. The last block to finish cuts the lists into

@@ -1,48 +1,11 @@
 #include "backends/cuda/kernels/codecs.cuh"
-#include "backends/cuda/kernels/launch.cuh"
-#include "backends/cuda/kernels/launch.h"
+#include "backends/cuda/kernels/row_writer.cuh"
+#include "backends/cuda/kernels/rows.h"
 #include "backends/cuda/kernels/step_view.cuh"
 
-// Kernels that make rows of the residual stream without a GEMM. A thread makes four columns at a time.
+// Kernels that make rows of the residual stream without a GEMM.
 namespace sluice::cuda {
 namespace {
-
-constexpr int kThreads = 128;
-
-Grid row_grid(int rows, int width) { return {dim3(rows, ceil_div(width, 4 * kThreads)), kThreads}; }
-
-__device__ int first_column() { return 4 * (blockIdx.y * kThreads + threadIdx.x); }
-
-class RowWriter {
- public:
-  __device__ RowWriter(const StepView& step, int width, const Staging& norm)
-      : norm_(norm),
-        live_row_(static_cast<int>(blockIdx.x) < __ldcg(&step.counts->rows)),
-        live_(live_row_ && first_column() < width),
-        offset_(int64_t{blockIdx.x} * width + first_column()) {
-    if (live_ && norm.scaled) scale_ = __ldg(reinterpret_cast<const float4*>(norm.scale + first_column()));
-  }
-
-  __device__ bool live_row() const { return live_row_; }
-  __device__ bool live() const { return live_; }
-  __device__ int64_t offset() const { return offset_; }
-
-  // Called by whole warps, with zeros in lanes that are not live.
-  __device__ void write(Bf16* output, float4 x) const {
-    if (live_ && output) store_four(output + offset_, x);
-    if (!live_row_ || !norm_.scaled) return;
-    if (live_) store_four(norm_.scaled + offset_, {x.x * scale_.x, x.y * scale_.y, x.z * scale_.z, x.w * scale_.w});
-    const float squares = lanes_sum(dot(x, x));
-    if (lane_index() == 0) add_squares(norm_, blockIdx.x, squares);
-  }
-
- private:
-  const Staging& norm_;
-  bool live_row_;
-  bool live_;
-  int64_t offset_;
-  float4 scale_;
-};
 
 __device__ __forceinline__ float4 embedding_at(const PackedMatrix& table, Token token, int column) {
   const std::byte* strip = table.tiles + token / kStripRows * table.strip_bytes();
@@ -51,7 +14,7 @@ __device__ __forceinline__ float4 embedding_at(const PackedMatrix& table, Token 
   return float4{low.x, low.y, high.x, high.y} * table.row_scales[token];
 }
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kRowThreads)
     embed_kernel(const __grid_constant__ Embed embed, Token* decoded_tokens, uint64_t* stamp) {
   await_predecessor(stamp);
   const Row row = load_struct(embed.step.rows + blockIdx.x);
@@ -148,13 +111,14 @@ __global__ void __maxnreg__(56) join_kernel(const __grid_constant__ Join join, u
   if (join.upkeep && row.offset == 0) hidden_of(index + __ldcg(&join.step.runs[row.slot].kept) - 1).store(carried);
 }
 
-__global__ void __launch_bounds__(kThreads) stage_kernel(const __grid_constant__ Stage stage, uint64_t* stamp) {
+__global__ void __launch_bounds__(kRowThreads) stage_kernel(const __grid_constant__ Stage stage, uint64_t* stamp) {
   const RowWriter writer(stage.step, stage.width, stage.norm);
   await_predecessor(stamp);
   writer.write(nullptr, writer.live() ? load_four(stage.input + writer.offset()) : float4{});
 }
 
-__global__ void __launch_bounds__(kThreads) reorder_kernel(const __grid_constant__ ReorderInputs job, uint64_t* stamp) {
+__global__ void __launch_bounds__(kRowThreads)
+    reorder_kernel(const __grid_constant__ ReorderInputs job, uint64_t* stamp) {
   const bool live = first_column() < job.width;
   const int4 from = live ? __ldg(reinterpret_cast<const int4*>(job.order + first_column())) : int4{};
   await_predecessor(stamp);
@@ -163,31 +127,6 @@ __global__ void __launch_bounds__(kThreads) reorder_kernel(const __grid_constant
   if (live)
     *reinterpret_cast<uint2*>(job.output + row + first_column()) = {at(from.x) | at(from.y) << 16,
                                                                     at(from.z) | at(from.w) << 16};
-}
-
-__global__ void __launch_bounds__(kThreads) combine_kernel(const __grid_constant__ Combine combine, uint64_t* stamp) {
-  admit_successor();
-  const RowWriter writer(combine.step, combine.width, combine.norm);
-  const int count = combine.choices_per_row;
-  int place = 0;  // lane i looks up choice i
-  float weight = 0;
-  if (writer.live_row() && lane_index() < count) {
-    const Choice choice = load_struct(combine.choices + blockIdx.x * count + lane_index());
-    place = __ldcg(combine.starts + choice.expert) + choice.rank;
-    weight = choice.weight;
-  }
-  float4 sum = writer.live() && combine.residual ? load_four(combine.residual + writer.offset()) : float4{};
-  await_predecessor(stamp);
-
-  uint2 outputs[kMaxChoices];
-#pragma unroll
-  for (int i = 0; i < kMaxChoices; ++i) {
-    const Bf16* row = combine.expert_outputs + int64_t{__shfl_sync(kAllLanes, place, i)} * combine.width;
-    outputs[i] = writer.live() && i < count ? __ldcg(reinterpret_cast<const uint2*>(row + first_column())) : uint2{};
-  }
-#pragma unroll
-  for (int i = 0; i < kMaxChoices; ++i) accumulate(sum, __shfl_sync(kAllLanes, weight, i), unpack_bf16(outputs[i]));
-  writer.write(combine.output, sum);
 }
 
 }  // namespace
@@ -206,10 +145,6 @@ void launch(const ReorderInputs& job, const Queue& queue) {
 
 void launch(const Stage& stage, const Queue& queue) {
   enqueue<stage_kernel>(queue, row_grid(stage.rows, stage.width), stage);
-}
-
-void launch(const Combine& combine, const Queue& queue) {
-  enqueue<combine_kernel>(queue, row_grid(combine.rows, combine.width), combine);
 }
 
 }  // namespace sluice::cuda

@@ -1,5 +1,5 @@
 #include "backends/cuda/kernels/launch.cuh"
-#include "backends/cuda/kernels/launch.h"
+#include "backends/cuda/kernels/sample.h"
 #include "backends/cuda/kernels/step_view.cuh"
 
 // Sampling without sorting. `summarise` reduces each group of logits to its maxima and sums. `choose` turns the groups'

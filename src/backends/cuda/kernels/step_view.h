@@ -20,6 +20,9 @@ struct alignas(16) Cursor {
   Token last_sampled;
 };
 
+// Whether decoding folds the log into the checkpoint before it appends its rows.
+constexpr bool gdn_folds(int logged, int rows, int log_entries) { return logged + rows > log_entries; }
+
 // A slot's sequence in the step that is running.
 struct Run {
   int position;               // of its first row

@@ -47,7 +47,8 @@ void plan_prefill(const op::Attention& attention, const AttentionLayer& layer, S
 }  // namespace
 
 OpPlanner place(const op::Attention& attention, Layout& layout) {
-  const op::Attention::Shape& shape = attention.shape;
+  const AttentionShape shape{attention.shape.heads, attention.shape.kv_heads, attention.shape.head_dim,
+                             attention.shape.gated};
   if (shape.head_dim != 64 && shape.head_dim != 128 && shape.head_dim != 256) {
     fail("the GPU kernels take attention heads of 64, 128 or 256, not {}; use --device cpu", shape.head_dim);
   }

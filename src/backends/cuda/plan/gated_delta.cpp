@@ -67,7 +67,7 @@ OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
   const int history_rows = kGdnConvWidth + layout.capacity.drafts,
             log_entries = gdn_log_entries(layout.capacity.drafts);
   const GdnLayer placed{
-      .shape = shape,
+      .shape = {shape.key_heads, shape.value_heads},
       .qkv = reinterpret_cast<Bf16*>(layout.values[delta.qkv.id]),
       .gates = reinterpret_cast<Bf16*>(layout.values[delta.gates.id]),
       .gates_stride = layout.stride(delta.gates),

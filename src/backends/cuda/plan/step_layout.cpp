@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/kernels/launches.h"
+#include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/plan/key_ranges.h"
 #include "runtime/traffic.h"
 

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "backends/cuda/kernels/gemm.h"
+#include "backends/cuda/kernels/step_view.h"
+
+// Kernels that make rows without a GEMM.
+namespace sluice::cuda {
+
+struct Queue;
+
+struct Embed {
+  StepView step;
+  int rows = 0;
+  PackedMatrix table;
+  Bf16* output = nullptr;
+  Staging norm;
+};
+
+constexpr int kMaxJoinWidth = 8192;
+
+// See op::Join.
+struct Join {
+  struct Norm {
+    const float* scale = nullptr;  // none without it
+    float eps = 0;
+  };
+
+  StepView step;
+  int rows = 0;
+  bool upkeep = false;
+  PackedMatrix table;
+  const Bf16* hidden = nullptr;
+  int hidden_width = 0;
+  Norm token_norm, operand_norm, hidden_norm;
+  Bf16* carried = nullptr;  // by slot, after the operand's norm
+  Bf16* output = nullptr;
+};
+
+// Stages a value for a norm that its producer did not.
+struct Stage {
+  StepView step;
+  int rows = 0;
+  int width = 0;
+  const Bf16* input = nullptr;
+  Staging norm;
+};
+
+// Gathers each row's columns for a matrix in act-order: output[c] = input[order[c]].
+struct ReorderInputs {
+  const Bf16* input = nullptr;
+  int rows = 0;
+  int width = 0;
+  const int32_t* order = nullptr;
+  Bf16* output = nullptr;
+};
+
+void launch(const Embed& arguments, const Queue& queue);
+void launch(const Join& arguments, const Queue& queue);
+void launch(const Stage& arguments, const Queue& queue);
+void launch(const ReorderInputs& arguments, const Queue& queue);
+
+}  // namespace sluice::cuda
