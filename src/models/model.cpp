@@ -53,7 +53,7 @@ bool has_mtp(const Weights& mtp, const Config& text, LoadFormat format) {
 }  // namespace
 
 Model load_model(const std::filesystem::path& path, LoadFormat format, std::string_view overrides,
-                 const DrafterOptions& drafter, std::string_view quantization) {
+                 const DrafterOptions& drafter, std::string_view quantization, const Purpose& /*purpose*/) {
   const ModelFiles files(path);
   if (!files.has("config.json")) {
     fail("{} has no config.json; name a GGUF file, or the folder of a model in the Hugging Face format", path.string());

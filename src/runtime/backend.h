@@ -25,16 +25,19 @@ struct Capacity {
   // per_page bytes of it, and is kept; so use the lowest indices first.
   int host_slots = 0;
   int host_pages = 0;
+  int window_pages = 0;  // of the second pool, which has no spill room
 
   int sequences() const { return slots - spare_slots; }
 };
 
-// An executor takes at most weights + workspace + slots * per_slot + pages * per_page bytes of its device.
+// An executor takes at most weights + workspace + slots * per_slot + pages * per_page + window_pages * per_window_page
+// bytes of its device.
 struct MemoryNeeds {
   int64_t weights = 0;
   int64_t workspace = 0;
   int64_t per_slot = 0;
-  int64_t per_page = 0;
+  int64_t per_page = 0;  // 0 if every layer has window pages
+  int64_t per_window_page = 0;
 };
 
 struct Hardware {
@@ -63,6 +66,10 @@ class Executor {
   // drafts that were not accepted. So a sequence's run is its results up to the first kRejected, and is never empty.
   virtual std::vector<ScoredToken> collect() = 0;
 
+  // The vectors for the pools of the step last collected, in order, each of Program::pooled_width(). Call it at most
+  // once, before the next submit or collect.
+  virtual std::vector<float> take_vectors() { fail("this back end lacks pooling"); }
+
   // A step with masked readouts runs up to its sampling and waits. These two concern that step, once all before it are
   // collected, and supply_masks must precede the next submit or collect.
 
@@ -85,7 +92,7 @@ class Backend {
 
   virtual Hardware hardware() const = 0;
 
-  // These two touch neither the weights nor the device. `memory` ignores capacity.pages.
+  // These two touch neither the weights nor the device. `memory` ignores capacity.pages and window_pages.
   virtual Plan plan(const Program& program, const Precision& precision, const StepShape& shape) const = 0;
   virtual MemoryNeeds memory(const Program& program, const Precision& precision, const Capacity& capacity) const = 0;
 

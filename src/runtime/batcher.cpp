@@ -15,6 +15,7 @@ void clear(Batch& batch) {
   batch.rows.clear();
   batch.sequences.clear();
   batch.readouts.clear();
+  batch.pools.clear();
   batch.masks = 0;
 }
 
@@ -29,6 +30,7 @@ std::vector<ScoredToken> blank_results(const Step& step) {
 void Batcher::begin(const Step& step, std::span<ScoredToken> results, const std::function<void(Batch&)>& run_pass) {
   for (const Step::Admission& admission : step.admissions) slots_[admission.slot].admit(admission);
   for (const Step::PageAssignment& assignment : step.pages) slots_[assignment.slot].assign(assignment);
+  for (const Step::PageAssignment& assignment : step.window_pages) slots_[assignment.slot].assign_window(assignment);
   clear(batch_);
   batch_.results = results;
   drafting_.clear();
@@ -36,6 +38,7 @@ void Batcher::begin(const Step& step, std::span<ScoredToken> results, const std:
     add(sequence, std::span(step.tokens).subspan(batch_.rows.size(), sequence.rows));
   }
   for (const Step::Readout& readout : step.readouts) add(readout);
+  annotate(step);
 
   std::ranges::sort(drafting_, {},
                     [](const Drafting& each) { return std::pair(-each.drafted, each.sequence.first_row); });
@@ -76,6 +79,19 @@ void Batcher::add(const Step::Readout& readout) {
                              .mask = readout.masked ? batch_.masks++ : Batch::kNone});
 }
 
+void Batcher::annotate(const Step& step) {
+  for (size_t row = 0; row < step.types.size(); ++row) batch_.rows[row].type = step.types[row];
+  for (size_t row = 0; row < step.shifts.size(); ++row) batch_.rows[row].shift = step.shifts[row];
+  for (const Step::Features& run : step.features) {
+    for (int i = 0; i < run.rows; ++i) {
+      batch_.rows[run.first_row + i].features = run.values.get() + int64_t{i} * program_.feature_width;
+    }
+  }
+  for (const Step::Pool& pool : step.pools) {
+    batch_.pools.push_back({batch_.sequences[pool.sequence].first_row + pool.row, pool.rows, pool.each});
+  }
+}
+
 void Batcher::draft(int pass, const std::function<void(Batch&)>& run_pass) {
   const std::optional<Token>& mask_token = program_.drafter->mask_token;
   clear(pass_);
@@ -85,7 +101,7 @@ void Batcher::draft(int pass, const std::function<void(Batch&)>& run_pass) {
     const Batch::Row& first = batch_.rows[sequence.first_row + pass];
     const int first_row = static_cast<int>(pass_.rows.size());
     pass_.sequences.push_back({first.slot, first.position, first_row, mask_token ? 1 + drafted : 1});
-    pass_.rows.push_back(first);
+    pass_.rows.push_back({first.token, first.slot, first.position});
     if (!mask_token) pass_.readouts.push_back({first_row, first.position + 1});
     for (int i = 1; mask_token && i <= drafted; ++i) {
       pass_.rows.push_back({*mask_token, first.slot, first.position + i});

@@ -16,6 +16,9 @@ struct Batch {
     Token token = 0;
     int slot = 0;
     int position = 0;
+    int type = 0;
+    Step::Shift shift{};
+    const float* features = nullptr;
   };
 
   struct Sequence {
@@ -36,9 +39,16 @@ struct Batch {
     int mask = kNone;
   };
 
+  struct Pool {
+    int first_row = 0;
+    int rows = 0;
+    bool each = false;
+  };
+
   std::vector<Row> rows;
   std::vector<Sequence> sequences;
   std::vector<Readout> readouts;
+  std::vector<Pool> pools;
   std::span<ScoredToken> results;  // for the Head to fill in
   StepShape shape;                 // of a step, not of a pass
   int masks = 0;
@@ -79,6 +89,7 @@ class Batcher {
 
   void add(const Step::Sequence& sequence, std::span<const Token> tokens);
   void add(const Step::Readout& readout);
+  void annotate(const Step& step);
   void draft(int pass, const std::function<void(Batch&)>& run_pass);
 
   const Program& program_;

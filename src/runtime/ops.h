@@ -6,10 +6,11 @@
 #include <variant>
 #include <vector>
 
+#include "runtime/activation.h"
 #include "tensor/matrix.h"
 
 // The coarse operations that a model is recorded into. The comments here define them; the reference back end spells
-// them out.
+// them out. An empty vector of biases or the like stands for none.
 namespace sluice {
 
 // An activation with one row for each token of a step. Program::info gives its width and role.
@@ -33,9 +34,42 @@ struct Operand {
   std::optional<RmsNorm> norm;
 };
 
-// output = the row of `table` for each token.
+// output = residual + the row of `table` for each token. In the Embed that starts a program, which goes by token and
+// has no residual, a row with Step::Features takes their first columns instead.
 struct Embed {
+  enum class By : uint8_t { token, position, type };  // position in the cache; Step::types
+
   Matrix table;
+  Value output;
+  By by = By::token;
+  std::optional<Value> residual;
+};
+
+// output = residual + the columns from `first` on of the row's Step::Features, or of zeros if it has none.
+struct Features {
+  int first = 0;
+  std::optional<Value> residual;
+  Value output;
+};
+
+// Whatever works on a row by itself and is not part of a projection: LayerNorm, norms of a branch or of parts of a row,
+// and gates. Each step is optional:
+//
+//   x = activation(source) * factor
+//   in each group: x = x - mean(x) if `centred`, then x = x / sqrt(mean(x^2) + eps) * scale + bias
+//   output = x + residual_gain * residual
+struct Norm {
+  Value source;
+  Activation activation = Activation::none;
+  std::optional<Value> factor;
+  int first_factor = 0;  // the column of `factor` that meets the first of `source`
+  // Widths of neighbouring runs of columns, from the first on. Columns after the last run are not normalised.
+  std::vector<int> groups;
+  bool centred = false;
+  float eps = 0;
+  std::vector<float> scale, bias;  // for each column that is in a group
+  std::optional<Value> residual;
+  float residual_gain = 1;
   Value output;
 };
 
@@ -43,22 +77,25 @@ struct Embed {
 struct Linear {
   struct Output {
     std::vector<Matrix> shards;  // their results lie side by side in `value`
-    Value value;
+    Value value;                 // activation(results + bias)
+    std::vector<float> bias;
+    Activation activation = Activation::none;
   };
 
   Operand input;
   std::vector<Output> outputs;
-  std::optional<Value> residual;  // added to the only output
+  std::optional<Value> residual;  // added to the only output, which then has no activation
 };
 
-// output = silu(gate x) * (up x)
+// output = activation(gate x) * (up x)
 struct SwiGlu {
   Operand input;
   Matrix gate, up;
   Value output;
+  Activation activation = Activation::silu;
 };
 
-// Causal grouped-query attention over the paged cache, which it first extends with the step's keys and values.
+// Grouped-query attention over the paged cache, which it first extends with the step's keys and values.
 struct Attention {
   struct Shape {
     int heads = 0;
@@ -67,24 +104,75 @@ struct Attention {
     bool gated = false;  // the result is multiplied by sigmoid(gate)
   };
 
+  // A query is multiplied by 1 + slope * ln(1 + position / period), with the quotient rounded down.
+  struct QueryGrowth {
+    float slope = 0;
+    int period = 0;
+  };
+
   // A row of `qkv` holds the query heads, each followed by its gate if `gated`, then the key heads, then the value
   // heads.
   Value qkv;
   Shape shape;
   std::optional<RmsNorm> q_norm, k_norm;  // for each head, before the rotation
-  // With n frequencies, dimensions j and j + n of q and k turn by position * frequencies[j]. The rest stay.
+  // With n frequencies, which may be none, dimensions j and j + n of q and k turn by position * frequencies[j]. The
+  // rest stay.
   std::vector<float> frequencies;
   float score_scale = 0;
   // An FP8 cache holds k / key_cache_scale and v / value_cache_scale.
   float key_cache_scale = 1, value_cache_scale = 1;
   Value output;
 
-  // Only a drafter changes these.
-  int first_key = 0;   // 0 or 1; earlier positions are hidden
-  int window = 0;      // unless it is 0, a row sees no key this many positions before its own, or more
-  bool causal = true;  // otherwise a row also sees the later rows of its sequence
+  int first_key = 0;          // 0, or in a drafter 1; earlier positions are hidden
+  int window = 0;             // unless it is 0, a row sees no key this many positions before its own, or more
+  bool causal = true;         // otherwise a row also sees the later rows of its sequence
+  bool window_pages = false;  // it has a window, and its cache lies in the pages that Step::window_pages assigns
+
+  bool interleaved = false;  // the pairs that turn are 2j and 2j + 1
+  float rotary_gain = 1;     // multiplies the dimensions that turn, of both q and k
+  // If there are any, pair j turns by (position + Step::shifts[axes[j]]) * frequencies[j]. Otherwise shifts are
+  // ignored.
+  std::vector<uint8_t> axes;
+  std::optional<QueryGrowth> query_growth;
+  std::optional<RmsNorm> v_norm;  // for each head
+  float soft_cap = 0;             // unless it is 0, a scaled score s becomes soft_cap * tanh(s / soft_cap)
+  std::vector<float> sinks;       // for each head, one more final score, whose value is zero
+
+  // It has no cache of its own, and uses that of this earlier op of Program::ops. That op has its own, and the same
+  // kv_heads, head_dim, window, window_pages and cache scales. An encoder's layers each overwrite the cache.
+  std::optional<int> cache_of;
+  bool stores = true;  // otherwise it reads what is in `cache_of`, and `qkv` holds only the queries
 
   int first_visible(int position) const { return window > 0 ? std::max(first_key, position + 1 - window) : first_key; }
+};
+
+// Causal multi-head latent attention (MLA; DeepSeek-V2, arXiv 2405.04434). The cache holds one row for each position,
+// shared by the heads: c = norm(the latent), then r = the shared key, turned. With K and V a head's rows of `expand`:
+//
+//   score = score_scale * (q[:key_dim] . K c + turned(q[key_dim:]) . r),  output = V (sum of softmax(score) * c)
+//
+// Taking q[:key_dim] through K once, instead of every c, is the absorbed form.
+struct LatentAttention {
+  struct Shape {
+    int heads = 0;
+    int key_dim = 0;
+    int shared_dim = 0;
+    int value_dim = 0;
+    int latent_dim = 0;
+
+    constexpr int cached() const { return latent_dim + shared_dim; }
+  };
+
+  Value queries;  // [heads, key_dim + shared_dim]
+  Value latent;   // latent_dim, then shared_dim
+  Shape shape;
+  RmsNorm norm;
+  Matrix expand;                   // [heads * (key_dim + value_dim), latent_dim]: for each head K, then V
+  std::vector<float> frequencies;  // shared_dim / 2 or none, which turn as Attention's do
+  bool interleaved = false;
+  float score_scale = 0;
+  float cache_scale = 1;  // an FP8 cache holds its rows divided by this
+  Value output;
 };
 
 // The gated delta net (Yang, Kautz and Hatamizadeh, arXiv 2412.06464) from its convolution to its gated norm.
@@ -96,6 +184,18 @@ struct Attention {
 //   S = S + sigmoid(b) (v - S k) k^T
 //   output = norm(S q) * silu(z)
 struct GatedDelta {
+  enum class Rule : uint8_t {
+    gdn,
+    // Kimi delta attention (arXiv 2510.26692). Each column of S decays by itself: a is an element of `decays`, and
+    // dt_bias is [value_heads, key_dim] too. `gates` holds only b, and output = norm(S q) * sigmoid(z).
+    kda,
+    // Mamba-2 (Dao and Gu, arXiv 2405.21060), whose C, B and x are q, k and v. The convolution adds conv_bias before
+    // its silu, q and k are not scaled, `gates` holds only a, and there is neither z nor norm:
+    //
+    //   t = softplus(a + dt_bias),  S = exp(-decay_rate * t) S + t v k^T,  output = S q + skip * v
+    mamba2,
+  };
+
   struct Shape {
     int key_heads = 0;
     int value_heads = 0;  // value head h reads key head h / (value_heads / key_heads)
@@ -115,13 +215,34 @@ struct GatedDelta {
   std::vector<float> dt_bias;
   RmsNorm norm;  // over value_dim, shared by the heads
   Value output;
+
+  Rule rule = Rule::gdn;
+  Value decays;                  // [value_heads, key_dim]
+  std::vector<float> conv_bias;  // of each channel
+  std::vector<float> skip;       // of each value head
 };
 
-// output = residual + sum of weight * expert(x) over the top_k of softmax(router x) + sigmoid(shared_gate x) *
-// shared(x) Equal scores go to the lower index.
+// With weights = softmax(router x):
+//
+//   output = residual + sum of weight * expert(x) over the top_k + sigmoid(shared_gate x) * shared(x)
+//
+// Among equals the lower index wins. A family's constant factor on the weights is in each expert's down.scale.
 struct Moe {
+  // down(activation(gate x) * (up x)), or if not `gated`, down(activation(up x))
   struct Expert {
-    Matrix gate, up, down;  // down(silu(gate x) * (up x))
+    Matrix gate, up, down;
+    std::vector<float> gate_bias, up_bias, down_bias;  // all three in every expert, or none at all
+  };
+
+  // Experts are ranked by weight + bias, but the bias is no part of a chosen weight.
+  struct Routing {
+    bool sigmoid = false;  // weights = sigmoid(router x)
+    std::vector<float> bias;
+    // The experts form equal groups of neighbours, and only those of the `top_groups` best can be chosen. A group
+    // counts as the sum of its `group_best` highest ranks.
+    int groups = 1;
+    int top_groups = 1;
+    int group_best = 1;  // 1 or 2
   };
 
   Operand input;
@@ -133,12 +254,25 @@ struct Moe {
   std::optional<Matrix> shared_gate;  // [1, width]; without it the shared expert has weight 1
   std::optional<Value> residual;
   Value output;
+
+  // Stands for `router x`, where a router has a bias or an input of its own. `router` is then empty, and there is no
+  // shared expert.
+  std::optional<Value> scores;
+  Routing routing;
+  Activation activation = Activation::silu;  // these two hold for the shared expert too
+  bool gated = true;
 };
 
 // Logits of the rows that the step asks for, then sampling. A tied head has the name of the Embed table.
 struct Head {
   Operand input;
   Matrix weight;
+  float soft_cap = 0;  // unless it is 0, a logit l becomes soft_cap * tanh(l / soft_cap) before all else
+};
+
+// Ends a program in place of a Head. A row's vector is its `sources` side by side; Step::pools says which are wanted.
+struct Pool {
+  std::vector<Value> sources;
 };
 
 // The rest occur only in a Drafter.
@@ -172,7 +306,8 @@ struct Store {
 
 struct Op {
   std::string label;  // such as "layers.3.self_attn", for plans and profiles
-  std::variant<op::Embed, op::Linear, op::SwiGlu, op::Attention, op::GatedDelta, op::Moe, op::Head, op::Join, op::Store>
+  std::variant<op::Embed, op::Linear, op::SwiGlu, op::Attention, op::GatedDelta, op::Moe, op::Head, op::Join, op::Store,
+               op::Norm, op::LatentAttention, op::Features, op::Pool>
       kind;
 };
 

@@ -10,6 +10,7 @@ void Slot::admit(const Step::Admission& admission) {
   stops_ = admission.stops;
   length_ = admission.position;
   pages_.clear();
+  window_pages_.clear();
   last_sampled_ = kLastSampled;
 
   seen_.clear();
@@ -21,9 +22,9 @@ void Slot::admit(const Step::Admission& admission) {
   for (const Token token : admission.output) ++seen(token).times_output;
 }
 
-void Slot::assign(const Step::PageAssignment& assignment) {
-  if (assignment.index >= std::ssize(pages_)) pages_.resize(assignment.index + 1, -1);
-  pages_[assignment.index] = assignment.page;
+void Slot::enter(std::vector<int>& table, const Step::PageAssignment& assignment) {
+  if (assignment.index >= std::ssize(table)) table.resize(assignment.index + 1, -1);
+  table[assignment.index] = assignment.page;
 }
 
 void Slot::adjust(std::span<float> logits, int position, std::span<const Token> drafts) const {

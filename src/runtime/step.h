@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <memory>
 #include <vector>
 
 #include "runtime/sampling.h"
@@ -103,6 +105,25 @@ struct Step {
     bool masked = false;             // its sample waits for Executor::supply_masks
   };
 
+  // Vectors from the host for neighbouring rows of one sequence without drafts, such as an image's. Those rows still
+  // have tokens, which a drafter reads.
+  struct Features {
+    int first_row = 0;  // index into `tokens`
+    int rows = 0;
+    std::shared_ptr<const float> values;  // [rows, Program::feature_width]; unchanged until the step is collected
+  };
+
+  // Time, height and width: how far a row's rotary position on each lies from its true position in the cache.
+  using Shift = std::array<int, 3>;
+
+  // Asks op::Pool for the mean of the vectors of some rows, or for each of them. No row is in two pools.
+  struct Pool {
+    int sequence = 0;
+    int row = 0;  // the first, within that sequence
+    int rows = 0;
+    bool each = false;
+  };
+
   // Copies come before all else, one after the other, so one may read or overwrite what an earlier one has touched.
   std::vector<Copy> state_copies;  // of a slot's recurrent state; a snapshot is a slot that is not running
   std::vector<Copy> page_copies;
@@ -111,6 +132,17 @@ struct Step {
   std::vector<Sequence> sequences;  // those that decode come first
   std::vector<Token> tokens;        // the rows of all sequences, in order
   std::vector<Readout> readouts;
+
+  // Layers with op::Attention::window_pages have a second pool of pages, and each slot a second table, with the same
+  // indices. A step uses no entry whose positions all lie Program::window() or more before its sequence's true first
+  // position. Those need never be assigned, and their pages may be given to others without notice.
+  std::vector<Copy> window_page_copies;
+  std::vector<PageAssignment> window_pages;
+
+  std::vector<Features> features;  // in order of their rows
+  std::vector<Shift> shifts;       // for each row, or none if all are 0. A drafter ignores them.
+  std::vector<uint8_t> types;      // for each row, or none if all are 0
+  std::vector<Pool> pools;
 };
 
 }  // namespace sluice

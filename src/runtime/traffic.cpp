@@ -26,20 +26,41 @@ int64_t ssm_elements(const op::GatedDelta& delta) {
   return int64_t{delta.shape.value_heads} * delta.shape.value_dim * delta.shape.key_dim;
 }
 
-Values with_residual(const op::Operand& input, const std::optional<Value>& residual) {
-  return residual && *residual != input.value ? Values{input.value, *residual} : Values{input.value};
+// Each of those that are there, once.
+Values distinct(std::initializer_list<std::optional<Value>> candidates) {
+  Values values;
+  for (const std::optional<Value>& value : candidates) {
+    if (value && value->id >= 0 && std::ranges::count(values, *value) == 0) values.push_back(*value);
+  }
+  return values;
+}
+
+std::span<Matrix Expert::*const> parts_of(const op::Moe& moe) {
+  return std::span(kExpertParts).subspan(moe.gated ? 0 : 1);
 }
 
 }  // namespace
 
 Values inputs_of(const Op& op) {
-  return std::visit(Overloaded{[](const op::Embed&) { return Values{}; },
-                               [](const op::Linear& linear) { return with_residual(linear.input, linear.residual); },
-                               [](const op::Moe& moe) { return with_residual(moe.input, moe.residual); },
-                               [](const op::Attention& attention) { return Values{attention.qkv}; },
-                               [](const op::GatedDelta& delta) {
-                                 return Values{delta.qkv, delta.z, delta.gates};
+  return std::visit(Overloaded{[](const op::Embed& embed) { return distinct({embed.residual}); },
+                               [](const op::Features& features) { return distinct({features.residual}); },
+                               [](const op::Norm& norm) {
+                                 return distinct({norm.source, norm.factor, norm.residual});
                                },
+                               [](const op::Linear& linear) {
+                                 return distinct({linear.input.value, linear.residual});
+                               },
+                               [](const op::Moe& moe) {
+                                 return distinct({moe.input.value, moe.residual, moe.scores});
+                               },
+                               [](const op::Attention& attention) { return Values{attention.qkv}; },
+                               [](const op::LatentAttention& attention) {
+                                 return Values{attention.queries, attention.latent};
+                               },
+                               [](const op::GatedDelta& delta) {
+                                 return distinct({delta.qkv, delta.z, delta.gates, delta.decays});
+                               },
+                               [](const op::Pool& pool) { return pool.sources; },
                                [](const op::Join& join) { return Values{join.hidden.value}; },
                                [](const op::Store& store) { return Values{store.kv}; },
                                [](const auto& other) { return Values{other.input.value}; }},
@@ -51,7 +72,7 @@ Values outputs_of(const Op& op) {
   std::visit(Overloaded{[&](const op::Linear& linear) {
                           for (const op::Linear::Output& output : linear.outputs) values.push_back(output.value);
                         },
-                        [](const op::Head&) {}, [](const op::Store&) {},
+                        [](const op::Head&) {}, [](const op::Pool&) {}, [](const op::Store&) {},
                         [&](const auto& other) { values.push_back(other.output); }},
              op.kind);
   return values;
@@ -59,9 +80,6 @@ Values outputs_of(const Op& op) {
 
 std::vector<const Matrix*> matrices_of(const Op& op) {
   std::vector<const Matrix*> all;
-  const auto add_expert = [&](const Expert& expert) {
-    for (const auto part : kExpertParts) all.push_back(&(expert.*part));
-  };
   std::visit(Overloaded{[&](const op::Embed& embed) { all.push_back(&embed.table); },
                         [&](const op::Linear& linear) {
                           for (const op::Linear::Output& output : linear.outputs) {
@@ -72,11 +90,15 @@ std::vector<const Matrix*> matrices_of(const Op& op) {
                           all = {&glu.gate, &glu.up};
                         },
                         [&](const op::Moe& moe) {
-                          all.push_back(&moe.router);
+                          const auto add_expert = [&](const Expert& expert) {
+                            for (const auto part : parts_of(moe)) all.push_back(&(expert.*part));
+                          };
+                          if (!moe.scores) all.push_back(&moe.router);
                           for (const Expert& expert : moe.experts) add_expert(expert);
                           if (moe.shared) add_expert(*moe.shared);
                           if (moe.shared_gate) all.push_back(&*moe.shared_gate);
                         },
+                        [&](const op::LatentAttention& attention) { all.push_back(&attention.expand); },
                         [&](const op::Head& head) { all.push_back(&head.weight); },
                         [&](const op::Join& join) { all.push_back(&join.table); }, [](const auto&) {}},
              op.kind);
@@ -123,6 +145,7 @@ MemoryNeeds stored_bytes(const Program& program, const Precision& precision) {
   MemoryNeeds needs;
   std::set<std::string_view> counted;
   int64_t carried = 0;
+  const int64_t per_element = int64_t{kPageTokens} * size_of(precision[Role::kv_cache]);  // of a page
   for (const Op* each : all_ops(program)) {
     const Op& op = *each;
     for (const Matrix* matrix : matrices_of(op)) {
@@ -130,7 +153,10 @@ MemoryNeeds stored_bytes(const Program& program, const Precision& precision) {
     }
     if (const auto* join = std::get_if<op::Join>(&op.kind)) carried = program.info(join->hidden.value).width;
     if (const auto* attention = std::get_if<op::Attention>(&op.kind)) {
-      needs.per_page += kPageTokens * kv_elements(*attention) * size_of(precision[Role::kv_cache]);
+      if (attention->cache_of) continue;
+      (attention->window_pages ? needs.per_window_page : needs.per_page) += kv_elements(*attention) * per_element;
+    } else if (const auto* latent = std::get_if<op::LatentAttention>(&op.kind)) {
+      needs.per_page += latent->shape.cached() * per_element;
     } else if (const auto* delta = std::get_if<op::GatedDelta>(&op.kind)) {
       needs.per_slot += conv_elements(*delta) * size_of(precision[Role::conv_state]) +
                         ssm_elements(*delta) * size_of(precision[Role::ssm_state]);
@@ -167,14 +193,32 @@ Tally& Tally::multiplies(const op::Moe& moe, Matrix Expert::*part) {
 }
 
 Tally& Tally::extends_cache(const op::Attention& attention) {
-  return writes(Role::kv_cache, shape_.rows() * kv_elements(attention));
+  return attention.stores ? writes(Role::kv_cache, shape_.rows() * kv_elements(attention)) : *this;
+}
+
+Tally& Tally::extends_cache(const op::LatentAttention& attention) {
+  return writes(Role::kv_cache, int64_t{shape_.rows()} * attention.shape.cached());
+}
+
+// A position has `cached` elements, and meeting it takes a row `products` multiply-adds.
+Tally& Tally::attends(int window, bool causal, int64_t cached, int64_t products) {
+  const auto seen = [&](double keys) { return window > 0 ? std::min<double>(keys, window) : keys; };
+  const double own = causal ? (shape_.prefill_rows + 1.0) / 2 : shape_.prefill_rows;
+  const double pairs =
+      shape_.decode_rows * seen(shape_.context + 1.0) + shape_.prefill_rows * seen(shape_.context + own);
+  launch_.flops += 2 * pairs * static_cast<double>(products);
+  const int earlier = window > 0 ? std::min(shape_.context, window - 1) : shape_.context;
+  return reads(Role::kv_cache, (sequences() * earlier + shape_.rows()) * cached);
 }
 
 Tally& Tally::attends(const op::Attention& attention) {
-  const double pairs = shape_.decode_rows * (shape_.context + 1.0) +
-                       shape_.prefill_rows * (shape_.context + (shape_.prefill_rows + 1.0) / 2);
-  launch_.flops += 4 * pairs * attention.shape.heads * attention.shape.head_dim;
-  return reads(Role::kv_cache, (sequences() * shape_.context + shape_.rows()) * kv_elements(attention));
+  return attends(attention.window, attention.causal, kv_elements(attention),
+                 int64_t{2} * attention.shape.heads * attention.shape.head_dim);
+}
+
+Tally& Tally::attends(const op::LatentAttention& attention) {
+  const op::LatentAttention::Shape& shape = attention.shape;
+  return attends(0, true, shape.cached(), int64_t{shape.heads} * (shape.cached() + shape.latent_dim));
 }
 
 Tally& Tally::convolves(const op::GatedDelta& delta) {
@@ -201,11 +245,14 @@ Tally& Tally::runs(const Op& op) {
                         [&](const op::Join& join) { looks_up(join.table); },
                         [&](const op::Store& store) { writes(Role::kv_cache, elements(store.kv)); },
                         [&](const op::Attention& attention) { extends_cache(attention).attends(attention); },
+                        [&](const op::LatentAttention& attention) {
+                          multiplies(attention.expand).extends_cache(attention).attends(attention);
+                        },
                         [&](const op::GatedDelta& delta) { convolves(delta).recurs(delta); },
                         [&](const op::Moe& moe) {
-                          multiplies(moe.router);
+                          if (!moe.scores) multiplies(moe.router);
                           if (moe.shared_gate) multiplies(*moe.shared_gate);
-                          for (const auto part : kExpertParts) {
+                          for (const auto part : parts_of(moe)) {
                             multiplies(moe, part);
                             if (moe.shared) multiplies((*moe.shared).*part);
                           }

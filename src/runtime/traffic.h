@@ -46,6 +46,8 @@ class Tally {
 
   Tally& extends_cache(const op::Attention& attention);
   Tally& attends(const op::Attention& attention);
+  Tally& extends_cache(const op::LatentAttention& attention);
+  Tally& attends(const op::LatentAttention& attention);  // in the absorbed form, without the products with `expand`
   Tally& convolves(const op::GatedDelta& delta);
   Tally& recurs(const op::GatedDelta& delta);  // one read and one write of the state
 
@@ -56,6 +58,7 @@ class Tally {
 
  private:
   Tally& moves(Role role, int64_t elements, bool written);
+  Tally& attends(int window, bool causal, int64_t cached, int64_t products);
   int64_t elements(Value value) const { return int64_t{shape_.rows()} * program_.info(value).width; }
   int64_t sequences() const { return shape_.decodes() + (shape_.prefill_rows > 0 ? 1 : 0); }
 

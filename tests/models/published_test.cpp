@@ -20,13 +20,14 @@ Program dummy(std::string_view name) { return load_model(published_config(name),
 int64_t vector_parameters(const Op& op) {
   const auto size = [](const std::optional<op::RmsNorm>& norm) { return norm ? norm->scale.size() : 0; };
   return static_cast<int64_t>(std::visit(
-      Overloaded{[](const op::Embed&) { return size_t{0}; },
-                 [&](const op::Attention& attention) { return size(attention.q_norm) + size(attention.k_norm); },
+      Overloaded{[&](const op::Attention& attention) { return size(attention.q_norm) + size(attention.k_norm); },
                  [&](const op::GatedDelta& delta) {
                    return delta.conv.size() + delta.decay_rate.size() + delta.dt_bias.size() + size(delta.norm);
                  },
-                 [](const op::Join&) { return size_t{0}; }, [](const op::Store&) { return size_t{0}; },
-                 [&](const auto& other) { return size(other.input.norm); }},
+                 [&](const auto& other) -> size_t {
+                   if constexpr (requires { other.input; }) return size(other.input.norm);
+                   return 0;
+                 }},
       op.kind));
 }
 

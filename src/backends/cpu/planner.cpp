@@ -5,12 +5,46 @@
 #include <limits>
 
 #include "base/format.h"
+#include "runtime/support.h"
 
 namespace sluice::cpu {
 
 Planner::Planner(const Program& program, const Precision& precision, const Capacity& capacity, const Kernels& kernels,
                  int threads)
     : program(program), precision(precision), capacity(capacity), kernels(kernels), threads(threads) {
+  refuse_lacking(program, "CPU",
+                 {
+                     "general norms",  //
+                     "biases of projections",
+                     "activations of projections",
+                     "gate activations",
+                     "further embeddings",
+                     "features",
+                     "pooling",
+                     "soft-capped logits",
+                     "latent attention",
+                     "KDA",
+                     "Mamba-2",
+                     "attention without rotation",
+                     "sliding windows",
+                     "bidirectional attention",
+                     "window pages",
+                     "interleaved rotation",
+                     "rotary gain",
+                     "multimodal rotation",
+                     "query growth",
+                     "value norms",
+                     "soft-capped scores",
+                     "attention sinks",
+                     "shared caches",
+                     "given expert scores",
+                     "sigmoid routing",
+                     "selection biases",
+                     "expert groups",
+                     "expert activations",
+                     "ungated experts",
+                     "expert biases",
+                 });
   constexpr int kNever = std::numeric_limits<int>::max();
   for (const ValueInfo& value : program.values) {
     lifetimes_.push_back(
@@ -39,7 +73,11 @@ void Planner::plan(const std::vector<Op>& ops, Phase phase) {
     local_bytes_ = 0;
     most_jobs_ =
         std::max(most_jobs_, Gemm::most_jobs(std::ssize(matrices_of(op)), std::max(capacity.rows, capacity.readouts)));
-    std::visit([&](const auto& kind) { plan_op(*this, op, kind); }, op.kind);
+    std::visit(
+        [&](const auto& kind) {
+          if constexpr (requires { plan_op(*this, op, kind); }) plan_op(*this, op, kind);
+        },
+        op.kind);
     ++op_index_;
   }
 }

@@ -44,10 +44,7 @@ Plan make_plan(const Program& program, const StepShape& shape) {
 class ReferenceExecutor final : public Executor {
  public:
   ReferenceExecutor(const Program& program, const Capacity& capacity)
-      : program_(program),
-        check_(capacity, program.vocab_size(), stored_bytes(program, kWide).per_slot > 0,
-               program.drafter ? program.drafter->most_drafts : 0),
-        batcher_(program, capacity) {}
+      : program_(program), check_(capacity, program), batcher_(program, capacity) {}
 
   void submit(const Step& step) override {
     if (results_.size() >= kStepsInFlight) fail("more than {} steps are in flight", kStepsInFlight);
@@ -55,7 +52,9 @@ class ReferenceExecutor final : public Executor {
     check_(step);
     for (auto& [op, states] : delta_states_) copy(step.state_copies, states);
     for (auto& [op, pages] : kv_caches_) copy(step.page_copies, pages);
+    for (auto& [op, pages] : window_caches_) copy(step.window_page_copies, pages);
     copy(step.state_copies, carried_);
+    vectors_.emplace_back();
     seconds_.clear();
     batcher_.begin(step, results_.emplace_back(blank_results(step)),
                    [this](Batch& pass) { run(program_.drafter->pass, pass); });
@@ -81,8 +80,12 @@ class ReferenceExecutor final : public Executor {
     if (results_.size() == 1 && awaits_masks_) fail("the step still waits for its masks");
     std::vector<ScoredToken> tokens = std::move(results_.front());
     results_.pop_front();
+    collected_vectors_ = std::move(vectors_.front());
+    vectors_.pop_front();
     return tokens;
   }
+
+  std::vector<float> take_vectors() override { return std::move(collected_vectors_); }
 
   const Plan& last_plan() const override { return plan_; }
   std::vector<double> last_launch_seconds() override { return seconds_; }
@@ -100,8 +103,11 @@ class ReferenceExecutor final : public Executor {
 
     reference::Row& operator[](Value value) { return values[value.id]; }
     reference::Row operand(const op::Operand& input) { return normalise((*this)[input.value], input.norm); }
+    reference::Row or_none(const std::optional<Value>& value) {
+      return value && value->id >= 0 ? (*this)[*value] : reference::Row();
+    }
     reference::Row plus(const std::optional<Value>& residual, const reference::Row& x) {
-      return residual ? add(x, (*this)[*residual]) : x;
+      return add(x, or_none(residual));
     }
   };
 
@@ -145,7 +151,39 @@ class ReferenceExecutor final : public Executor {
   }
 
   void run(const op::Embed& op) {
-    for (StepRow& row : rows_) row[op.output] = dense_row(op.table, row.token);
+    using By = op::Embed::By;
+    const bool first = &op == std::get_if<op::Embed>(&program_.ops.front().kind);
+    for (StepRow& row : rows_) {
+      const int index = op.by == By::token ? row.token : op.by == By::position ? row.position : row.type;
+      row[op.output] = first && row.features != nullptr ? Row(row.features, row.features + op.table.cols)
+                                                        : row.plus(op.residual, dense_row(op.table, index));
+    }
+  }
+
+  void run(const op::Features& op) {
+    for (StepRow& row : rows_) {
+      Row given(program_.info(op.output).width);
+      if (row.features != nullptr) std::copy_n(row.features + op.first, given.size(), given.begin());
+      row[op.output] = row.plus(op.residual, given);
+    }
+  }
+
+  void run(const op::Norm& op) {
+    for (StepRow& row : rows_)
+      row[op.output] = general_norm(op, row[op.source], row.or_none(op.factor), row.or_none(op.residual));
+  }
+
+  void run(const op::Pool& op) {
+    for (const Batch::Pool& pool : batch_->pools) {
+      std::vector<double> mean(pool.each ? 0 : program_.pooled_width());
+      for (StepRow& row : std::span(rows_).subspan(pool.first_row, pool.rows)) {
+        Row vector;
+        for (const Value source : op.sources) vector.insert(vector.end(), row[source].begin(), row[source].end());
+        if (pool.each) vectors_.back().insert(vectors_.back().end(), vector.begin(), vector.end());
+        for (size_t i = 0; i < mean.size(); ++i) mean[i] += double{vector[i]} / pool.rows;
+      }
+      vectors_.back().insert(vectors_.back().end(), mean.begin(), mean.end());
+    }
   }
 
   void run(const op::Linear& op) {
@@ -157,32 +195,54 @@ class ReferenceExecutor final : public Executor {
   }
 
   void run(const op::SwiGlu& op) {
-    for (StepRow& row : rows_) row[op.output] = swiglu(weights_, op.gate, op.up, row.operand(op.input));
+    for (StepRow& row : rows_) row[op.output] = swiglu(weights_, op, row.operand(op.input));
   }
 
   void run(const op::Moe& op) {
-    for (StepRow& row : rows_) row[op.output] = row.plus(op.residual, mix_experts(weights_, op, row.operand(op.input)));
+    for (StepRow& row : rows_) {
+      const Row x = row.operand(op.input);
+      const Row scores = op.scores ? row[*op.scores] : weights_.multiply(op.router, x);
+      row[op.output] = row.plus(op.residual, mix_experts(weights_, op, x, scores));
+    }
   }
 
   KeysAndValues& cached(const op::Attention& op, int slot, int position) {
+    if (op.cache_of) return cached(std::get<op::Attention>(program_.ops[*op.cache_of].kind), slot, position);
+    const int index = position / kPageTokens;
+    Page& page = op.window_pages ? window_caches_[&op][batcher_.slot(slot).window_pages()[index]]
+                                 : kv_caches_[&op][batcher_.slot(slot).pages()[index]];
+    return page[position % kPageTokens];
+  }
+
+  KeysAndValues& cached(const op::LatentAttention& op, int slot, int position) {
     return kv_caches_[&op][batcher_.slot(slot).pages()[position / kPageTokens]][position % kPageTokens];
   }
 
   void store(const op::Attention& op, Value source) {
-    for (StepRow& row : rows_) cached(op, row.slot, row.position) = cache_entry(op, row[source], row.position);
+    for (StepRow& row : rows_)
+      cached(op, row.slot, row.position) = cache_entry(op, row[source], {row.position, row.shift});
   }
 
   void run(const op::Store& op) { store(std::get<op::Attention>(program_.drafter->pass[op.attention].kind), op.kv); }
 
   void run(const op::Attention& op) {
-    store(op, op.qkv);
+    if (op.stores) store(op, op.qkv);
     for (const Batch::Sequence& sequence : batch_->sequences) {
       for (StepRow& row : std::span(rows_).subspan(sequence.first_row, sequence.rows)) {
         const int end = op.causal ? row.position + 1 : sequence.position + sequence.rows;
         std::vector<const KeysAndValues*> context;
         for (int key = op.first_visible(row.position); key < end; ++key) context.push_back(&cached(op, row.slot, key));
-        row[op.output] = attend(op, row[op.qkv], row.position, context);
+        row[op.output] = attend(op, row[op.qkv], {row.position, row.shift}, context);
       }
+    }
+  }
+
+  void run(const op::LatentAttention& op) {
+    for (StepRow& row : rows_) {
+      cached(op, row.slot, row.position) = cache_entry(weights_, op, row[op.latent], row.position);
+      std::vector<const KeysAndValues*> context;
+      for (int key = 0; key <= row.position; ++key) context.push_back(&cached(op, row.slot, key));
+      row[op.output] = attend(op, row[op.queries], row.position, context);
     }
   }
 
@@ -193,7 +253,8 @@ class ReferenceExecutor final : public Executor {
       for (int i = 0; i < sequence.rows; ++i) {
         if (i >= sequence.rows - sequence.drafts) states_before_drafts_[&op][sequence.first_row + i] = state;
         StepRow& row = rows_[sequence.first_row + i];
-        row[op.output] = gated_delta(op, state, row[op.qkv], row[op.z], row[op.gates]);
+        row[op.output] =
+            gated_delta(op, state, {row[op.qkv], row.or_none(op.z), row[op.gates], row.or_none(op.decays)});
       }
     }
   }
@@ -218,7 +279,7 @@ class ReferenceExecutor final : public Executor {
     for (size_t i = 0; i < batch_->readouts.size(); ++i) {
       const Batch::Readout& readout = batch_->readouts[i];
       StepRow& row = rows_[readout.row];
-      const Row logits = weights_.multiply(op.weight, row.operand(op.input));
+      const Row logits = soft_capped(weights_.multiply(op.weight, row.operand(op.input)), op.soft_cap);
 
       Token token = readout.token;
       if (token == kSample) {
@@ -236,7 +297,7 @@ class ReferenceExecutor final : public Executor {
   StepCheck check_;
   Weights weights_;
   Batcher batcher_;
-  std::map<const op::Attention*, std::map<int, Page>> kv_caches_;
+  std::map<const void*, std::map<int, Page>> kv_caches_, window_caches_;             // by op and page
   std::map<const op::GatedDelta*, std::map<int, DeltaState>> delta_states_;          // by slot
   std::map<const op::GatedDelta*, std::map<int, DeltaState>> states_before_drafts_;  // by row
   std::map<int, Row> carried_;
@@ -247,6 +308,8 @@ class ReferenceExecutor final : public Executor {
   Plan plan_;
   std::vector<double> seconds_;
   std::deque<std::vector<ScoredToken>> results_;
+  std::deque<Row> vectors_;
+  Row collected_vectors_;
 };
 
 class ReferenceBackend final : public Backend {

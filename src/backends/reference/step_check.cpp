@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "runtime/traffic.h"
 
 namespace sluice::reference {
 namespace {
@@ -19,7 +20,19 @@ StepCheck::StepCheck(const Capacity& capacity, int vocab_size, bool recurrent, i
       vocab_size_(vocab_size),
       recurrent_(recurrent),
       most_drafted_(most_drafted),
+      paged_(capacity.pages > 0),
       slots_(capacity.slots + capacity.host_slots) {}
+
+StepCheck::StepCheck(const Capacity& capacity, const Program& program)
+    : StepCheck(capacity, program.vocab_size(), stored_bytes(program, {}).per_slot > 0,
+                program.drafter ? program.drafter->most_drafts : 0) {
+  window_ = program.window();
+  if (window_ > 0) paged_ = stored_bytes(program, {}).per_page > 0;
+  causal_ = program.causal();
+  takes_features_ = program.feature_width > 0;
+  pools_ = program.pooled_width() > 0;
+  token_types_ = program.token_types();
+}
 
 void StepCheck::operator()(const Step& step) {
   copy(step);
@@ -31,6 +44,8 @@ void StepCheck::operator()(const Step& step) {
     slot(assignment.slot).pages[assignment.index] = assignment.page;
   }
   advance(step);
+  check_window_pages(step);
+  check_annotations(step);
   read_out(step);
 }
 
@@ -102,10 +117,11 @@ void StepCheck::advance(const Step& step) {
     const int position = std::exchange(state.length, state.length + sequence.rows);
     require(sequence.position >= position && sequence.position <= position + (prefilling ? 0 : state.doubt),
             "a sequence must continue where its slot ended");
+    require(causal_ || position == 0, "an encoder's sequence must come whole");
     state.doubt = sequence.drafts;
     const int end = sequence.position + sequence.rows;
     require(end <= capacity_.context, "a sequence must fit the context");
-    for (int index = 0; capacity_.pages > 0 && index < ceil_div(end, kPageTokens); ++index) {
+    for (int index = 0; paged_ && index < ceil_div(end, kPageTokens); ++index) {
       require(state.pages.contains(index), "every position needs a page");
       const bool writes = index >= position / kPageTokens;
       const auto [entry, alone] = written.emplace(state.pages[index], writes);
@@ -120,6 +136,55 @@ void StepCheck::advance(const Step& step) {
     }
   }
   require(row == step.tokens.size(), "every token needs a row");
+}
+
+void StepCheck::check_window_pages(const Step& step) {
+  const auto check = [&](int page) {
+    require(page >= 0 && page < capacity_.window_pages, "a window page must lie within the capacity");
+  };
+  for (const Step::Copy& copy : step.window_page_copies) {
+    require(copy.from != copy.to, "a page must be copied to another page");
+    for (const int page : {copy.from, copy.to}) check(page);
+  }
+  for (const Step::PageAssignment& assignment : step.window_pages) {
+    check(assignment.page);
+    require(assignment.index >= 0 && assignment.index < ceil_div(capacity_.context, kPageTokens),
+            "a page's index must lie within the context");
+    slot(assignment.slot).window_pages[assignment.index] = assignment.page;
+  }
+  if (window_ == 0) return;
+  std::map<int, bool> written;
+  for (const Step::Sequence& sequence : step.sequences) {
+    SlotState& state = slots_[sequence.slot];
+    const int position = state.length - sequence.rows, end = ceil_div(sequence.position + sequence.rows, kPageTokens);
+    for (int index = std::max(0, position + 1 - window_) / kPageTokens; index < end; ++index) {
+      require(state.window_pages.contains(index), "every position in the window needs a window page");
+      const bool writes = index >= position / kPageTokens;
+      const auto [entry, alone] = written.emplace(state.window_pages[index], writes);
+      require(alone || !(writes || entry->second), "a window page that is written must not be shared");
+    }
+  }
+}
+
+void StepCheck::check_annotations(const Step& step) const {
+  for (const size_t count : {step.shifts.size(), step.types.size()}) {
+    require(count == 0 || count == step.tokens.size(), "shifts and types are for every row or none");
+  }
+  for (const int type : step.types) require(token_types_ == 0 || type < token_types_, "a type must be known");
+  int free_row = 0;
+  for (const Step::Features& run : step.features) {
+    require(takes_features_ && run.values != nullptr, "features need values, and a program that takes them");
+    require(run.first_row >= free_row && run.rows > 0 && run.first_row + run.rows <= std::ssize(step.tokens),
+            "features must be in order, and lie within the rows");
+    free_row = run.first_row + run.rows;
+  }
+  for (const Step::Pool& pool : step.pools) {
+    require(pools_, "a pool needs a program that ends with one");
+    require(pool.sequence >= 0 && pool.sequence < std::ssize(step.sequences), "a pool needs a sequence");
+    require(pool.row >= 0 && pool.rows > 0 && pool.row + pool.rows <= step.sequences[pool.sequence].rows,
+            "a pool's rows must lie within its sequence");
+  }
+  require(!pools_ || step.readouts.empty(), "a program that pools has no logits");
 }
 
 void StepCheck::read_out(const Step& step) {

@@ -12,6 +12,7 @@ namespace sluice::reference {
 class StepCheck {
  public:
   StepCheck(const Capacity& capacity, int vocab_size, bool recurrent, int most_drafted = kMaxDrafts);
+  StepCheck(const Capacity& capacity, const Program& program);
 
   // Fails, naming the rule, unless `step` may follow those checked before.
   void operator()(const Step& step);
@@ -25,7 +26,7 @@ class StepCheck {
     bool sampled = false;
     int length = 0;
     int doubt = 0;  // the drafts of its last step, whose fate the host may not know
-    std::map<int, int> pages;
+    std::map<int, int> pages, window_pages;
   };
 
   SlotState& slot(int index);
@@ -35,12 +36,16 @@ class StepCheck {
   void check_drafts(const Step::Sequence& sequence) const;
   void admit(const Step::Admission& admission);
   void advance(const Step& step);
+  void check_window_pages(const Step& step);
+  void check_annotations(const Step& step) const;
   void read_out(const Step& step);
 
   Capacity capacity_;
   int vocab_size_;
   bool recurrent_;
   int most_drafted_;
+  bool paged_, causal_ = true, takes_features_ = false, pools_ = false;
+  int window_ = 0, token_types_ = 0;
   std::vector<SlotState> slots_;  // those in host memory too
   std::set<int> spilled_pages_;
 };

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/plan/scheduler.h"
 #include "base/overloaded.h"
+#include "runtime/support.h"
 
 namespace sluice::cuda {
 namespace {
@@ -45,6 +46,39 @@ Layout::Layout(const Gpu& gpu, const Program& program, const Precision& precisio
       largest(Bucket::of(program, largest_shape(capacity))),
       memory(base, capacity),
       pages_per_slot(ceil_div(capacity.context, kPageTokens)) {
+  refuse_lacking(program, "CUDA",
+                 {
+                     "general norms",  //
+                     "biases of projections",
+                     "activations of projections",
+                     "gate activations",
+                     "further embeddings",
+                     "features",
+                     "pooling",
+                     "soft-capped logits",
+                     "latent attention",
+                     "KDA",
+                     "Mamba-2",
+                     "attention without rotation",
+                     "sliding windows",
+                     "bidirectional attention",
+                     "window pages",
+                     "interleaved rotation",
+                     "rotary gain",
+                     "multimodal rotation",
+                     "query growth",
+                     "value norms",
+                     "soft-capped scores",
+                     "attention sinks",
+                     "shared caches",
+                     "given expert scores",
+                     "sigmoid routing",
+                     "selection biases",
+                     "expert groups",
+                     "expert activations",
+                     "ungated experts",
+                     "expert biases",
+                 });
   page_tables = memory.per_slot<int>(pages_per_slot);
   cursors = memory.recurrent_state<Cursor>(1);
   runs = memory.per_slot<Run>(1);
@@ -63,7 +97,12 @@ Layout::Layout(const Gpu& gpu, const Program& program, const Precision& precisio
   planners_.resize(ops_.size());
   const auto place_ops = [&](size_t first, size_t end) {
     for (size_t i = first; i < end; ++i)
-      planners_[i] = std::visit([&](const auto& kind) { return place(kind, *this); }, ops_[i]->kind);
+      planners_[i] = std::visit(
+          [&](const auto& kind) -> OpPlanner {
+            if constexpr (requires { place(kind, *this); }) return place(kind, *this);
+            return {};
+          },
+          ops_[i]->kind);
   };
   place_ops(pass_ops_, pass_ops_ + program.ops.size());
   place_ops(0, pass_ops_);

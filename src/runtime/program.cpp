@@ -1,0 +1,37 @@
+#include "runtime/program.h"
+
+namespace sluice {
+
+int Program::pooled_width() const {
+  int width = 0;
+  if (const auto* pool = std::get_if<op::Pool>(&ops.back().kind)) {
+    for (const Value source : pool->sources) width += info(source).width;
+  }
+  return width;
+}
+
+int Program::token_types() const {
+  for (const Op& op : ops) {
+    const auto* embed = std::get_if<op::Embed>(&op.kind);
+    if (embed != nullptr && embed->by == op::Embed::By::type) return embed->table.rows;
+  }
+  return 0;
+}
+
+int Program::window() const {
+  int widest = 0;
+  for (const Op& op : ops) {
+    const auto* attention = std::get_if<op::Attention>(&op.kind);
+    if (attention != nullptr && attention->window_pages) widest = std::max(widest, attention->window);
+  }
+  return widest;
+}
+
+bool Program::causal() const {
+  return std::ranges::all_of(ops, [](const Op& op) {
+    const auto* attention = std::get_if<op::Attention>(&op.kind);
+    return attention == nullptr || attention->causal;
+  });
+}
+
+}  // namespace sluice
