@@ -66,6 +66,33 @@ Scenario delta(int key_heads, int value_heads, const NamedDrafting& schedule, bo
   return dictate(b.program, {.roundings = 24}, schedule);
 }
 
+using Mixer = void (*)(Builder&, Value);
+
+template <bool kOwnPages>
+void add_windowed(Builder& b, Value x) {
+  const op::Attention::Shape shape{4, 2, 64};
+  op::Attention op =
+      b.attention(b.linear({x}, b.exact_projection(qkv_width(shape)), Role::attention_activation), shape);
+  op.window = 10;
+  op.window_pages = kOwnPages;
+  b.add(op);
+}
+
+constexpr std::array<std::pair<const char*, Mixer>, 5> kMixers{
+    {{"kda", [](Builder& b, Value x) { b.add(exact_kda(b, x, 2)); }},
+     {"mamba", [](Builder& b, Value x) { b.add(exact_mamba(b, x, mamba_shape(1, 2))); }},
+     {"latent", [](Builder& b, Value x) { b.add(exact_latent(b, x, latent_shape(2))); }},
+     {"window", add_windowed<false>},
+     {"window_pages", add_windowed<true>}}};
+
+Scenario mixer(Mixer add, const NamedDrafting& schedule) {
+  Builder b;
+  const Value x = b.embed(b.two_hot_table());
+  add(b, x);
+  b.head(b.normed(x), b.matrix(kBf16, b.program.vocab_size(), b.program.info(x).width));
+  return dictate(b.program, {.roundings = 28, .coarsest = Role::kv_cache}, schedule);
+}
+
 constexpr Tolerance kStackTolerance{.roundings = 32, .coarsest = Role::kv_cache};
 
 // A hybrid model. Returns the residual stream after each layer.
@@ -286,6 +313,11 @@ Cases draft_cases() {
     cases.push_back({format("attention_{}", schedule.name), [=] { return attention({6, 1, 256, true}, schedule); }});
     cases.push_back({format("delta_{}", schedule.name), [=] { return delta(2, 4, schedule); }});
     cases.push_back({format("stack_{}", schedule.name), [=] { return stack(schedule); }});
+  }
+  for (const NamedDrafting& schedule : schedules()) {
+    for (const auto& each : kMixers) {
+      cases.push_back({format("{}_{}", each.first, schedule.name), [=] { return mixer(each.second, schedule); }});
+    }
   }
   return cases;
 }

@@ -1,4 +1,5 @@
 #include "base/format.h"
+#include "ops/harness/layers.h"
 #include "ops/harness/scenario.h"
 
 namespace sluice::test {
@@ -242,7 +243,184 @@ Scenario wide_delta_output(Schedule schedule) {
   return scenario;
 }
 
+void add_axes(Builder& /*b*/, op::Attention& op) {
+  for (size_t j = 0; j < op.frequencies.size(); ++j) op.axes.push_back(j % 3);
+}
+
+void add_sinks(Builder& b, op::Attention& op) { op.sinks = b.random.several(op.shape.heads, -2, 8); }
+
+template <int kWindow, bool kOwnPages>
+void add_window(Builder& /*b*/, op::Attention& op) {
+  op.window = kWindow;
+  op.window_pages = kOwnPages;
+}
+
+struct NamedEdit {
+  const char* name;
+  AttentionEdit edit;
+};
+
+constexpr std::array<NamedEdit, 11> kVariants{
+    {{"unrotated", [](Builder&, op::Attention& op) { op.frequencies.clear(); }},
+     {"interleaved", [](Builder&, op::Attention& op) { op.interleaved = true; }},
+     {"interleaved_half",
+      [](Builder& b, op::Attention& op) {
+        add_norms(b, op);
+        op.interleaved = true;
+        op.frequencies.resize(op.shape.head_dim / 4);
+      }},
+     {"rotary_gain",
+      [](Builder&, op::Attention& op) {
+        op.rotary_gain = 1.2F;
+        op.frequencies.resize(op.shape.head_dim * 3 / 8);
+      }},
+     {"axes", add_axes},
+     {"query_growth",
+      [](Builder&, op::Attention& op) {
+        op.query_growth = {0.2F, 16};
+      }},
+     {"value_norm", [](Builder& b, op::Attention& op) { op.v_norm = b.norm(op.shape.head_dim); }},
+     {"soft_cap", [](Builder&, op::Attention& op) { op.soft_cap = 3; }},
+     {"sinks", add_sinks},
+     {"window_1", add_window<1, false>},
+     {"window_20", add_window<20, false>}}};
+
+// A second layer with queries alone, which reads the first's cache across a third of the other kind.
+Scenario borrowed_cache(bool window_pages) {
+  const Shape shape{4, 2, 128};
+  Builder b;
+  const Value x = b.embed(b.two_hot_table());
+  const auto layer = [&](int width, bool windowed) {
+    op::Attention op = b.attention(b.linear({x}, b.exact_projection(width), Role::attention_activation), shape);
+    op.window = windowed ? 40 : 0;
+    op.window_pages = windowed;
+    return op;
+  };
+  b.add(layer(qkv_width(shape), window_pages));
+  const int lender = static_cast<int>(b.program.ops.size()) - 1;
+  b.add(layer(qkv_width(shape), false));
+  op::Attention borrower = layer(shape.heads * shape.head_dim, window_pages);
+  borrower.q_norm = b.norm(shape.head_dim);
+  borrower.cache_of = lender;
+  borrower.stores = false;
+  b.add(borrower);
+  return scheduled(b, decode_between_chunks, kAttentionTolerance);
+}
+
+void whole_sequences(Script& script) {
+  script.step({{0, 70}, {1, 1}, {2, 200}, {3, 64}});
+  script.sweep({3, 700});
+}
+
+void as_a_tower(Builder& b, op::Attention& op) {
+  add_axes(b, op);
+  op.causal = false;
+}
+
+Scenario latent(int heads, Schedule schedule, const Storage& storage = kBf16,
+                void (*edit)(op::LatentAttention&) = nullptr) {
+  Builder b;
+  op::LatentAttention op = exact_latent(b, b.embed(b.two_hot_table()), latent_shape(heads), storage);
+  if (edit != nullptr) edit(op);
+  b.add(op);
+  return scheduled(b, schedule, {.roundings = 28, .coarsest = Role::kv_cache});
+}
+
+Scenario latent_in(DType dtype) {
+  Scenario scenario = latent(2, mixed_steps, kBf16, [](op::LatentAttention& op) {
+    op.cache_scale = 0.1F;
+    op.score_scale /= 2;
+  });
+  (dtype == DType::fp8 ? scenario.gpu_precision : scenario.cpu_precision) = {{Role::kv_cache, dtype}};
+  if (dtype == DType::fp8) scenario.tolerance.roundings = 6;
+  return scenario;
+}
+
+Scenario kda(int heads, Schedule schedule, DeltaEdit edit = nullptr) {
+  Builder b;
+  op::GatedDelta op = exact_kda(b, b.embed(b.two_hot_table()), heads);
+  if (edit != nullptr) edit(op);
+  b.add(op);
+  return scheduled(b, schedule, kDeltaTolerance);
+}
+
+// Within one head, some channels forget at once and others never.
+void decay_unevenly(op::GatedDelta& op) {
+  op.decay_rate.assign(op.decay_rate.size(), 16);
+  for (size_t j = 0; j < op.dt_bias.size(); ++j) op.dt_bias[j] = std::array{-30.F, -6.F, 0.F, 120.F, -4.F}[j % 5];
+}
+
+Scenario mamba(const op::GatedDelta::Shape& shape, Schedule schedule, DeltaEdit edit = nullptr) {
+  Builder b;
+  op::GatedDelta op = exact_mamba(b, b.embed(b.two_hot_table()), shape);
+  if (edit != nullptr) edit(op);
+  b.add(op);
+  return scheduled(b, schedule, kDeltaTolerance);
+}
+
 }  // namespace
+
+Cases variant_cases() {
+  Cases cases{{"borrowed_cache", [] { return borrowed_cache(false); }},
+              {"borrowed_window_pages", [] { return borrowed_cache(true); }}};
+  const auto add = [&](const std::string& name, const Shape& shape, Schedule schedule, AttentionEdit edit) {
+    cases.push_back({format("{}_d{}", name, shape.head_dim), [=] { return attention(shape, schedule, edit); }});
+  };
+  for (const int dim : {64, 128, 256}) {
+    for (const NamedEdit& variant : kVariants) add(variant.name, {4, 2, dim}, mixed_steps, variant.edit);
+    add("window_128_chunks", {4, 2, dim}, chunks, add_window<128, false>);
+    add("window_pages_long_context", {2, 1, dim}, long_context, add_window<300, true>);
+  }
+  for (const int dim : {32, 80, 96, 512}) add("plain", {4, 2, dim}, mixed_steps, add_norms);
+  for (const int dim : {64, 72}) add("tower", {2, 2, dim}, whole_sequences, as_a_tower);
+  for (const NamedSchedule& schedule : kSchedules) {
+    add(format("window_pages_{}", schedule.name), {4, 2, 64}, schedule.write, add_window<6, true>);
+  }
+  add("axes_gated", {4, 2, 256, true}, mixed_steps, add_axes);
+  add("sinks_long_context", {2, 1, 64}, long_context, add_sinks);
+  return cases;
+}
+
+Cases latent_cases() {
+  Cases cases{
+      {"unrotated",
+       [] { return latent(2, mixed_steps, kBf16, [](op::LatentAttention& op) { op.frequencies.clear(); }); }},
+      {"halves", [] { return latent(2, mixed_steps, kBf16, [](op::LatentAttention& op) { op.interleaved = false; }); }},
+      {"long_context", [] { return latent(1, long_context); }},
+      {"widest_cache", [] { return latent_in(DType::f32); }, false, true},
+      {"fp8_cache", [] { return latent_in(DType::fp8); }, true},
+  };
+  for (const Storage& storage : {kFp8Rows, kFp8Blocks, kNvfp4, synthetic(WeightFormat::bf16)}) {
+    cases.push_back({format("expand_{}", storage.name), [=] { return latent(3, prefill_then_decode, storage); }});
+  }
+  for (const int heads : {16, 20, 32, 128}) {
+    cases.push_back({format("heads{}", heads), [=] { return latent(heads, prefill_then_decode); }, heads > 16});
+  }
+  for (const NamedSchedule& schedule : kSchedules)
+    cases.push_back({schedule.name, [=] { return latent(2, schedule.write); }});
+  return cases;
+}
+
+Cases kda_cases() {
+  Cases cases{{"uneven_decay_chunks", [] { return kda(2, chunks, decay_unevenly); }},
+              {"uneven_decay_decode", [] { return kda(2, decode_between_chunks, decay_unevenly); }},
+              {"long_context", [] { return kda(1, long_context); }},
+              {"heads32", [] { return kda(32, mixed_steps); }, true},
+              {"heads32_many_sequences", [] { return kda(32, many_sequences); }, true}};
+  for (const NamedSchedule& schedule : kSchedules)
+    cases.push_back({schedule.name, [=] { return kda(3, schedule.write); }});
+  return cases;
+}
+
+Cases mamba_cases() {
+  Cases cases{{"strong_decay_chunks", [] { return mamba(mamba_shape(2, 4), chunks, decay_strongly); }},
+              {"d80", [] { return mamba(mamba_shape(1, 4, 80), mixed_steps); }},
+              {"heads64", [] { return mamba(mamba_shape(8, 64), mixed_steps); }, true}};
+  for (const NamedSchedule& schedule : kSchedules) {
+    cases.push_back({schedule.name, [=] { return mamba(mamba_shape(2, 4), schedule.write); }});
+  }
+  return cases;
+}
 
 Cases attention_cases() {
   Cases cases{

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 
 #include "base/format.h"
 #include "ops/harness/scenario.h"
@@ -72,7 +73,136 @@ Scenario mixture(const Mixture& m) {
   return scenario;
 }
 
+// Tokens whose result barely moves when their scores do, so that no rounding changes their choice of experts.
+std::vector<Token> steadily_routed(const Builder& b, const op::Moe& moe, const op::Linear::Output& router) {
+  const auto results = [&](int trial) {
+    Builder copy = b;
+    Random random(trial);
+    op::Moe shaken = moe;
+    shaken.scores = copy.linear(moe.input, router.shards.front());
+    shaken.shared.reset();
+    shaken.residual.reset();
+    std::vector<float>& bias = std::get<op::Linear>(copy.program.ops.back().kind).outputs.front().bias = router.bias;
+    bias.resize(moe.experts.size());
+    for (float& shift : bias) shift += trial == 0 ? 0 : random.below(2) == 0 ? -0.015F : 0.015F;
+    const Value y = copy.add(shaken);
+    return every_token_on_reference(copy.program).values[y.id];
+  };
+  const std::vector<float> exact = results(0);
+  std::vector<Token> steady(b.program.vocab_size());
+  std::iota(steady.begin(), steady.end(), 0);
+  const size_t width = exact.size() / steady.size();
+  for (int trial = 1; trial <= 16; ++trial) {
+    const std::vector<float> shaken = results(trial);
+    std::erase_if(steady, [&](Token token) {
+      double error = 0, size = 0;
+      for (size_t i = token * width; i < (token + 1) * width; ++i) {
+        error += std::pow(shaken[i] - exact[i], 2);
+        size += std::pow(exact[i], 2);
+      }
+      return error > 1e-3 * size;
+    });
+  }
+  return steady;
+}
+
+struct Variant {
+  Storage storage = kBf16;
+  int experts = 16;
+  int top_k = 4;
+  int hidden = 128;
+  int width = 64;
+  op::Moe::Routing routing;
+  bool selection_bias = false;
+  bool renormalise = true;
+  bool shared = false;
+  bool given_scores = false;
+  bool biases = false;
+  Activation activation = Activation::silu;
+  bool gated = true;
+};
+
+Scenario variant(const Variant& v) {
+  Builder b;
+  const Value x = b.embed(41, v.hidden);
+  op::Linear::Output router{.shards = {b.matrix(kBf16, v.experts, v.hidden)}};
+  op::Moe moe{.input = b.normed(x),
+              .top_k = v.top_k,
+              .renormalise = v.renormalise,
+              .residual = x,
+              .routing = v.routing,
+              .activation = v.activation,
+              .gated = v.gated};
+  if (v.selection_bias) moe.routing.bias = b.random.several(v.experts, -0.3F, 0.3F);
+  const auto expert = [&](int width) {
+    op::Moe::Expert made = b.expert(v.storage, v.hidden, width);
+    made.down.scale *= b.random.between(1, 3);
+    if (v.activation == Activation::clamped_swiglu) made.gate.scale *= 5, made.up.scale *= 7, made.down.scale /= 16;
+    if (!v.gated) made.gate = {};
+    if (!v.biases) return made;
+    made.gate_bias = b.random.several(width, -2, 2);
+    made.up_bias = b.random.several(width, -2, 2);
+    made.down_bias = b.random.several(v.hidden, -2, 2);
+    return made;
+  };
+  for (int i = 0; i < v.experts; ++i) moe.experts.push_back(expert(v.width));
+  if (v.shared) moe.shared = expert(v.gated ? v.width : 2 * v.width);
+  if (v.given_scores) router.bias = b.random.several(v.experts, -1, 1);
+
+  const std::vector<Token> tokens = steadily_routed(b, moe, router);
+  if (v.given_scores) {
+    moe.scores = b.linear(moe.input, router.shards.front(), Role::router_logits);
+    std::get<op::Linear>(b.program.ops.back().kind).outputs.front().bias = router.bias;
+  } else {
+    moe.router = router.shards.front();
+  }
+  b.linear(b.normed(b.add(moe)), b.matrix(kBf16, 64, v.hidden));
+  Scenario scenario{b.program, Script(tokens), {.roundings = 16}};
+  scenario.script.sweep(few_row_counts());
+  return scenario;
+}
+
 }  // namespace
+
+Cases routing_cases() {
+  Cases cases;
+  const auto add = [&](const std::string& name, const Variant& v) {
+    cases.push_back({name, [=] { return variant(v); }});
+  };
+  const op::Moe::Routing sigmoid{.sigmoid = true};
+  add("sigmoid", {.routing = sigmoid, .renormalise = false});
+  add("kimi_256",
+      {.experts = 256, .top_k = 8, .hidden = 64, .routing = sigmoid, .selection_bias = true, .shared = true});
+  add("deepseek_v2", {.experts = 40, .routing = {.groups = 8, .top_groups = 3}, .renormalise = false, .shared = true});
+  add("deepseek_v3", {.experts = 64,
+                      .top_k = 8,
+                      .hidden = 64,
+                      .routing = {.sigmoid = true, .groups = 8, .top_groups = 4, .group_best = 2},
+                      .selection_bias = true,
+                      .shared = true});
+  add("given_scores", {.given_scores = true});
+  add("gelu_tanh", {.activation = Activation::gelu_tanh});
+  for (const Storage& storage : {kBf16, kFp8Rows, kNvfp4}) {
+    add(format("kimi_{}", storage.name),
+        {.storage = storage, .routing = sigmoid, .selection_bias = true, .shared = true});
+    add(format("nemotron_{}", storage.name), {.storage = storage,
+                                              .routing = sigmoid,
+                                              .selection_bias = true,
+                                              .shared = true,
+                                              .activation = Activation::relu2,
+                                              .gated = false});
+  }
+  for (const Storage& storage : {kBf16, synthetic(WeightFormat::mxfp4)}) {
+    add(format("gpt_oss_{}", storage.name), {.storage = storage,
+                                             .experts = 8,
+                                             .hidden = 192,
+                                             .width = 192,
+                                             .given_scores = true,
+                                             .biases = true,
+                                             .activation = Activation::clamped_swiglu});
+  }
+  return cases;
+}
 
 Cases moe_cases() {
   Cases cases;

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "ops/harness/scenario.h"
+#include "runtime/support.h"
 #include "support/backends.h"
 
 // The op suite. A test is named SUITE/Ops.MatchTheReference/CASE_on_BACKEND, so --gtest_filter='Moe/*_on_cuda' picks
@@ -72,8 +73,12 @@ TEST_P(Ops, MatchTheReference) {
   if (kind().device == Device::cpu && kind().name != kCpuNarrow.name) {
     dtypes[Role::quantised_product] = dtypes[Role::batched_product] = DType::f32;
   }
-  const std::string report = differences(backend(), precision(dtypes), solved.scenario, solved.expected);
-  if (!report.empty()) ADD_FAILURE() << report;
+  try {
+    const std::string report = differences(backend(), precision(dtypes), solved.scenario, solved.expected);
+    if (!report.empty()) ADD_FAILURE() << report;
+  } catch (const Unsupported& refusal) {
+    GTEST_SKIP() << refusal.what();
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Linear, Ops, ::testing::ValuesIn(on_every_backend(linear_cases(), {kCpuNarrow})), param_name);
@@ -83,6 +88,13 @@ INSTANTIATE_TEST_SUITE_P(Moe, Ops, ::testing::ValuesIn(on_every_backend(moe_case
 INSTANTIATE_TEST_SUITE_P(Head, Ops, ::testing::ValuesIn(on_every_backend(head_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Stack, Ops, ::testing::ValuesIn(on_every_backend(stack_cases(), {kCpuNarrow})), param_name);
 INSTANTIATE_TEST_SUITE_P(Drafts, Ops, ::testing::ValuesIn(on_every_backend(draft_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Rows, Ops, ::testing::ValuesIn(on_every_backend(row_cases(), {kCpuNarrow})), param_name);
+INSTANTIATE_TEST_SUITE_P(Variants, Ops, ::testing::ValuesIn(on_every_backend(variant_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Latent, Ops, ::testing::ValuesIn(on_every_backend(latent_cases(), {kCpuNarrow})), param_name);
+INSTANTIATE_TEST_SUITE_P(Kda, Ops, ::testing::ValuesIn(on_every_backend(kda_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Mamba, Ops, ::testing::ValuesIn(on_every_backend(mamba_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Routing, Ops, ::testing::ValuesIn(on_every_backend(routing_cases(), {kCpuNarrow})),
+                         param_name);
 INSTANTIATE_TEST_SUITE_P(Formats, Ops, ::testing::ValuesIn(on_every_backend(format_cases())), param_name);
 
 }  // namespace

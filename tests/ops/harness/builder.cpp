@@ -197,8 +197,20 @@ Value Builder::add(op::GatedDelta delta) {
 }
 
 Value Builder::add(op::Moe moe) {
-  const int width = moe.router.cols;
+  const int width = moe.experts.front().down.rows;
   return record("moe", std::move(moe), width, Role::residual);
 }
+
+Value Builder::add(op::LatentAttention attention) {
+  const int width = attention.shape.heads * attention.shape.value_dim;
+  return record("latent", std::move(attention), width, Role::linear_input);
+}
+
+Value Builder::add(op::Norm norm, Role role) {
+  const int width = program.info(norm.source).width;
+  return record("norm", std::move(norm), width, role);
+}
+
+Value Builder::add(op::Features features, int width) { return record("features", features, width, Role::residual); }
 
 }  // namespace sluice::test

@@ -91,6 +91,9 @@ class Builder {
   Value add(op::Attention attention);
   Value add(op::GatedDelta delta);
   Value add(op::Moe moe);
+  Value add(op::LatentAttention attention);
+  Value add(op::Norm norm, Role role);
+  Value add(op::Features features, int width);
 
   Program program;
   Random random{1};
@@ -111,6 +114,14 @@ constexpr int qkv_width(const op::Attention::Shape& shape) {
 
 constexpr op::GatedDelta::Shape delta_shape(int key_heads, int value_heads) {
   return {.key_heads = key_heads, .value_heads = value_heads, .key_dim = 128, .value_dim = 128, .conv_width = 4};
+}
+
+constexpr op::GatedDelta::Shape mamba_shape(int groups, int heads, int head_dim = 64) {
+  return {.key_heads = groups, .value_heads = heads, .key_dim = 128, .value_dim = head_dim, .conv_width = 4};
+}
+
+constexpr op::LatentAttention::Shape latent_shape(int heads) {
+  return {.heads = heads, .key_dim = 128, .shared_dim = 64, .value_dim = 128, .latent_dim = 512};
 }
 
 }  // namespace sluice::test

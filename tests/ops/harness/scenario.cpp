@@ -32,10 +32,11 @@ double root_mean_square(Floats x) {
 }
 
 bool stateless(const Program& program) {
-  return std::ranges::none_of(program.ops, [](const Op& op) {
-    return std::holds_alternative<op::Attention>(op.kind) || std::holds_alternative<op::GatedDelta>(op.kind) ||
-           std::holds_alternative<op::Head>(op.kind);
-  });
+  return program.feature_width == 0 && std::ranges::all_of(program.ops, [](const Op& op) {
+           if (const auto* embed = std::get_if<op::Embed>(&op.kind)) return embed->by == op::Embed::By::token;
+           return std::holds_alternative<op::Linear>(op.kind) || std::holds_alternative<op::SwiGlu>(op.kind) ||
+                  std::holds_alternative<op::Moe>(op.kind) || std::holds_alternative<op::Norm>(op.kind);
+         });
 }
 
 // Without state a row depends on its token alone, so the reference computes each token once.
@@ -67,9 +68,8 @@ std::string describe_row(const Step& step, int row) {
   return {};
 }
 
-std::string compare_value(const Step& step, Floats got, Floats want, double limit, bool elementwise) {
+std::string compare_value(const Step& step, Floats got, Floats want, size_t width, double limit, bool elementwise) {
   if (got.size() != want.size()) return format("{} elements instead of {}", got.size(), want.size());
-  const size_t width = want.size() / step.tokens.size();
   const double overall = root_mean_square(want);
   // A row may be small by cancellation, and narrow values, built to have a scale of 1, by chance.
   const double least = width < 64 ? 1 : overall;
@@ -79,7 +79,7 @@ std::string compare_value(const Step& step, Floats got, Floats want, double limi
   size_t wrong = 0;
   size_t last_row = 0;
   std::pair<size_t, size_t> columns{width, 0};
-  for (size_t row = 0; row < step.tokens.size(); ++row) {
+  for (size_t row = 0; row < want.size() / width; ++row) {
     const double floor = elementwise ? 0 : std::max(least, root_mean_square(want.subspan(row * width, width)));
     for (size_t column = 0; column < width; ++column) {
       const size_t i = row * width + column;
@@ -142,11 +142,15 @@ std::string compare_step(const Program& program, const Step& step, const StepRes
   for (const Op& op : program.ops) {
     for (const Value value : outputs_of(op)) {
       if (!program.info(value).kept) continue;
-      const std::string report =
-          compare_value(step, got.values[value.id], want.values[value.id], limit, tolerance.elementwise);
+      const std::string report = compare_value(step, got.values[value.id], want.values[value.id],
+                                               program.info(value).width, limit, tolerance.elementwise);
       if (report.empty()) continue;
       return format("{} {}[{}]: {}", op.label, name_of(program.info(value).role), program.info(value).width, report);
     }
+  }
+  if (!step.pools.empty()) {
+    const std::string report = compare_value(step, got.vectors, want.vectors, program.pooled_width(), limit, false);
+    return report.empty() ? report : "pooled vectors, counted as rows: " + report;
   }
   constexpr double kSoftmaxError = 2e-4;
   return compare_tokens(step, got, want,
@@ -212,6 +216,7 @@ Trace play(Executor& executor, const Program& program, const Script& script) {
     }
     if (submitted < std::min(i + ahead, steps.size())) executor.submit(Step(steps[submitted++]));
     trace[i].tokens = executor.collect();
+    if (!steps[i].pools.empty()) trace[i].vectors = executor.take_vectors();
     for (size_t r = 0; r < notes.samples.size(); ++r) {
       if (trace[i].tokens.at(r).token == notes.samples[r]) continue;
       const Step::Readout& readout = steps[i].readouts[r];

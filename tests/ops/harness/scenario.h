@@ -42,11 +42,18 @@ Cases head_cases();
 Cases stack_cases();
 Cases draft_cases();
 Cases format_cases();
+Cases row_cases();
+Cases variant_cases();  // of attention
+Cases latent_cases();
+Cases kda_cases();
+Cases mamba_cases();
+Cases routing_cases();
 
 struct StepResult {
   std::vector<std::vector<float>> values;  // by id; empty unless kept
   std::vector<ScoredToken> tokens;
   std::vector<Token> drafts;  // with the tokens that they follow, if the step has masks
+  std::vector<float> vectors;
 };
 
 using Trace = std::vector<StepResult>;

@@ -20,7 +20,18 @@ std::vector<uint32_t> Story::mask(int position, int vocab_size) const {
   return words;
 }
 
-Script::Script(const Program& program) : tokens_(program.vocab_size()) { std::iota(tokens_.begin(), tokens_.end(), 0); }
+Script::Script(const Program& program) : tokens_(program.vocab_size()) {
+  std::iota(tokens_.begin(), tokens_.end(), 0);
+  uses_ = {.window = program.window(),
+           .feature_width = program.feature_width,
+           .token_types = program.token_types(),
+           .only_features = std::holds_alternative<op::Features>(program.ops.front().kind),
+           .pools = program.pooled_width() > 0};
+  for (const Op& op : program.ops) {
+    const auto* attention = std::get_if<op::Attention>(&op.kind);
+    uses_.shifts |= attention != nullptr && !attention->axes.empty();
+  }
+}
 
 void Script::admit(const Step::Admission& admission) {
   vacate(admission.slot);
@@ -36,8 +47,12 @@ Script::SlotState& Script::fork(int from, int to) {
   vacate(to);
   const SlotState& source = slots_[from];
   const auto end = source.pages.begin() + ceil_div(source.length, kPageTokens);
-  return slots_[to] = {
-             .length = source.length, .pages = {source.pages.begin(), end}, .running = false, .story = source.story};
+  SlotState& copy = slots_[to];
+  copy = {.length = source.length, .pages = {source.pages.begin(), end}, .running = false, .story = source.story};
+  for (const auto& [index, page] : source.window_pages) {
+    next_.window_page_copies.push_back({page, copy.window_pages[index] = take_window_page()});
+  }
+  return copy;
 }
 
 void Script::spill(int from, int to) {
@@ -62,6 +77,7 @@ void Script::snapshot(int from, int to) {
 
 void Script::vacate(int slot) {
   const SlotState old = std::exchange(slots_[slot], {});
+  for (const auto& [index, page] : old.window_pages) free_window_pages_.push_back(page);
   for (const int page : old.pages) {
     const auto shares = [&](const auto& other) { return std::ranges::count(other.second.pages, page) > 0; };
     if (std::ranges::none_of(slots_, shares)) free_pages_.push_back(page);
@@ -73,6 +89,47 @@ int Script::take_page() {
   const int page = free_pages_.back();
   free_pages_.pop_back();
   return page;
+}
+
+int Script::take_window_page() {
+  if (free_window_pages_.empty()) return window_pages_taken_++;
+  const int page = free_window_pages_.back();
+  free_window_pages_.pop_back();
+  return page;
+}
+
+// Leaves a slot the window pages that rows at positions [first, end) need.
+void Script::slide(int slot, int first, int end) {
+  std::map<int, int>& pages = slots_[slot].window_pages;
+  const int oldest = std::max(0, first + 1 - uses_.window) / kPageTokens;
+  for (; !pages.empty() && pages.begin()->first < oldest; pages.erase(pages.begin())) {
+    free_window_pages_.push_back(pages.begin()->second);
+  }
+  for (int index = oldest; index < ceil_div(end, kPageTokens); ++index) {
+    if (!pages.contains(index)) next_.window_pages.push_back({slot, index, pages[index] = take_window_page()});
+  }
+}
+
+void Script::annotate(Step& step) {
+  const bool plain = steps_.size() % 3 == 2;  // a step may leave out shifts and types
+  int first_row = 0;
+  for (int i = 0; i < std::ssize(step.sequences); first_row += step.sequences[i++].rows) {
+    const Step::Sequence& sequence = step.sequences[i];
+    for (int row = 0; row < sequence.rows && !plain; ++row) {
+      if (uses_.token_types > 0) step.types.push_back(random_.below(uses_.token_types));
+      if (uses_.shifts) step.shifts.push_back({-random_.below(90), random_.below(90), random_.below(90) - 45});
+    }
+    if (uses_.feature_width > 0 && sequence.drafts == 0 && (uses_.only_features || i % 3 != 1)) {
+      const int skipped = uses_.only_features ? 0 : sequence.rows / 3, rows = sequence.rows - 2 * skipped;
+      const auto values = std::make_shared<std::vector<float>>(rows * uses_.feature_width);
+      for (float& value : *values) value = std::round(random_.normal() * 32) / 32;
+      step.features.push_back({first_row + skipped, rows, {values, values->data()}});
+    }
+    if (!uses_.pools) continue;
+    const int cut = i % 2 * sequence.rows / 4;
+    if (cut > 0) step.pools.push_back({.sequence = i, .rows = cut, .each = true});
+    step.pools.push_back({.sequence = i, .row = cut, .rows = sequence.rows - cut, .each = plain});
+  }
 }
 
 void Script::resume(int slot) {
@@ -87,6 +144,7 @@ void Script::resume(int slot) {
                             text + std::max(state.story->prompt_size, state.length + 1));
   }
   for (int i = 0; i < std::ssize(state.pages); ++i) next_.pages.push_back({slot, i, state.pages[i]});
+  for (const auto& [index, page] : state.window_pages) next_.window_pages.push_back({slot, index, page});
 }
 
 // Fills in the rows, guess and readouts of the step's newest sequence, and takes back the drafts that will be rejected.
@@ -141,6 +199,7 @@ Step& Script::step(std::vector<Chunk> chunks) {
       step.pages.push_back({chunk.slot, static_cast<int>(slot.pages.size()), take_page()});
       slot.pages.push_back(step.pages.back().page);
     }
+    if (uses_.window > 0) slide(chunk.slot, slot.length - chunk.rows - chunk.drafts, slot.length + slot.rejected);
     if (slot.story) {
       tell(chunk, notes);
       continue;
@@ -150,6 +209,7 @@ Step& Script::step(std::vector<Chunk> chunks) {
       step.tokens.push_back(follows_sample ? kLastSampled : tokens_[random_.below(static_cast<int>(tokens_.size()))]);
     }
   }
+  annotate(step);
   return steps_.emplace_back(std::exchange(next_, {}));
 }
 
@@ -191,7 +251,8 @@ Capacity Script::capacity() const {
   Capacity capacity{.slots = slots_.rbegin()->first + 1,
                     .pages = kPages,
                     .host_slots = std::min(spills_, kHostSlots),
-                    .host_pages = spilled_pages_};
+                    .host_pages = spilled_pages_,
+                    .window_pages = window_pages_taken_};
   for (const Step& step : steps_) {
     capacity.rows = std::max(capacity.rows, static_cast<int>(step.tokens.size()));
     capacity.readouts = std::max(capacity.readouts, static_cast<int>(step.readouts.size()));

@@ -20,7 +20,8 @@ struct Story {
   std::vector<uint32_t> mask(int position, int vocab_size) const;
 };
 
-// Writes valid steps as a scheduler would, on random tokens and scattered pages.
+// Writes valid steps as a scheduler would, on random tokens and scattered pages. It takes back window pages as early as
+// it may, and adds random features, shifts, types and pools if the program has a use for them.
 class Script {
  public:
   struct Chunk {
@@ -79,21 +80,32 @@ class Script {
     bool sampled = false;
     bool running = true;
     std::shared_ptr<const Story> story;
-    int rejected = 0;  // drafts of the last step, which the host would not know of yet
+    int rejected = 0;                 // drafts of the last step, which the host would not know of yet
+    std::map<int, int> window_pages;  // by index
+  };
+
+  struct Uses {
+    int window = 0, feature_width = 0, token_types = 0;
+    bool only_features = false, shifts = false, pools = false;
   };
 
   void vacate(int slot);
   int take_page();
   SlotState& fork(int from, int to);
+  int take_window_page();
+  void slide(int slot, int first, int end);
+  void annotate(Step& step);
   void resume(int slot);
   void tell(const Chunk& chunk, Notes& notes);
 
   std::vector<Token> tokens_;
+  Uses uses_;
   Random random_{2};
   std::map<int, SlotState> slots_;
   Step next_;  // its copies and admissions so far
-  std::vector<int> free_pages_;
+  std::vector<int> free_pages_, free_window_pages_;
   int pages_taken_ = 0;
+  int window_pages_taken_ = 0;
   int spills_ = 0;
   int spilled_pages_ = 0;
   std::vector<Step> steps_;
