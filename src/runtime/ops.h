@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -12,6 +13,8 @@
 // The coarse operations that a model is recorded into. The comments here define them; the reference back end spells
 // them out. An empty vector of biases or the like stands for none.
 namespace sluice {
+
+class Group;
 
 // An activation with one row for each token of a step. Program::info gives its width and role.
 struct Value {
@@ -261,18 +264,40 @@ struct Moe {
   Routing routing;
   Activation activation = Activation::silu;  // these two hold for the shared expert too
   bool gated = true;
+
+  // Under expert parallelism `experts` are the router's from `first_expert` on. A row's choices of others add nothing.
+  int first_expert = 0;
+  int absent_experts = 0;  // before and after those
+
+  int routed_experts() const { return static_cast<int>(experts.size()) + absent_experts; }
 };
 
 // Logits of the rows that the step asks for, then sampling. A tied head has the name of the Embed table.
 struct Head {
+  // `weight` is this member's share of the head's `whole_rows`, and the members' logits are gathered before sampling.
+  // Every share but the last has `share_rows`.
+  struct Split {
+    std::shared_ptr<Group> group;
+    int share_rows = 0, whole_rows = 0;
+  };
+
   Operand input;
   Matrix weight;
   float soft_cap = 0;  // unless it is 0, a logit l becomes soft_cap * tanh(l / soft_cap) before all else
+  std::optional<Split> split;
 };
 
 // Ends a program in place of a Head. A row's vector is its `sources` side by side; Step::pools says which are wanted.
 struct Pool {
   std::vector<Value> sources;
+};
+
+// Occurs only in one rank's part of a program: output = residual + the sum of `input` over the group.
+// With a `root`, that member has the input and no output, and the others have the output alone.
+struct Collective {
+  std::shared_ptr<Group> group;
+  std::optional<int> root;
+  std::optional<Value> input, residual, output;
 };
 
 // The rest occur only in a Drafter.
@@ -307,7 +332,7 @@ struct Store {
 struct Op {
   std::string label;  // such as "layers.3.self_attn", for plans and profiles
   std::variant<op::Embed, op::Linear, op::SwiGlu, op::Attention, op::GatedDelta, op::Moe, op::Head, op::Join, op::Store,
-               op::Norm, op::LatentAttention, op::Features, op::Pool>
+               op::Norm, op::LatentAttention, op::Features, op::Pool, op::Collective>
       kind;
 };
 

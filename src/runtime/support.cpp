@@ -40,38 +40,43 @@ Uses uses_of(const op::Moe& moe) {
           {"selection biases", !moe.routing.bias.empty()},
           {"expert groups", moe.routing.groups > 1},
           {"expert activations", moe.activation != Activation::silu},
+          {"expert parallelism", moe.absent_experts > 0},
           {"ungated experts", !moe.gated},
           {"expert biases", !moe.experts.front().down_bias.empty()}};
 }
 
 Uses uses_of(const Op& op, bool drafts, bool first) {
   using Rule = op::GatedDelta::Rule;
-  return std::visit(Overloaded{[&](const op::Embed&) {
-                                 return Uses{{"further embeddings", !drafts && !first}};
-                               },
-                               [](const op::Linear& linear) { return uses_of(linear); },
-                               [](const op::SwiGlu& glu) {
-                                 return Uses{{"gate activations", glu.activation != Activation::silu}};
-                               },
-                               [&](const op::Attention& attention) { return uses_of(attention, drafts); },
-                               [](const op::GatedDelta& delta) {
-                                 return Uses{{"KDA", delta.rule == Rule::kda}, {"Mamba-2", delta.rule == Rule::mamba2}};
-                               },
-                               [](const op::Moe& moe) { return uses_of(moe); },
-                               [](const op::Head& head) {
-                                 return Uses{{"soft-capped logits", head.soft_cap > 0}};
-                               },
-                               [](const op::Norm&) {
-                                 return Uses{{"general norms", true}};
-                               },
-                               [](const op::LatentAttention&) {
-                                 return Uses{{"latent attention", true}};
-                               },
-                               [](const op::Pool&) {
-                                 return Uses{{"pooling", true}};
-                               },
-                               [](const auto&) { return Uses{}; }},
-                    op.kind);
+  return std::visit(
+      Overloaded{[&](const op::Embed&) {
+                   return Uses{{"further embeddings", !drafts && !first}};
+                 },
+                 [](const op::Linear& linear) { return uses_of(linear); },
+                 [](const op::SwiGlu& glu) {
+                   return Uses{{"gate activations", glu.activation != Activation::silu}};
+                 },
+                 [&](const op::Attention& attention) { return uses_of(attention, drafts); },
+                 [](const op::GatedDelta& delta) {
+                   return Uses{{"KDA", delta.rule == Rule::kda}, {"Mamba-2", delta.rule == Rule::mamba2}};
+                 },
+                 [](const op::Moe& moe) { return uses_of(moe); },
+                 [](const op::Head& head) {
+                   return Uses{{"soft-capped logits", head.soft_cap > 0}, {"split heads", head.split.has_value()}};
+                 },
+                 [](const op::Collective&) {
+                   return Uses{{"collectives", true}};
+                 },
+                 [](const op::Norm&) {
+                   return Uses{{"general norms", true}};
+                 },
+                 [](const op::LatentAttention&) {
+                   return Uses{{"latent attention", true}};
+                 },
+                 [](const op::Pool&) {
+                   return Uses{{"pooling", true}};
+                 },
+                 [](const auto&) { return Uses{}; }},
+      op.kind);
 }
 
 }  // namespace

@@ -60,6 +60,9 @@ Values inputs_of(const Op& op) {
                                [](const op::GatedDelta& delta) {
                                  return distinct({delta.qkv, delta.z, delta.gates, delta.decays});
                                },
+                               [](const op::Collective& sum) {
+                                 return distinct({sum.input, sum.residual});
+                               },
                                [](const op::Pool& pool) { return pool.sources; },
                                [](const op::Join& join) { return Values{join.hidden.value}; },
                                [](const op::Store& store) { return Values{store.kv}; },
@@ -72,7 +75,8 @@ Values outputs_of(const Op& op) {
   std::visit(Overloaded{[&](const op::Linear& linear) {
                           for (const op::Linear::Output& output : linear.outputs) values.push_back(output.value);
                         },
-                        [](const op::Head&) {}, [](const op::Pool&) {}, [](const op::Store&) {},
+                        [&](const op::Collective& sum) { values = distinct({sum.output}); }, [](const op::Head&) {},
+                        [](const op::Pool&) {}, [](const op::Store&) {},
                         [&](const auto& other) { values.push_back(other.output); }},
              op.kind);
   return values;
@@ -137,8 +141,8 @@ std::vector<const Op*> all_ops(const Program& program) {
 }
 
 double expected_experts(const op::Moe& moe, int rows) {
-  const auto experts = static_cast<double>(moe.experts.size());
-  return experts * (1 - std::pow(1 - moe.top_k / experts, rows));
+  const double routed = moe.routed_experts();
+  return static_cast<double>(moe.experts.size()) * (1 - std::pow(1 - moe.top_k / routed, rows));
 }
 
 MemoryNeeds stored_bytes(const Program& program, const Precision& precision) {
@@ -186,7 +190,7 @@ Tally& Tally::multiplies(const Matrix& matrix, int rows) {
 
 Tally& Tally::multiplies(const op::Moe& moe, Matrix Expert::*part) {
   const Matrix& matrix = moe.experts.front().*part;
-  multiplies(matrix, shape_.rows() * moe.top_k);
+  multiplies(matrix, static_cast<int>(std::ssize(moe.experts) * shape_.rows() * moe.top_k / moe.routed_experts()));
   launch_.weight_bytes +=
       std::llround((expected_experts(moe, shape_.rows()) - 1) * static_cast<double>(matrix.bytes()));
   return *this;

@@ -11,6 +11,7 @@
 #include "backends/reference/step_check.h"
 #include "base/error.h"
 #include "runtime/batcher.h"
+#include "runtime/group.h"
 #include "runtime/traffic.h"
 #include "tensor/rows.h"
 
@@ -275,11 +276,36 @@ class ReferenceExecutor final : public Executor {
     }
   }
 
+  void run(const op::Collective& op) {
+    const int width = program_.info(op.input ? *op.input : op.output.value()).width;
+    Row all(rows_.size() * width);
+    for (int i = 0; op.input && i < std::ssize(rows_); ++i)
+      std::ranges::copy(rows_[i][*op.input], &all[int64_t{i} * width]);
+    if (op.root) {
+      op.group->broadcast(all.data(), std::ssize(all) * size_of(DType::f32), *op.root, nullptr);
+    } else {
+      op.group->sum(all.data(), all.data(), std::ssize(all), DType::f32, nullptr);
+    }
+    for (int i = 0; op.output && i < std::ssize(rows_); ++i) {
+      rows_[i][*op.output] = rows_[i].plus(op.residual, columns(all, i * width, width));
+    }
+  }
+
+  static Row gathered(Row share, const std::optional<op::Head::Split>& split) {
+    if (!split) return share;
+    Row all(int64_t{split->share_rows} * split->group->size);
+    std::ranges::copy(share, &all[int64_t{split->share_rows} * split->group->rank]);
+    split->group->gather(all.data(), int64_t{split->share_rows} * size_of(DType::f32), nullptr);
+    all.resize(split->whole_rows);
+    return all;
+  }
+
   void run(const op::Head& op) {
     for (size_t i = 0; i < batch_->readouts.size(); ++i) {
       const Batch::Readout& readout = batch_->readouts[i];
       StepRow& row = rows_[readout.row];
-      const Row logits = soft_capped(weights_.multiply(op.weight, row.operand(op.input)), op.soft_cap);
+      const Row logits =
+          soft_capped(gathered(weights_.multiply(op.weight, row.operand(op.input)), op.split), op.soft_cap);
 
       Token token = readout.token;
       if (token == kSample) {

@@ -272,7 +272,9 @@ Row mix_experts(Weights& weights, const op::Moe& op, const Row& x, const Row& sc
 
   Row y(op.experts.front().down.rows);
   for (const int expert : chosen) {
-    y = add(y, scaled(run_expert(weights, op, op.experts[expert], x), shares[expert] / (op.renormalise ? total : 1)));
+    const int own = expert - op.first_expert;
+    if (own < 0 || own >= std::ssize(op.experts)) continue;
+    y = add(y, scaled(run_expert(weights, op, op.experts[own], x), shares[expert] / (op.renormalise ? total : 1)));
   }
   if (!op.shared) return y;
   const double share = op.shared_gate ? sigmoid(weights.multiply(*op.shared_gate, x)[0]) : 1;
