@@ -36,7 +36,8 @@ class RoundedRows final : public RowSource {
   explicit RoundedRows(Matrix wide) : wide_(std::move(wide)) {}
 
   MatrixView read(int first, int count, RowBuffer& buffer) const override {
-    const MatrixView wide = slice_rows(wide_, first, count);
+    RowBuffer wide_rows;
+    const MatrixView wide = read_rows(wide_, first, count, wide_rows);
     const int64_t code_bytes = int64_t{count} * wide.cols;
     buffer.resize(code_bytes + count * sizeof(float));
     const auto round = wide.format == WeightFormat::bf16  ? round_row<DType::bf16>

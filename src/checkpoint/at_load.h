@@ -8,7 +8,7 @@ namespace sluice {
 // Embeddings, the head, routers and small gates stay as they are, as in releases.
 bool takes_quantization(const std::string& module, const MatrixSpec& spec);
 
-// With a scale for each row, and an input that is rounded for each token. `wide` is a view of f32, f16 or bf16 codes.
+// With a scale for each row, and an input that is rounded for each token. `wide` is stored in f32, f16 or bf16.
 Matrix rounded_to_fp8(Matrix wide);
 
 }  // namespace sluice

@@ -19,6 +19,7 @@ struct MatrixSpec {
   int rows = 0;
   int cols = 0;
   MatrixUse use = MatrixUse::projection;
+  bool transposed = false;  // unless it is quantised, it is stored as [cols, rows]
 };
 
 // A small tensor that is read as floats. Synthetic values are uniform between `low` and `high`.
@@ -33,7 +34,7 @@ class Checkpoint {
  public:
   virtual ~Checkpoint() = default;
 
-  // The matrix of a module, which it is named after.
+  // The matrix of a module, which it is named after. A convolution's may have its columns in several dimensions.
   virtual Matrix matrix(const std::string& module, const MatrixSpec& spec) = 0;
   virtual std::vector<float> vector(const std::string& tensor, const VectorSpec& spec) = 0;
 
@@ -41,7 +42,7 @@ class Checkpoint {
   virtual bool has_matrix(const std::string& /*module*/) const { return false; }
   virtual std::optional<float> scale(const std::string& /*tensor*/) { return std::nullopt; }
 
-  // A tensor of [count, rows, cols] as one matrix of count * rows rows.
+  // A tensor of [count, rows, cols] as one matrix of count * rows rows. In MXFP4 it is `tensor`_blocks and _scales.
   virtual std::optional<Matrix> stack(const std::string& /*tensor*/, int /*count*/, const MatrixSpec& /*each*/) {
     return std::nullopt;
   }

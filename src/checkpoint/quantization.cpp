@@ -13,7 +13,8 @@ using enum ModuleSet::Syntax;
 using Scheme = Quantization::Scheme;
 using Children = std::vector<std::pair<std::string, Config>>;
 
-constexpr std::string_view kSupported = "Sluice runs NVFP4, FP8, AWQ, GPTQ, int4, int8 and GGUF; use such a release";
+constexpr std::string_view kSupported =
+    "Sluice runs NVFP4, MXFP4, FP8, AWQ, GPTQ, int4, int8 and GGUF; use such a release";
 
 void check_nvfp4_group(const Config& config) {
   if (config.size("group_size", kNvfp4Group) != kNvfp4Group) config.refuse("group_size", "NVFP4 has groups of 16");
@@ -49,7 +50,10 @@ Scheme compressed_tensors_weights(const Config& weights) {
     return {fp8_format(weights, "block_structure")};
   }
   if (weights.count("num_bits") != 4) weights.refuse("num_bits", kSupported);
-  weights.choice("strategy", {"tensor_group"});
+  if (weights.choice("strategy", {"tensor_group", "group"}) == "group") {
+    if (weights.size("group_size") != kChunkCols) weights.refuse("group_size", "MXFP4 has groups of 32");
+    return {WeightFormat::mxfp4};
+  }
   check_nvfp4_group(weights);
   return {WeightFormat::nvfp4};
 }
@@ -115,6 +119,9 @@ Quantization read_fp8(const Config& config) {
   }
   return {.groups = {{scheme, {{"*"}, glob}}}, .ignored = {ignored, glob}};
 }
+
+// gpt-oss's method, which converts the experts alone.
+Quantization read_mxfp4() { return {.groups = {{{WeightFormat::mxfp4}, {{"*.experts.*"}, glob}}}}; }
 
 // An entry of modules_to_not_convert is any part of a name.
 Quantization read_awq(const Config& config) {
@@ -193,6 +200,7 @@ Quantization read_quantization(const std::filesystem::path& folder, const Config
   if (method == "compressed-tensors") return with_method(read_compressed_tensors(scheme), method);
   if (method.starts_with("modelopt")) return with_method(read_modelopt(scheme), "modelopt");
   if (method == "fp8") return with_method(read_fp8(scheme), method);
+  if (method == "mxfp4") return with_method(read_mxfp4(), method);
   if (method == "awq") return with_method(read_awq(scheme), method);
   if (method == "gptq") return with_method(read_gptq(scheme), method);
   scheme.refuse("quant_method", kSupported);

@@ -27,7 +27,7 @@ struct Quantization {
     ModuleSet modules;
   };
 
-  std::string method;         // awq, gptq, compressed-tensors, modelopt or fp8; empty with `groups`
+  std::string method;         // awq, gptq, compressed-tensors, modelopt, fp8 or mxfp4; empty with `groups`
   bool gptq_v2 = false;       // zero points are stored as they are
   std::vector<Group> groups;  // empty if nothing is quantised; the first that holds a module decides
   ModuleSet ignored;

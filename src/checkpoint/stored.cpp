@@ -10,6 +10,7 @@
 #include "checkpoint/at_load.h"
 #include "checkpoint/integer_rows.h"
 #include "checkpoint/quantization.h"
+#include "checkpoint/rearranged.h"
 #include "tensor/coding.h"
 
 namespace sluice {
@@ -25,8 +26,8 @@ struct ByContent {
   bool operator()(const Order& a, const Order& b) const { return *a < *b; }
 };
 
-bool is_within(std::string_view name, std::string_view module) {
-  return name.starts_with(module) && (name.size() == module.size() || name[module.size()] == '.');
+TensorShape stored_shape(const MatrixSpec& spec) {
+  return spec.transposed ? TensorShape{spec.cols, spec.rows} : TensorShape{spec.rows, spec.cols};
 }
 
 class StoredCheckpoint final : public Checkpoint {
@@ -41,10 +42,14 @@ class StoredCheckpoint final : public Checkpoint {
     const Tensor codes = take(codes_name(module));
     if (codes.dtype == kWords || codes.dtype == "I8") return integers(module, codes, spec);
     if (codes.dtype != kBytes && codes.dtype != kE4m3) {
-      check_shape(codes, {spec.rows, spec.cols});
-      return as_asked(unquantised(module, codes, spec), spec);
+      const bool is_kernel = codes.shape.size() > 2 && codes.shape[0] == spec.rows && !spec.transposed;
+      if (!is_kernel || codes.elements != int64_t{spec.rows} * spec.cols) check_shape(codes, stored_shape(spec));
+      return as_asked(unquantised(module, codes, 1, spec), spec);
     }
-    Matrix matrix = codes.dtype == kBytes ? nvfp4(module, codes, spec) : fp8(module, codes, spec);
+    Matrix matrix = codes.dtype == kE4m3 ? fp8(module, codes, spec)
+                    : quantization_.scheme_of(module, WeightFormat::mxfp4) && is_of(module + ".weight_scale", kBytes)
+                        ? mxfp4(module, codes, spec)
+                        : nvfp4(module, codes, spec);
     const auto scheme = quantization_.scheme_of(module, matrix.format);
     if (!scheme) {
       mismatch(sluice::format("{} is stored as {}, which the config does not declare", module, name_of(matrix.format)));
@@ -77,19 +82,21 @@ class StoredCheckpoint final : public Checkpoint {
   }
 
   std::optional<Matrix> stack(const std::string& name, int count, const MatrixSpec& each) override {
+    if (unread_.contains(name + "_blocks")) return mxfp4_stack(name, count, each);
     if (!unread_.contains(name)) return std::nullopt;
     const Tensor tensor = take(name);
-    check_shape(tensor, {count, each.rows, each.cols});
-    return as_asked(unquantised(name, tensor, {.rows = count * each.rows, .cols = each.cols}), each);
+    TensorShape shape = stored_shape(each);
+    shape.insert(shape.begin(), count);
+    check_shape(tensor, shape);
+    return as_asked(unquantised(name, tensor, count, each), each);
   }
 
-  void skip(const std::string& name) override { skipped_.push_back(name); }
+  void skip(const std::string& name) override { skipped_.insert(name); }
 
   void finish() const override {
     std::vector<std::string_view> left;
     for (const auto& entry : unread_) {
-      const auto covers = [&](const std::string& module) { return is_within(entry.first, module); };
-      if (std::ranges::none_of(skipped_, covers)) left.emplace_back(entry.first);
+      if (!is_skipped(entry.first)) left.emplace_back(entry.first);
     }
     if (!left.empty()) {
       const std::string others = left.size() > 1 ? sluice::format(" or {} more", left.size() - 1) : "";
@@ -115,6 +122,20 @@ class StoredCheckpoint final : public Checkpoint {
       if (unread_.contains(module + suffix)) return module + suffix;
     }
     return module + ".weight";
+  }
+
+  // Itself, or a module that it lies in.
+  bool is_skipped(std::string_view name) const {
+    for (size_t end = name.size(); end != std::string_view::npos; end = name.rfind('.')) {
+      name = name.substr(0, end);
+      if (skipped_.contains(name)) return true;
+    }
+    return false;
+  }
+
+  bool is_of(const std::string& name, std::string_view dtype) const {
+    const auto found = unread_.find(name);
+    return found != unread_.end() && found->second.dtype == dtype;
   }
 
   Matrix as_asked(Matrix matrix, const MatrixSpec& spec) const {
@@ -179,9 +200,33 @@ class StoredCheckpoint final : public Checkpoint {
     matrix.owner = std::make_shared<std::pair<Owner, Owner>>(matrix.owner, scales.data);
   }
 
-  Matrix unquantised(const std::string& name, const Tensor& tensor, const MatrixSpec& spec) const {
+  Matrix unquantised(const std::string& name, const Tensor& tensor, int count, const MatrixSpec& each) const {
     constexpr std::array kFormats{WeightFormat::f32, WeightFormat::f16, WeightFormat::bf16};
-    return view(name, kFormats.at(static_cast<size_t>(float_dtype(tensor))), tensor, spec);
+    Matrix matrix =
+        view(name, kFormats.at(static_cast<size_t>(float_dtype(tensor))), tensor, {count * each.rows, each.cols});
+    return each.transposed ? from_transposed(std::move(matrix), each.rows) : matrix;
+  }
+
+  int mxfp4_blocks(const std::string& name, const MatrixSpec& spec) const {
+    if (!quantization_.uses(WeightFormat::mxfp4))
+      mismatch(name + " is stored as mxfp4, which the config does not declare");
+    if (spec.cols % kChunkCols != 0)
+      mismatch(sluice::format("{} has {} columns, not a multiple of 32", name, spec.cols));
+    return spec.cols / kChunkCols;
+  }
+
+  Matrix mxfp4(const std::string& module, const Tensor& codes, const MatrixSpec& spec) {
+    check_shape(codes, {spec.rows, spec.cols / 2});
+    const Tensor scales = take_integers(module + ".weight_scale", kBytes, {spec.rows, mxfp4_blocks(module, spec)});
+    return from_mxfp4_arrays(module, spec.rows, spec.cols, codes, scales);
+  }
+
+  Matrix mxfp4_stack(const std::string& name, int count, const MatrixSpec& each) {
+    const int blocks = mxfp4_blocks(name, each);
+    const Tensor codes = take_integers(name + "_blocks", kBytes, {count, each.rows, blocks, kChunkCols / 2});
+    const Tensor scales = take_integers(name + "_scales", kBytes, {count, each.rows, blocks});
+    any_quantised_ = true;
+    return from_mxfp4_arrays(name, count * each.rows, each.cols, codes, scales);
   }
 
   Matrix nvfp4(const std::string& module, const Tensor& codes, const MatrixSpec& spec) {
@@ -292,7 +337,7 @@ class StoredCheckpoint final : public Checkpoint {
     // AutoGPTQ writes a bias of zeros for a layer that has none.
     if (const auto bias = unread_.find(module + ".bias"); bias != unread_.end()) {
       const std::vector<float> values = finite_values({bias->second, bias->first});
-      if (std::ranges::count(values, 0) == std::ssize(values)) unread_.erase(bias);
+      if (std::ranges::count(values, 0) == std::ssize(values)) skip(bias->first);
     }
     for (const char* name : {".weight_shape", ".input_zero_point"}) unread_.erase(module + name);
     any_activation_scale_ |= unread_.erase(module + ".input_scale") > 0;
@@ -305,7 +350,7 @@ class StoredCheckpoint final : public Checkpoint {
   StoredTensors unread_;
   bool round_to_fp8_;
   std::set<Order, ByContent> orders_;
-  std::vector<std::string> skipped_;
+  std::set<std::string, std::less<>> skipped_;
   bool any_quantised_ = false;
   bool any_activation_scale_ = false;
 };

@@ -1,6 +1,7 @@
 // weights_driver MODEL file NAME: prints one of a model's small files.
-// weights_driver MODEL weights QUANTIZATION: answers lines of "matrix MODULE ROWS COLS", "vector TENSOR SIZE..." and
-// "finish" with the weights, as raw floats.
+// weights_driver MODEL weights QUANTIZATION: answers lines of "matrix MODULE ROWS COLS", "transposed MODULE ROWS COLS",
+// "stack TENSOR COUNT ROWS COLS" (transposed too), "vector TENSOR SIZE..." and "finish" with the weights, as raw
+// floats.
 #include <algorithm>
 #include <iostream>
 #include <iterator>
@@ -36,7 +37,13 @@ void answer(Checkpoint& checkpoint) {
     std::string action, name;
     words >> action >> name;
     const TensorShape shape(std::istream_iterator<int64_t>(words), {});
-    if (action == "matrix") print(checkpoint.matrix(name, {static_cast<int>(shape[0]), static_cast<int>(shape[1])}));
+    const std::vector<int> sizes(shape.begin(), shape.end());
+    if (action == "matrix" || action == "transposed") {
+      print(checkpoint.matrix(name, {.rows = sizes[0], .cols = sizes[1], .transposed = action == "transposed"}));
+    }
+    if (action == "stack") {
+      print(checkpoint.stack(name, sizes[0], {.rows = sizes[1], .cols = sizes[2], .transposed = true}).value());
+    }
     if (action == "vector") print(checkpoint.vector(name, {shape}));
     if (action == "finish") checkpoint.finish();
   }
