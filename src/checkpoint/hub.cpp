@@ -16,6 +16,7 @@
 #include "checkpoint/gguf/releases.h"
 #include "checkpoint/hub/download.h"
 #include "checkpoint/hub/http.h"
+#include "checkpoint/tokenizers/folder.h"
 
 namespace sluice {
 namespace {
@@ -24,10 +25,20 @@ namespace fs = std::filesystem;
 using Names = std::set<std::string>;
 
 constexpr const char* kIndex = "model.safetensors.index.json";
-constexpr std::array kDescriptions{
-    "config.json",         "generation_config.json", "hf_quant_config.json",
-    "tokenizer.json",      "tokenizer_config.json",  "special_tokens_map.json",
-    "chat_template.jinja", "chat_template.json",     "additional_chat_templates/tool_use.jinja"};
+constexpr std::array kDescriptions{"config.json",
+                                   "generation_config.json",
+                                   "hf_quant_config.json",
+                                   "tokenizer.json",
+                                   "tokenizer_config.json",
+                                   "special_tokens_map.json",
+                                   "chat_template.jinja",
+                                   "chat_template.json",
+                                   "additional_chat_templates/tool_use.jinja",
+                                   "preprocessor_config.json",
+                                   "processor_config.json",
+                                   "modules.json",
+                                   "sentence_bert_config.json",
+                                   "config_sentence_transformers.json"};
 
 bool is_hex(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
@@ -45,6 +56,13 @@ bool is_hub_id(const std::string& model) {
   return is_plain_path(model) && hub::escape_url(model, "/") == model &&
          std::count(model.begin(), model.end(), '/') <= 1 && model.find('~') == std::string::npos &&
          model.find("--") == std::string::npos && model[0] != '.';
+}
+
+// sentence-transformers keeps each step after the model in a folder such as 1_Pooling or 2_Dense.
+bool is_pooling_file(const std::string& name) {
+  const std::string_view rest =
+      std::string_view(name).substr(std::min(name.find_first_not_of("0123456789"), name.size()));
+  return rest == "_Pooling/config.json" || rest == "_Dense/config.json" || rest == "_Dense/model.safetensors";
 }
 
 // The shards that the snapshot's index names, or else the weights among `available`.
@@ -241,6 +259,9 @@ class Repository {
       fail("it has no config.json; name a model in the Hugging Face format or GGUF");
     Names descriptions(kDescriptions.begin(), kDescriptions.end());
     if (options_.weights) descriptions.insert(kIndex);
+    if (!available.contains("tokenizer.json"))
+      descriptions.insert(tokenizers::kOtherFiles.begin(), tokenizers::kOtherFiles.end());
+    std::ranges::copy_if(available, std::inserter(descriptions, descriptions.end()), is_pooling_file);
     std::erase_if(descriptions, [&](const std::string& name) { return !available.contains(name); });
     fetch(missing_blobs(descriptions));
     if (options_.weights) {

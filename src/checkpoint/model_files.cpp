@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "checkpoint/gguf/translation.h"
+#include "checkpoint/tokenizers/folder.h"
 
 namespace sluice {
 namespace {
@@ -16,6 +17,10 @@ Translation translation_of(const gguf::File& file, std::string_view name) {
   return name == "tokenizer.json" ? gguf::tokenizer_json : nullptr;
 }
 
+bool is_translated(const std::filesystem::path& folder, std::string_view name) {
+  return name == "tokenizer.json" && !exists(folder / name) && tokenizers::has_other_files(folder);
+}
+
 }  // namespace
 
 ModelFiles::ModelFiles(std::filesystem::path path) : path_(std::move(path)) {
@@ -23,17 +28,18 @@ ModelFiles::ModelFiles(std::filesystem::path path) : path_(std::move(path)) {
 }
 
 bool ModelFiles::has(std::string_view name) const {
-  return gguf_ ? translation_of(*gguf_, name) != nullptr : exists(path_ / name);
+  return gguf_ ? translation_of(*gguf_, name) != nullptr : exists(path_ / name) || is_translated(path_, name);
 }
 
 std::string ModelFiles::read(std::string_view name) const {
-  if (!gguf_) return read_text(path_ / name);
+  if (!gguf_) return is_translated(path_, name) ? tokenizers::translate_folder(path_) : read_text(path_ / name);
   if (!has(name)) fail("{} holds nothing that stands for {}", path_.string(), name);
   return translation_of(*gguf_, name)(*gguf_);
 }
 
 std::string ModelFiles::label(std::string_view name) const {
-  return gguf_ ? sluice::format("{}, read as {}", path_.string(), name) : (path_ / name).string();
+  const bool translated = gguf_ || is_translated(path_, name);
+  return translated ? sluice::format("{}, read as {}", path_.string(), name) : (path_ / name).string();
 }
 
 Config ModelFiles::config(std::string_view name, std::string_view overrides) const {

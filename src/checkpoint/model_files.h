@@ -14,7 +14,8 @@ class File;
 }
 
 // The small files that describe a model, by their Hugging Face names. A GGUF file stands for a folder with config.json,
-// generation_config.json, tokenizer.json and tokenizer_config.json, which are made from its metadata.
+// generation_config.json, tokenizer.json and tokenizer_config.json, which are made from its metadata. A folder's
+// tokenizer.json may likewise be made from the files of another kind of tokenizer.
 class ModelFiles {
  public:
   // A folder or a GGUF file, as locate_model gives.

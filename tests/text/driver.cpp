@@ -49,6 +49,15 @@ class Driver {
     return pieces;
   }
 
+  Json frame(const Json& request) {
+    const std::vector<std::string> texts = request.at("texts");
+    EncodeOptions options{.add_special_tokens = request.at("add_special"), .truncate_left = request.at("left")};
+    if (!request.at("max_tokens").is_null()) options.max_tokens = request.at("max_tokens").get<int>();
+    const auto second = texts.size() == 2 ? std::optional<std::string_view>(texts[1]) : std::nullopt;
+    const Encoding encoding = tokenizer_->encode(texts[0], second, options);
+    return Json::array({encoding.tokens, encoding.types});
+  }
+
   Json run(const Json& request) {
     const std::string action = request.at("action");
     if (action == "parse") {
@@ -65,6 +74,7 @@ class Driver {
       const std::string text = bytes_of(request.at("text"));
       return timed([&] { return tokenizer_->encode(text, request.value("add_special", false)); });
     }
+    if (action == "frame") return frame(request);
     if (action == "find") return tokenizer_->find(bytes_of(request.at("text"))).value_or(-1);
     const std::vector<Token> tokens = request.at("tokens");
     const bool skip_special = request.value("skip_special", false);

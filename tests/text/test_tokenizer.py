@@ -1,5 +1,6 @@
 """The tokenizer against the `tokenizers` library."""
 
+import functools
 import json
 import random
 import unicodedata
@@ -8,36 +9,7 @@ import outside
 import pytest
 from programs import ROOT
 from text_driver import Driver, Refused
-from tokenizers import Tokenizer
-
-FRAGMENTS = [
-    *"abcXYZ019 \t\n\r.,'_-<|>",
-    *["the", " The", "'S", "'ll", "'ſ", "  ", "\r\n", "\n\n ", "12345", "٣٤", "½", "\x00", "\x04", "\x1c", "\x7f"],
-    *["\x85", "\xa0", "\xad", "\u180e", "\u2028", "\u3000", "\ufeff", "\ufffd", "\u200d", "\U00011de0"],
-    *["é", "e\u0301", "\u0323", "\u0307", "\u212b", "\u0958", "\u1100", "\u1161", "\u11a7", "\u11a8", "한", "\u1df6"],
-    *["你好", "世界。", "こんにちは", "привет", "مرحبا", "नमस्ते", "สวัสดี", "😀", "👩‍👩‍👧", "\U0002ebf0", "\u1c89"],
-    *["<|im_start|>", "<|im_end", "<think>", "</think>", "<|endoftext|>", "<|eot_id|>"],
-]
-
-
-def random_texts(count, fragments=FRAGMENTS):
-    rng = random.Random(1)
-    return ["".join(rng.choices(fragments, k=rng.randrange(24))) for _ in range(count)]
-
-
-class Pair:
-    """One tokenizer.json in both implementations."""
-
-    def __init__(self, driver, path):
-        self.ours = driver
-        self.size = driver("load", path=str(path))
-        self.theirs = Tokenizer.from_file(str(path))
-
-    def check(self, text, add_special=False):
-        expected = self.theirs.encode(text, add_special_tokens=add_special).ids
-        same = self.ours("encode", text=text, add_special=add_special) == expected
-        assert same, ascii(text[:200])
-        return expected
+from tokenizer_cases import FRAGMENTS, Pair, edited_copy, random_texts
 
 
 @pytest.fixture(scope="module", params=outside.VOCABULARIES)
@@ -55,18 +27,7 @@ def driver():
 
 @pytest.fixture
 def edited(tmp_path):
-    """Saves a tokenizer with some members replaced."""
-
-    def save(model=None, added=(), base=outside.tiny, **members):
-        document = json.loads(base().read_text()) | members
-        document["model"] |= model or {}
-        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized", "special"], False)
-        first = document["added_tokens"][-1]["id"] + 1
-        document["added_tokens"] += [{"id": first + i, **flags, **token} for i, token in enumerate(added)]
-        (tmp_path / "tokenizer.json").write_text(json.dumps(document))
-        return tmp_path / "tokenizer.json"
-
-    return save
+    return functools.partial(edited_copy, tmp_path)
 
 
 def test_size(pair):
@@ -123,7 +84,19 @@ def test_the_published_qwen_ids(driver):
 def test_every_character_has_its_class(driver, edited):
     """A split that keeps one class shows where two versions of Unicode differ."""
     planes = "".join(map(chr, [*range(0xD800), *range(0xF900, 0x32400)]))
-    for name in [r"\p{Lu}", r"\p{Ll}", r"\p{Lm}", r"\P{L}", r"\p{M}", r"\p{N}", r"\d", r"\p{P}", r"\p{S}", r"\s"]:
+    for name in [
+        r"\p{Lu}",
+        r"\p{Ll}",
+        r"\p{Lm}",
+        r"\P{L}",
+        r"\p{M}",
+        r"\p{N}",
+        r"\d",
+        r"\p{P}",
+        r"\p{S}",
+        r"\s",
+        r"\w",
+    ]:
         path = edited(normalizer=None, pre_tokenizer=before_bytes(split(name, "Removed", invert=True)))
         Pair(driver, path).check(planes)
 
@@ -152,6 +125,13 @@ def before_bytes(*steps, prefix_space=False, regex=False):
         before_bytes({"type": "Digits", "individual_digits": False}, prefix_space=True),
         before_bytes(split(".", "Removed", kind="String")),
         before_bytes(split(r"\p{Han}+"), split(r"\s+$"), split(r"e*")),
+        before_bytes(split(outside.KIMI_PATTERN)),
+        before_bytes(split(r"\d{1,3}(?=(?:\d{3})*\b)"), split(r"[^\w\s]+")),
+        *(
+            before_bytes(split(r"[ a]", behavior, invert))
+            for behavior in ["MergedWithPrevious", "MergedWithNext", "Contiguous"]
+            for invert in [False, True]
+        ),
         before_bytes(split(outside.LLAMA_PATTERN, "Removed", invert=True)),
     ],
 )
@@ -182,7 +162,15 @@ def metaspace(scheme, split=False):
     return {"normalizer": None, "pre_tokenizer": step}
 
 
-@pytest.mark.parametrize("members", [{}, *map(metaspace, ["first", "always", "never"])])
+GEMMA = {
+    "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    "pre_tokenizer": split(" ", "MergedWithPrevious", kind="String"),
+}
+
+
+@pytest.mark.parametrize(
+    "members", [{}, GEMMA, metaspace("always", True), *map(metaspace, ["first", "always", "never"])]
+)
 def test_sentence_piece(driver, edited, members):
     added = [
         {"id": 32000, "content": "<|end|>", "rstrip": True, "special": True},
@@ -207,7 +195,7 @@ def test_sentence_piece_has_the_published_ids_and_a_stream_keeps_its_first_space
 @pytest.mark.parametrize(
     ("members", "named"),
     [
-        (metaspace("first", split=True), "split"),
+        (metaspace("sometimes"), "sometimes"),
         ({"normalizer": None}, "Metaspace"),
         ({"model": {"byte_fallback": False}}, "byte_fallback"),
     ],
@@ -230,21 +218,21 @@ def test_tokens_on_both_sides(driver, edited):
 @pytest.mark.parametrize(
     ("members", "named"),
     [
-        ({"model": {"type": "Unigram"}}, "Unigram"),
+        ({"model": {"type": "WordLevel"}}, "WordLevel"),
         ({"model": {"dropout": 0.1}}, "dropout"),
         ({"model": {"end_of_word_suffix": "</w>"}}, "end_of_word_suffix"),
         ({"model": {"vocab": {"a": 0}, "merges": [], "unk_token": "a"}}, "unk_token"),
         ({"model": {"merges": [["nothing", "such"]]}}, "merge 0"),
         ({"model": {"vocab": {"a": 2**30}}}, "token id"),
-        ({"normalizer": {"type": "NFKC"}}, "NFKC"),
+        ({"normalizer": {"type": "Nmt"}}, "Nmt"),
         ({"normalizer": 7}, "malformed"),
         ({"pre_tokenizer": {"type": "Metaspace"}}, "Metaspace"),
         ({"pre_tokenizer": None}, "ByteLevel"),
-        ({"pre_tokenizer": before_bytes(split("a", "Contiguous"))}, "Contiguous"),
-        ({"pre_tokenizer": before_bytes(split(r"[\p{L}&&[^a]]"))}, "&&"),
+        ({"pre_tokenizer": before_bytes(split("a", "Other"))}, "Other"),
+        ({"pre_tokenizer": before_bytes(split(r"[a-z&&[^a]]"))}, "&&"),
         ({"pre_tokenizer": before_bytes(split("("))}, "parenthesis"),
-        ({"post_processor": {"type": "RobertaProcessing"}}, "RobertaProcessing"),
-        ({"decoder": {"type": "WordPiece"}}, "WordPiece"),
+        ({"post_processor": {"type": "Other"}}, "Other"),
+        ({"decoder": {"type": "CTC"}}, "CTC"),
     ],
 )
 def test_what_is_not_supported_is_named(driver, edited, members, named):

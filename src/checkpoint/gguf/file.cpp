@@ -229,11 +229,19 @@ int File::integer(std::string_view key, std::optional<int> fallback) const {
   return fallback && !has(key) ? *fallback : whole_number(key, get(key, false, false), 0);
 }
 
-double File::number(std::string_view key) const {
-  const Value& value = get(key, false, false);
-  const double number = load_number(value.type, value.data);
+double File::finite_number(std::string_view key, const Value& value, uint64_t index) const {
+  const double number = load_number(value.type, value.data + index * kValueBytes[value.type]);
   if (!std::isfinite(number)) refuse(key, "is not finite");
   return number;
+}
+
+double File::number(std::string_view key) const { return finite_number(key, get(key, false, false), 0); }
+
+std::vector<double> File::numbers(std::string_view key) const {
+  const Value& value = get(key, true, false);
+  std::vector<double> numbers(value.count);
+  for (uint64_t i = 0; i < value.count; ++i) numbers[i] = finite_number(key, value, i);
+  return numbers;
 }
 
 std::string_view File::text(std::string_view key) const { return load_string(get(key, false, true).data); }

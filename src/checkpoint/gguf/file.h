@@ -37,6 +37,7 @@ class File {
   int integer(std::string_view key, std::optional<int> fallback = {}) const;  // from 0; also a boolean
   double number(std::string_view key) const;
   std::string_view text(std::string_view key) const;
+  std::vector<double> numbers(std::string_view key) const;
   std::vector<int> integers(std::string_view key) const;
   std::vector<std::string_view> texts(std::string_view key) const;
 
@@ -56,6 +57,7 @@ class File {
   using Values = std::map<std::string_view, Value>;
 
   Values read_part(const std::filesystem::path& path);
+  double finite_number(std::string_view key, const Value& value, uint64_t index) const;
   const Value& get(std::string_view key, bool is_array, bool is_text) const;
   int whole_number(std::string_view key, const Value& value, uint64_t index) const;
 

@@ -4,100 +4,122 @@
 
 #include "base/error.h"
 #include "checkpoint/gguf/translation.h"
+#include "checkpoint/tokenizers/parts.h"
 
 namespace sluice::gguf {
 namespace {
 
-// A file only names the way its text is split. These are the steps in each named model's tokenizer.json.
-struct PreTokenizer {
-  std::vector<std::string_view> names;
-  std::string pattern;  // without one, ByteLevel splits as GPT-2 does
-  bool lone_digits = false;
-  bool ignore_merges = false;  // these also start a text with BOS, unless the file says
-};
+using tokenizers::Parts;
+using tokenizers::Piece;
+using tokenizers::Prefix;
 
-std::vector<PreTokenizer> pre_tokenizers() {
-  const std::string contractions = R"((?i:'s|'t|'re|'ve|'m|'ll|'d))";
-  const std::string lead = R"([^\r\n\p{L}\p{N}]?)";
-  const std::string spaces = R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
-  const std::string upper = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
-  const std::string lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
-  const auto gpt4 = [&](const std::string& letters, const std::string& digits) {
-    return contractions + "|" + lead + "[" + letters + "]+|" + digits + R"(| ?[^\s)" + letters + R"(\p{N}]+[\r\n]*)" +
-           spaces;
-  };
-  return {
-      {.names = {"qwen35"}, .pattern = gpt4(R"(\p{L}\p{M})", R"(\p{N})")},
-      {.names = {"qwen2", "deepseek-r1-qwen"}, .pattern = gpt4(R"(\p{L})", R"(\p{N})")},
-      {.names = {"llama-bpe", "llama3", "llama-v3"},
-       .pattern = gpt4(R"(\p{L})", R"(\p{N}{1,3})"),
-       .ignore_merges = true},
-      {.names = {"smaug-bpe", "dbrx"}, .pattern = gpt4(R"(\p{L})", R"(\p{N}{1,3})")},
-      {.names = {"tekken"},
-       .pattern = lead + upper + "*" + lower + "+|" + lead + upper + "+" + lower +
-                  R"(*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*)" + spaces,
-       .ignore_merges = true},
-      {.names = {"smollm", "starcoder", "refact"}, .lone_digits = true},
-      {.names = {"gpt-2"}},
-  };
-}
+constexpr std::string_view kSpaceMark = "\u2581";
 
 [[noreturn]] void unsupported(const File& file, std::string_view key, const std::vector<std::string>& supported) {
   file.refuse(
-      sluice::format("{} is {},", key, file.text(key)),
+      sluice::format("{} is {},", key, file.has(key) ? file.text(key) : "missing"),
       sluice::format("but Sluice reads only {}; name the original model with --tokenizer", join(supported, ", ")));
 }
 
-PreTokenizer pre_tokenizer_of(const File& file) {
-  if (file.text("tokenizer.ggml.model") != "gpt2") unsupported(file, "tokenizer.ggml.model", {"gpt2 (byte-level BPE)"});
-  constexpr std::string_view kKey = "tokenizer.ggml.pre";
-  std::vector<std::string> supported;
-  for (PreTokenizer& candidate : pre_tokenizers()) {
-    if (std::ranges::count(candidate.names, file.text(kKey)) > 0) return std::move(candidate);
-    supported.insert(supported.end(), candidate.names.begin(), candidate.names.end());
-  }
-  unsupported(file, kKey, supported);
+bool flag(const File& file, std::string_view name, bool usual) {
+  return file.integer(sluice::format("tokenizer.ggml.{}", name), usual ? 1 : 0) != 0;
 }
 
-// A tree of half a million strings would take ten times as long as writing them out.
-void append_string(std::string& json, std::string_view text) {
-  json += '"';
-  for (const char c : text) {
-    if (c == '"' || c == '\\' || static_cast<unsigned char>(c) < ' ') {
-      json += sluice::format("\\u{:04x}", static_cast<int>(c));
-    } else {
-      json += c;
+void add_pieces(const Vocabulary& vocabulary, Parts& parts) {
+  constexpr std::string_view kScores = "tokenizer.ggml.scores";
+  const std::vector<double> scores = parts.scored ? vocabulary.file.numbers(kScores) : std::vector<double>();
+  if (parts.scored && scores.size() != vocabulary.tokens.size()) {
+    vocabulary.file.refuse(kScores, "must have an entry for each token");
+  }
+  parts.pieces.reserve(vocabulary.tokens.size());
+  for (size_t id = 0; id < vocabulary.tokens.size(); ++id) {
+    const int kind = vocabulary.kinds[id];
+    const Piece::Role role = kind == Vocabulary::unknown || kind == Vocabulary::control ? Piece::Role::special
+                             : kind == Vocabulary::user_defined                         ? Piece::Role::added
+                             : kind == Vocabulary::unused                               ? Piece::Role::absent
+                                                                                        : Piece::Role::ordinary;
+    parts.pieces.push_back({std::string(vocabulary.tokens[id]), role, parts.scored ? scores[id] : 0});
+  }
+}
+
+void add_frame(const Vocabulary& vocabulary, Parts& parts, bool usual_first, bool usual_last) {
+  if (flag(vocabulary.file, "add_bos_token", usual_first)) parts.first = vocabulary.id_of("bos");
+  if (flag(vocabulary.file, "add_eos_token", usual_last)) parts.last = vocabulary.id_of("eos");
+}
+
+Parts byte_level(const Vocabulary& vocabulary) {
+  constexpr std::string_view kKey = "tokenizer.ggml.pre";
+  constexpr std::array<std::string_view, 6> kStartWithBos{"llama-bpe", "llama3", "llama-v3",
+                                                          "falcon3",   "tekken", "pixtral"};
+  const File& file = vocabulary.file;
+  const std::string_view name = file.has(kKey) ? file.text(kKey) : "";
+  std::optional<Parts> parts = tokenizers::byte_level(name);
+  if (!parts) unsupported(file, kKey, tokenizers::byte_level_names());
+  if (flag(file, "normalizer.nfc", false)) parts->normalizer = {{"type", "NFC"}};
+  add_pieces(vocabulary, *parts);
+  add_frame(vocabulary, *parts, std::ranges::count(kStartWithBos, name) > 0, false);
+  // Kimi's tokenizer is tiktoken's, whose ids are its ranks; a list of merges only comes close to it.
+  parts->scored = name == "kimi-k2";
+  for (size_t id = 0; parts->scored && id < parts->pieces.size(); ++id)
+    parts->pieces[id].score = -static_cast<double>(id);
+  if (!parts->scored) parts->merges = file.texts("tokenizer.ggml.merges");
+  return std::move(*parts);
+}
+
+Parts sentence_piece(const Vocabulary& vocabulary, bool scored) {
+  constexpr std::string_view kScheme = "tokenizer.ggml.metaspace.prepend_scheme";
+  const File& file = vocabulary.file;
+  const bool first = file.has(kScheme) && file.text(kScheme) == "first";
+  Parts parts = tokenizers::sentence_piece_bpe(first                                    ? Prefix::first
+                                               : flag(file, "add_space_prefix", scored) ? Prefix::each
+                                                                                        : Prefix::none);
+  parts.scored = scored;
+  if (!scored) parts.merges = file.texts("tokenizer.ggml.merges");
+  add_pieces(vocabulary, parts);
+  add_frame(vocabulary, parts, true, false);
+  // A file does not keep that Phi-3's markers take the white space after them along.
+  if (file.text("general.architecture") == "phi3") {
+    for (Piece& piece : parts.pieces) {
+      piece.rstrip =
+          piece.spelling == "</s>" || (piece.spelling.starts_with("<|") && piece.spelling != "<|endoftext|>");
     }
   }
-  json += '"';
+  return parts;
 }
 
-// Ends a list whose every element is followed by a comma.
-void close(std::string& json, std::string_view closing) {
-  if (json.back() == ',') json.pop_back();
-  json += closing;
-}
-
-void append_pipeline(std::string& json, const Vocabulary& vocabulary, const PreTokenizer& pre) {
+Parts unigram(const Vocabulary& vocabulary) {
+  constexpr std::string_view kMap = "tokenizer.ggml.precompiled_charsmap";
   const File& file = vocabulary.file;
-  if (file.integer("tokenizer.ggml.normalizer.nfc", 0) != 0) json += R"("normalizer":{"type":"NFC"},)";
-  json += R"("decoder":{"type":"ByteLevel"},"pre_tokenizer":{"type":"Sequence","pretokenizers":[)";
-  if (pre.lone_digits) json += R"({"type":"Digits","individual_digits":true},)";
-  if (!pre.pattern.empty()) {
-    json += R"({"type":"Split","behavior":"Isolated","pattern":{"Regex":)";
-    append_string(json, pre.pattern);
-    json += "}},";
-  }
-  json += sluice::format(R"({{"type":"ByteLevel","add_prefix_space":false,"use_regex":{}}}]}},)", pre.pattern.empty());
+  const std::vector<double> numbers = file.has(kMap) ? file.numbers(kMap) : std::vector<double>();
+  std::string map(numbers.size(), 0);
+  std::ranges::transform(numbers, map.begin(), [](double byte) {
+    return static_cast<char>(static_cast<int>(std::clamp(byte, -128.0, 255.0)));
+  });
+  Parts parts =
+      tokenizers::unigram(map, flag(file, "add_space_prefix", false), flag(file, "remove_extra_whitespaces", false),
+                          vocabulary.id_of("unknown").value_or(2));
+  add_pieces(vocabulary, parts);
+  add_frame(vocabulary, parts, false, true);
+  return parts;
+}
 
-  const auto added = [&](std::string_view role, bool fallback) {
-    const std::optional<Token> id = vocabulary.id_of(role);
-    const bool wanted = file.integer(sluice::format("tokenizer.ggml.add_{}_token", role), fallback) != 0;
-    return sluice::format(R"("{}":{{"ids":[{}]}})", role, id && wanted ? std::to_string(*id) : "");
-  };
-  json += R"("post_processor":{"type":"TemplateProcessing","single":[{"SpecialToken":{"id":"bos"}},{"Sequence":{}},)"
-          R"({"SpecialToken":{"id":"eos"}}],"special_tokens":{)" +
-          added("bos", pre.ignore_merges) + "," + added("eos", false) + "}},";
+// The converter marks the tokens that start a word, where BERT marks the others.
+Parts word_piece(const Vocabulary& vocabulary) {
+  const bool lowercase = flag(vocabulary.file, "normalizer.lowercase", true);
+  const std::optional<Token> unknown = vocabulary.id_of("unknown");
+  Parts parts = tokenizers::word_piece(lowercase, flag(vocabulary.file, "normalizer.strip_accents", lowercase),
+                                       /*isolate_ideographs=*/true, unknown ? vocabulary.tokens[*unknown] : "[UNK]");
+  add_pieces(vocabulary, parts);
+  for (Piece& piece : parts.pieces) {
+    if (piece.spelling.starts_with(kSpaceMark)) {
+      piece.spelling.erase(0, kSpaceMark.size());
+    } else if (piece.role == Piece::Role::ordinary && !(piece.spelling.starts_with('[') && piece.spelling.size() > 1)) {
+      piece.spelling.insert(0, "##");
+    }
+  }
+  parts.first = vocabulary.id_of("cls") ? vocabulary.id_of("cls") : vocabulary.id_of("bos");
+  parts.last = vocabulary.id_of("seperator");  // so spelled
+  return parts;
 }
 
 }  // namespace
@@ -115,32 +137,14 @@ std::optional<Token> Vocabulary::id_of(std::string_view role) const {
 }
 
 std::string tokenizer_json(const File& file) {
-  const PreTokenizer pre = pre_tokenizer_of(file);
+  constexpr std::string_view kKey = "tokenizer.ggml.model";
+  const std::string_view model = file.text(kKey);
   const Vocabulary vocabulary(file);
-  std::string json = "{";
-  append_pipeline(json, vocabulary, pre);
-
-  json += R"("added_tokens":[)";
-  for (Token id = 0; id < std::ssize(vocabulary.tokens); ++id) {
-    const int kind = vocabulary.kinds[id];
-    if (kind < Vocabulary::unknown || kind > Vocabulary::user_defined) continue;
-    json += sluice::format(R"({{"id":{},"special":{},"content":)", id, kind != Vocabulary::user_defined);
-    append_string(json, vocabulary.tokens[id]);
-    json += "},";
-  }
-  close(json, sluice::format(R"(],"model":{{"ignore_merges":{},"vocab":{{)", pre.ignore_merges));
-  for (Token id = 0; id < std::ssize(vocabulary.tokens); ++id) {
-    if (vocabulary.kinds[id] == Vocabulary::unused) continue;
-    append_string(json, vocabulary.tokens[id]);
-    json.append(":").append(std::to_string(id)).append(",");
-  }
-  close(json, R"(},"merges":[)");
-  for (const std::string_view merge : file.texts("tokenizer.ggml.merges")) {
-    append_string(json, merge);
-    json += ',';
-  }
-  close(json, "]}}");
-  return json;
+  if (model == "gpt2") return to_json(byte_level(vocabulary));
+  if (model == "llama" || model == "gemma4") return to_json(sentence_piece(vocabulary, /*scored=*/model == "llama"));
+  if (model == "t5") return to_json(unigram(vocabulary));
+  if (model == "bert") return to_json(word_piece(vocabulary));
+  unsupported(file, kKey, {"gpt2", "llama", "gemma4", "t5", "bert"});
 }
 
 }  // namespace sluice::gguf

@@ -9,7 +9,7 @@
 
 #include "base/portable.h"
 
-namespace sluice::bpe {
+namespace sluice::subword {
 
 // Tokens that are cut out of the text whole, leftmost and longest first.
 class AddedTokens {
@@ -41,4 +41,4 @@ class AddedTokens {
   std::array<bool, 256> starts_token_{};
 };
 
-}  // namespace sluice::bpe
+}  // namespace sluice::subword

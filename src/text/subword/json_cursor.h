@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-namespace sluice::bpe {
+namespace sluice::subword {
 
 // Reads JSON in place. A vocabulary with its merges is a million values: a tree of them would dominate start-up.
 class JsonCursor {
@@ -18,6 +18,7 @@ class JsonCursor {
   std::string_view string();
 
   int32_t natural();
+  double number();
 
   // Passes over a value, and returns its text unchecked.
   std::string_view skip();
@@ -59,4 +60,4 @@ class JsonCursor {
   std::string unescaped_;
 };
 
-}  // namespace sluice::bpe
+}  // namespace sluice::subword

@@ -8,12 +8,13 @@
 
 #include "base/portable.h"
 
-namespace sluice::bpe {
+namespace sluice::subword {
 
 // How a tokenizer.json spells the bytes of its tokens.
 enum class Alphabet {
   byte_level,      // GPT-2's: a printable character for each byte
   sentence_piece,  // text with kSpaceMark for a space, or one byte as <0x0A>
+  plain,           // the text itself
 };
 
 constexpr std::string_view kSpaceMark = "\u2581";
@@ -36,6 +37,8 @@ class Vocabulary {
   // A spelling outside the alphabet stands for itself. False for such a token, which no merge or word can reach.
   bool define(Token token, std::string_view spelling);
 
+  void define_bytes(Token token, std::string_view bytes);
+
   // Makes `tokens` the ones that find() knows. Of two with the same bytes it knows the later.
   void index(const std::vector<Token>& tokens);
 
@@ -55,6 +58,7 @@ class Vocabulary {
     Token token = -1;
   };
 
+  void close(Token token, size_t start);
   size_t slot_of(std::string_view bytes) const;
 
   Alphabet alphabet_;
@@ -63,4 +67,4 @@ class Vocabulary {
   std::vector<Slot> slots_;  // open addressing
 };
 
-}  // namespace sluice::bpe
+}  // namespace sluice::subword

@@ -1,11 +1,12 @@
-#include "text/bpe/json_cursor.h"
+#include "text/subword/json_cursor.h"
 
 #include <charconv>
+#include <cmath>
 
 #include "base/error.h"
 #include "text/utf8.h"
 
-namespace sluice::bpe {
+namespace sluice::subword {
 
 void JsonCursor::malformed() const {
   fail("the JSON {} at byte {}; download the file again", at_ < text_.size() ? "is malformed" : "ends early", at_);
@@ -70,6 +71,15 @@ int32_t JsonCursor::natural() {
   return number;
 }
 
+double JsonCursor::number() {
+  peek();
+  double number = 0;
+  const auto [end, error] = std::from_chars(&text_[at_], text_.data() + text_.size(), number);
+  if (error != std::errc() || std::isnan(number)) malformed();
+  at_ = end - text_.data();
+  return number;
+}
+
 std::string_view JsonCursor::skip() {
   peek();
   const size_t start = at_;
@@ -86,4 +96,4 @@ std::string_view JsonCursor::skip() {
   }
 }
 
-}  // namespace sluice::bpe
+}  // namespace sluice::subword

@@ -1,4 +1,4 @@
-#include "text/bpe/vocabulary.h"
+#include "text/subword/vocabulary.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "text/utf8.h"
 
-namespace sluice::bpe {
+namespace sluice::subword {
 namespace {
 
 constexpr Token kMaxTokens = 1 << 24;
@@ -35,6 +35,7 @@ uint64_t head_of(std::string_view bytes) {
 
 std::string replaced(std::string_view text, std::string_view from, std::string_view to) {
   std::string result;
+  result.reserve(text.size());
   for (size_t at = text.find(from); at != std::string_view::npos; at = text.find(from)) {
     result.append(text.substr(0, at)).append(to);
     text.remove_prefix(at + from.size());
@@ -50,6 +51,10 @@ std::optional<char> fallback_byte(std::string_view spelling) {
 }
 
 bool append_unspelled(std::string& bytes, std::string_view spelling, Alphabet alphabet) {
+  if (alphabet == Alphabet::plain) {
+    bytes += spelling;
+    return true;
+  }
   if (alphabet == Alphabet::sentence_piece) {
     const std::optional<char> byte = fallback_byte(spelling);
     bytes += byte ? std::string(1, *byte) : replaced(spelling, kSpaceMark, " ");
@@ -64,13 +69,23 @@ bool append_unspelled(std::string& bytes, std::string_view spelling, Alphabet al
 }
 
 bool Vocabulary::define(Token token, std::string_view spelling) {
-  if (token < 0 || token >= kMaxTokens) fail("the token id {} is outside 0 to {}", token, kMaxTokens - 1);
   const size_t start = pool_.size();
   const bool in_alphabet = append_unspelled(pool_, spelling, alphabet_);
   if (!in_alphabet && alphabet_ == Alphabet::byte_level) pool_.replace(start, std::string::npos, spelling);
+  close(token, start);
+  return in_alphabet;
+}
+
+void Vocabulary::define_bytes(Token token, std::string_view bytes) {
+  pool_ += bytes;
+  close(token, pool_.size() - bytes.size());
+}
+
+// Gives `token` the end of the pool.
+void Vocabulary::close(Token token, size_t start) {
+  if (token < 0 || token >= kMaxTokens) fail("the token id {} is outside 0 to {}", token, kMaxTokens - 1);
   if (token >= size()) extents_.resize(token + 1);
   extents_[token] = {static_cast<uint32_t>(start), static_cast<uint32_t>(pool_.size() - start)};
-  return in_alphabet;
 }
 
 void Vocabulary::index(const std::vector<Token>& tokens) {
@@ -103,4 +118,4 @@ std::string_view Vocabulary::bytes(Token token) const {
   return {pool_.data() + extents_[token].start, extents_[token].size};
 }
 
-}  // namespace sluice::bpe
+}  // namespace sluice::subword

@@ -1,15 +1,14 @@
-#include "text/bpe/unicode.h"
+#include "text/subword/unicode.h"
 
 #include <utf8proc.h>
 
 #include <algorithm>
 #include <array>
-#include <span>
 #include <vector>
 
 #include "text/utf8.h"
 
-namespace sluice::bpe {
+namespace sluice::subword {
 namespace {
 
 // An old character of a general category, in three bytes and in four.
@@ -62,23 +61,59 @@ constexpr Range kAddedSince14[] = {
     {0x1FAF7, 0x1FAF8, kS},  {0x1FBCB, 0x1FBEF, kS},  {0x2B739, 0x2B739, kHan}, {0x2EBF0, 0x2EE5D, kHan},
     {0x31350, 0x323AF, kHan}};
 
-// Characters added after Unicode 9 that combine or compose, and U+11A7, which utf8proc 2.8 takes for a final jamo.
+// Characters added after Unicode 9 that combine, compose or decompose, and U+11A7, which utf8proc 2.8 takes for a final
+// jamo.
 constexpr Range kInert[] = {{0x7FD, 0x7FD},     {0x897, 0x89F},     {0x8CA, 0x8D3},     {0x9FE, 0x9FE},
                             {0xC3C, 0xC3C},     {0xD3B, 0xD3C},     {0xEBA, 0xEBA},     {0x11A7, 0x11A7},
-                            {0x1715, 0x1715},   {0x1ABF, 0x1AFF},   {0x1DF6, 0x1DFA},   {0xA82C, 0xA82C},
-                            {0x105C0, 0x105FF}, {0x10D00, 0x10FFF}, {0x11070, 0x11070}, {0x1133B, 0x1133B},
+                            {0x1715, 0x1715},   {0x1ABF, 0x1AFF},   {0x1DF6, 0x1DFA},   {0x32FF, 0x32FF},
+                            {0xA7F1, 0xA7F4},   {0xA82C, 0xA82C},   {0xAB69, 0xAB69},   {0x105C0, 0x105FF},
+                            {0x10780, 0x107BF}, {0x10D00, 0x10FFF}, {0x11070, 0x11070}, {0x1133B, 0x1133B},
                             {0x11380, 0x113FF}, {0x1145E, 0x1145E}, {0x11800, 0x11AAF}, {0x11D00, 0x11FFF},
-                            {0x16100, 0x1613F}, {0x16D40, 0x16D7F}, {0x16FF0, 0x16FF1}, {0x1E030, 0x1E7FF}};
+                            {0x16100, 0x1613F}, {0x16D40, 0x16D7F}, {0x16FF0, 0x16FF1}, {0x1CCD6, 0x1CCF9},
+                            {0x1E030, 0x1E7FF}, {0x1F16C, 0x1F16C}, {0x1FBF0, 0x1FBF9}};
 
-const Range* find(std::span<const Range> ranges, char32_t code) {
-  const auto range = std::partition_point(ranges.begin(), ranges.end(), [&](const Range& r) { return r.last < code; });
-  return range != ranges.end() && range->first <= code ? &*range : nullptr;
+// Where marks, punctuation and format characters were added after Unicode 8.
+constexpr Range kUnknownToBert[] = {
+    {0x61D, 0x61D},     {0x7FD, 0x7FD},     {0x890, 0x89F},     {0x8CA, 0x8E2},     {0x9FD, 0x9FE},
+    {0xA76, 0xA76},     {0xAFA, 0xAFF},     {0xB55, 0xB55},     {0xC04, 0xC04},     {0xC3C, 0xC3C},
+    {0xC77, 0xC77},     {0xC84, 0xC84},     {0xD00, 0xD00},     {0xD3B, 0xD3C},     {0xD81, 0xD81},
+    {0xEBA, 0xEBA},     {0xECE, 0xECE},     {0x180F, 0x180F},   {0x1885, 0x1886},   {0x1ABF, 0x1AFF},
+    {0x1B4E, 0x1B4F},   {0x1B7D, 0x1B7F},   {0x1DF6, 0x1DFB},   {0x2E43, 0x2E7F},   {0xA82C, 0xA82C},
+    {0xA8C5, 0xA8C5},   {0xA8FF, 0xA8FF},   {0xA9BD, 0xA9BD},   {0x10D00, 0x10FFF}, {0x11070, 0x11074},
+    {0x110C2, 0x110CD}, {0x111CF, 0x111CF}, {0x1123E, 0x11241}, {0x1133B, 0x1133B}, {0x11380, 0x1147F},
+    {0x11660, 0x1166C}, {0x116B9, 0x116B9}, {0x11800, 0x11FFF}, {0x12FF1, 0x12FF2}, {0x13430, 0x1345F},
+    {0x16100, 0x1613F}, {0x16D40, 0x16E9F}, {0x16F4F, 0x16F4F}, {0x16FE2, 0x16FE4}, {0x1CF00, 0x1CF46},
+    {0x1E000, 0x1E7FF}, {0x1E900, 0x1E95F}};
+
+constexpr Range kBertIdeographs[] = {{0x3400, 0x4DBF},   {0x4E00, 0x9FFF},   {0xF900, 0xFAFF},  {0x20000, 0x2A6DF},
+                                     {0x2A700, 0x2B81F}, {0x2B920, 0x2CEAF}, {0x2F800, 0x2FA1F}};
+
+struct Capitals {
+  char32_t first, last, first_small;
+};
+
+// The capitals that Unicode 16 and 17 added.
+constexpr Capitals kNewCapitals[] = {{0x1C89, 0x1C89, 0x1C8A},   {0xA7CB, 0xA7CB, 0x264},  {0xA7CC, 0xA7CC, 0xA7CD},
+                                     {0xA7CE, 0xA7CE, 0xA7CF},   {0xA7D2, 0xA7D2, 0xA7D3}, {0xA7D4, 0xA7D4, 0xA7D5},
+                                     {0xA7DA, 0xA7DA, 0xA7DB},   {0xA7DC, 0xA7DC, 0x19B},  {0x10D50, 0x10D65, 0x10D70},
+                                     {0x16EA0, 0x16EB8, 0x16EBB}};
+
+template <typename Entry, size_t kCount>
+const Entry* find(const Entry (&ranges)[kCount], char32_t code) {
+  const Entry* range = std::partition_point(ranges, ranges + kCount, [&](const Entry& r) { return r.last < code; });
+  return range != ranges + kCount && range->first <= code ? range : nullptr;
+}
+
+// Whether BERT sees a general category from `first` to `last`.
+bool is_for_bert(char32_t code, utf8proc_category_t first, utf8proc_category_t last) {
+  const utf8proc_category_t category = utf8proc_category(static_cast<int32_t>(code));
+  return category >= first && category <= last && find(kUnknownToBert, code) == nullptr;
 }
 
 int combining_class(int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
-// Moves decomposed characters to the end of `text`, composed. utf8proc's own reordering of marks is quadratic.
-void compose(std::vector<int32_t>& codes, std::string& text) {
+// Moves decomposed characters to the end of `text`, in order. utf8proc's own reordering of marks is quadratic.
+void flush(std::vector<int32_t>& codes, bool composes, std::string& text) {
   const auto is_starter = [](int32_t code) { return combining_class(code) == 0; };
   for (auto end = codes.begin(); end != codes.end();) {
     const auto marks = std::find_if_not(end, codes.end(), is_starter);
@@ -88,37 +123,86 @@ void compose(std::vector<int32_t>& codes, std::string& text) {
     }
   }
   const auto options = static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_STABLE);
-  codes.resize(utf8proc_normalize_utf32(codes.data(), std::ssize(codes), options));
+  if (composes) codes.resize(utf8proc_normalize_utf32(codes.data(), std::ssize(codes), options));
   for (const int32_t code : codes) utf8::append(text, code);
   codes.clear();
 }
 
 }  // namespace
 
-std::string to_nfc(std::string_view text) {
+std::string normalized(std::string_view text, NormalForm form) {
+  const bool composes = form == NormalForm::nfc || form == NormalForm::nfkc;
+  const bool compatible = form == NormalForm::nfkc || form == NormalForm::nfkd;
+  const auto options = static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | (compatible ? UTF8PROC_COMPAT : 0));
   std::string normal;
   normal.reserve(text.size());
   std::vector<int32_t> codes;
   while (!text.empty()) {
     // Nothing combines backwards across an ASCII character, so only the last of a run can change.
     if (const size_t ascii = std::find_if_not(text.begin(), text.end(), utf8::is_ascii) - text.begin(); ascii > 1) {
-      compose(codes, normal);
+      flush(codes, composes, normal);
       normal += text.substr(0, ascii - 1);
       text.remove_prefix(ascii - 1);
     }
     const char32_t code = utf8::take(text);
     if (find(kInert, code) != nullptr) {
-      compose(codes, normal);
+      flush(codes, composes, normal);
       utf8::append(normal, code);
       continue;
     }
-    std::array<int32_t, 4> parts{};
+    std::array<int32_t, 18> parts{};  // U+FDFA has that many
     const auto count =
-        utf8proc_decompose_char(static_cast<int32_t>(code), parts.data(), parts.size(), UTF8PROC_DECOMPOSE, nullptr);
+        utf8proc_decompose_char(static_cast<int32_t>(code), parts.data(), parts.size(), options, nullptr);
     codes.insert(codes.end(), parts.begin(), parts.begin() + count);
   }
-  compose(codes, normal);
+  flush(codes, composes, normal);
   return normal;
+}
+
+std::string lowercased(std::string_view text) {
+  std::string lower;
+  lower.reserve(text.size());
+  while (!text.empty()) {
+    const char32_t code = utf8::take(text);
+    if (code < 0x80) {
+      lower += static_cast<char>(code >= 'A' && code <= 'Z' ? code - 'A' + 'a' : code);
+    } else if (code == 0x130) {
+      lower += "i\u0307";
+    } else {
+      const Capitals* recent = find(kNewCapitals, code);
+      utf8::append(lower,
+                   recent ? recent->first_small + code - recent->first : utf8proc_tolower(static_cast<int32_t>(code)));
+    }
+  }
+  return lower;
+}
+
+bool is_bert_control(char32_t code) {
+  if (code < 0x80) return (code < ' ' && code != '\t' && code != '\n' && code != '\r') || code == 0x7F;
+  return code == 0xFFFD || is_for_bert(code, UTF8PROC_CATEGORY_CC, UTF8PROC_CATEGORY_CO);
+}
+
+// Here and below, the single characters have changed their category since.
+bool is_bert_accent(char32_t code) {
+  return code >= 0x300 && (code == 0x1734 || code == 0x1171E ||
+                           (code != 0x111C9 && is_for_bert(code, UTF8PROC_CATEGORY_MN, UTF8PROC_CATEGORY_MN)));
+}
+
+bool is_bert_punctuation(char32_t code) {
+  if (code < 0x80) return code > ' ' && code < 0x7F && (code | 0x20) - 'a' >= 26 && code - '0' >= 10;
+  return code == 0x166D || code == 0x111C9 || is_for_bert(code, UTF8PROC_CATEGORY_PC, UTF8PROC_CATEGORY_PO);
+}
+
+bool is_bert_ideograph(char32_t code) { return code >= 0x3400 && find(kBertIdeographs, code) != nullptr; }
+
+size_t grapheme_size(std::string_view text) {
+  std::string_view rest = text;
+  int32_t state = 0;
+  for (auto last = static_cast<int32_t>(utf8::take(rest)); !rest.empty();
+       last = static_cast<int32_t>(utf8::take(rest))) {
+    if (utf8proc_grapheme_break_stateful(last, static_cast<int32_t>(utf8::first(rest).code), &state)) break;
+  }
+  return text.size() - rest.size();
 }
 
 std::string_view with_stand_ins(std::string_view text, std::string& storage) {
@@ -141,4 +225,4 @@ bool is_word_character(char32_t code) {
          is_joiner;
 }
 
-}  // namespace sluice::bpe
+}  // namespace sluice::subword

@@ -1,9 +1,9 @@
-#include "text/bpe/added_tokens.h"
+#include "text/subword/added_tokens.h"
 
-#include "text/bpe/unicode.h"
+#include "text/subword/unicode.h"
 #include "text/utf8.h"
 
-namespace sluice::bpe {
+namespace sluice::subword {
 namespace {
 
 uint64_t edge(uint64_t node, char byte) { return node << 8 | static_cast<uint8_t>(byte); }
@@ -58,4 +58,4 @@ void AddedTokens::split(std::string_view text, std::vector<Token>& tokens,
   if (done < text.size()) on_text(text.substr(done));
 }
 
-}  // namespace sluice::bpe
+}  // namespace sluice::subword
