@@ -12,7 +12,7 @@ namespace {
 const op::Operand* operand_of(const Op& op) {
   return std::visit(
       [](const auto& kind) -> const op::Operand* {
-        if constexpr (requires { kind.input; }) return &kind.input;
+        if constexpr (requires { kind.input.norm; }) return &kind.input;
         return nullptr;
       },
       op.kind);
