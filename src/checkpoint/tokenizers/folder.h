@@ -7,7 +7,7 @@
 namespace sluice::tokenizers {
 
 // What a release without a tokenizer.json may have instead: Kimi's ranks, GPT-2's pair of files, or BERT's list.
-constexpr std::array kOtherFiles{"tiktoken.model", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json"};
+inline constexpr std::array kOtherFiles{"tiktoken.model", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json"};
 
 bool has_other_files(const std::filesystem::path& folder);
 
