@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "chat/python_arguments_format.h"
 #include "chat/xml_arguments_format.h"
 #include "text/grammar/formats.h"
 #include "text/grammar/grammar.h"
@@ -14,6 +15,7 @@ namespace {
 using grammar::either;
 using grammar::literal;
 using grammar::sequence;
+using Arguments = CallSyntax::Arguments;
 
 Json text_format(const OutputFormat& output) {
   using Kind = OutputFormat::Kind;
@@ -31,11 +33,20 @@ Json text_format(const OutputFormat& output) {
                             : grammar::json_value(std::move(schema));
 }
 
+Json json_arguments_format(Json schema, const CallSyntax& syntax) {
+  Json format = grammar::json_value(std::move(schema));
+  if (syntax.arguments == Arguments::gemma) format["style"] = "gemma";
+  return format;
+}
+
+bool has_tags(const CallSyntax& syntax) { return !syntax.frame.before_key.empty(); }
+
 Json arguments_format(Json schema, const CallSyntax& syntax) {
   if (!schema.contains("$ref")) schema.emplace("type", "object");
   schema = grammar::enforceable_schema(std::move(schema));
   if (grammar::resolve(schema, schema).value("type", Json()) != "object") fail("its `type` must be 'object'");
-  return syntax.json ? grammar::json_value(std::move(schema)) : xml_arguments_format(schema);
+  if (syntax.arguments == Arguments::python) return python_arguments_format(schema);
+  return has_tags(syntax) ? xml_arguments_format(syntax, schema) : json_arguments_format(std::move(schema), syntax);
 }
 
 // A call that is forced follows its schema as far as that can be enforced. Only `strict` is a promise.
@@ -48,7 +59,9 @@ Json arguments_format(const Tool& tool, const ReplyFormat& reply) {
   } catch (const std::exception& error) {
     if (tool.strict) reject("tools", "tools has the strict tool '{:.64}', but {}", tool.name, error.what());
   }
-  return reply.calls->json ? grammar::json_value({{"type", "object"}}) : any_xml_arguments();
+  const CallSyntax& syntax = *reply.calls;
+  if (syntax.arguments == Arguments::python) return any_python_arguments();
+  return has_tags(syntax) ? any_xml_arguments(syntax) : json_arguments_format({{"type", "object"}}, syntax);
 }
 
 Json calls_format(const ReplyFormat& reply) {
@@ -59,24 +72,34 @@ Json calls_format(const ReplyFormat& reply) {
   for (const Tool& tool : reply.tools) {
     calls.push_back(sequence({literal(tool.name), index, literal(frame.after_name), arguments_format(tool, reply)}));
   }
-  const Json call = sequence({literal(frame.before_name), either(std::move(calls)), literal(frame.after_arguments)});
-  const Json more = reply.one_call ? literal("") : grammar::repeated(sequence({literal(frame.between), call}));
+  const Json number = frame.before_number.empty()
+                          ? literal("")
+                          : sequence({literal(frame.before_number), grammar::regex("[0-9]{1,6}")});
+  const Json call =
+      sequence({number, literal(frame.before_name), either(std::move(calls)), literal(frame.after_arguments)});
+  const Json more = reply.one_call || reply.calls->one_a_turn
+                        ? literal("")
+                        : grammar::repeated(sequence({literal(frame.between), call}));
   return sequence({literal(frame.start), call, more, literal(frame.end)});
+}
+
+Json as_answer(const ReplyFormat& reply, Json text) {
+  return reply.has_headers() ? sequence({literal("<|channel|>final<|message|>"), std::move(text)}) : text;
 }
 
 Json text_or_calls_format(const ReplyFormat& reply) {
   const Json text = grammar::text_without(reply.calls->openers);
+  if (reply.has_headers()) return either({as_answer(reply, text), calls_format(reply)});
   if (!reply.calls->is_bare()) return sequence({text, grammar::optional(calls_format(reply))});
-  return either({sequence({grammar::regex("[^{<\\s]"), text}), calls_format(reply)});
+  const char* start = reply.calls->arguments == Arguments::python ? "[^\\[<\\s]" : "[^{<\\s]";
+  return either({sequence({grammar::regex(start), text}), calls_format(reply)});
 }
 
-}  // namespace
-
-std::string answer_format(const ReplyFormat& reply, const std::optional<OutputFormat>& output) {
-  if (!output) return to_text(reply.must_call ? calls_format(reply) : text_or_calls_format(reply));
+Json content_format(const ReplyFormat& reply, const std::optional<OutputFormat>& output) {
+  if (!output) return reply.must_call ? calls_format(reply) : text_or_calls_format(reply);
   Json text;
   try {
-    text = text_format(*output);
+    text = as_answer(reply, text_format(*output));
   } catch (const Error& error) {
     reject(output->field, "{} cannot be used: {}", output->field, error.what());
   }
@@ -84,8 +107,15 @@ std::string answer_format(const ReplyFormat& reply, const std::optional<OutputFo
   if (output->kind == OutputFormat::Kind::structural_tag && reply.has_call_grammar()) {
     reject(output->field, "{} cannot be combined with strict tools or a tool_choice that limits calls", output->field);
   }
-  if (!reply.calls || output->kind == OutputFormat::Kind::structural_tag) return to_text(text);
-  return to_text(reply.must_call ? calls_format(reply) : either({std::move(text), calls_format(reply)}));
+  if (!reply.calls || output->kind == OutputFormat::Kind::structural_tag) return text;
+  return reply.must_call ? calls_format(reply) : either({std::move(text), calls_format(reply)});
+}
+
+}  // namespace
+
+std::string answer_format(const ReplyFormat& reply, const std::optional<OutputFormat>& output) {
+  const Json content = content_format(reply, output);
+  return to_text(reply.has_headers() ? sequence({literal("<|start|>assistant"), content}) : content);
 }
 
 }  // namespace sluice::chat

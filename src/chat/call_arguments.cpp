@@ -109,6 +109,14 @@ std::string_view from_python(std::string_view text) {
   return text == "None" ? "null" : text == "True" ? "true" : text == "False" ? "false" : text;
 }
 
+bool redirect_references(Json& node) {
+  if (!node.is_structured()) return false;
+  bool found = node.contains("$ref") && node["$ref"].is_string() && node["$ref"].get<std::string>().starts_with('#');
+  if (found) node["$ref"] = "#/$tool" + node["$ref"].get<std::string>().substr(1);
+  for (Json& part : node) found = redirect_references(part) || found;
+  return found;
+}
+
 }  // namespace
 
 std::string escape_json(std::string_view text) {
@@ -127,6 +135,8 @@ ValueTypes ValueTypes::of_parameter(const Json& schema, std::string_view name) {
   return ValueTypes(property ? SchemaWalk(schema).types(*property) : kAny);
 }
 
+ValueTypes ValueTypes::any() { return ValueTypes(kAny); }
+
 bool ValueTypes::is_string(std::string_view start) const {
   if (bits_ != (kString | kNull)) return bits_ == kString;
   return trim_end(trim_start(start)).size() > std::string_view("null").size();
@@ -139,6 +149,14 @@ std::string ValueTypes::to_json(std::string_view text) const {
   const bool may_be_string = (bits_ & kString) != 0;
   if (value && (!may_be_string || (type_of(*value) & bits_ & ~kString) != 0)) return std::string(literal);
   return to_text(std::string(text));
+}
+
+Json standing_alone(Json part, const Json& root) {
+  if (!redirect_references(part)) return part;
+  Json redirected = root;
+  redirect_references(redirected);
+  part["$tool"] = std::move(redirected);
+  return part;
 }
 
 std::shared_ptr<const Json> parse_schema(std::string_view text) {

@@ -22,6 +22,8 @@ class ValueTypes {
   // Follows $ref, anyOf, oneOf, allOf, enum and const. Allows any type where `schema` does not say.
   static ValueTypes of_parameter(const Json& schema, std::string_view name);
 
+  static ValueTypes any();
+
   // Whether a value that starts like this is a string whatever follows.
   bool is_string(std::string_view start) const;
 
@@ -33,6 +35,9 @@ class ValueTypes {
 
   unsigned bits_;
 };
+
+// A part of the schema `root` as a schema of its own. A $ref counts from the root, so that comes along.
+Json standing_alone(Json part, const Json& root);
 
 // A tool's parameters, parsed.
 std::shared_ptr<const Json> parse_schema(std::string_view text);

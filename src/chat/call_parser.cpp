@@ -1,11 +1,19 @@
 #include "chat/call_parser.h"
 
+#include <cctype>
 #include <utility>
 
 namespace sluice::chat {
 
+using Arguments = CallSyntax::Arguments;
+
 std::unique_ptr<CallParser> CallParser::create(const ReplyFormat& format) {
-  return format.calls->json ? make_json_call_parser(format) : make_xml_call_parser(format);
+  switch (format.calls->arguments) {
+    case Arguments::json: return make_json_call_parser(format);
+    case Arguments::qwen_tags:
+    case Arguments::glm_tags: return make_xml_call_parser(format);
+    default: return make_literal_call_parser(format);
+  }
 }
 
 Pieces CallParser::push(std::string_view text) {
@@ -40,9 +48,7 @@ bool CallParser::read_text() {
       }
     }
   }
-  // Llama writes no opener, and other models sometimes forget theirs.
-  const bool may_be_bare = syntax.is_bare() || (syntax.json && !format_.has_call_grammar()) || calls_ > 0;
-  if (after_text_ || !may_be_bare || !rest().starts_with('{')) {
+  if (!may_start_bare_call()) {
     const MarkerMatch opener = find_marker(rest(), syntax.openers);
     write_text(rest().substr(0, opener.position));
     advance(opener.position);
@@ -52,6 +58,18 @@ bool CallParser::read_text() {
   reset();
   state_ = State::possible_call;
   return true;
+}
+
+// Llama writes no opener, other models sometimes forget theirs, and the calls in a list share one.
+bool CallParser::may_start_bare_call() const {
+  const CallSyntax& syntax = *format_.calls;
+  if (after_text_ || rest().empty()) return false;
+  const auto first = static_cast<unsigned char>(rest()[0]);
+  if (syntax.arguments == Arguments::python) {
+    return calls_ > 0 ? std::isalnum(first) != 0 || first == '_' : syntax.is_bare() && first == '[';
+  }
+  return syntax.arguments == Arguments::json && first == '{' &&
+         (syntax.is_bare() || !format_.has_call_grammar() || calls_ > 0);
 }
 
 std::optional<std::string_view> CallParser::leading(std::string_view text, const Markers& markers) {
@@ -83,7 +101,7 @@ void CallParser::write_arguments(std::string_view text) { write_call(Piece::Kind
 
 void CallParser::end_call() {
   if (state_ == State::possible_call) {
-    write_text(buffer_.substr(0, 1));  // openers are ASCII
+    write_text(buffer_.substr(0, 1));  // calls start with ASCII
     cursor_ = 1;
   }
   state_ = State::text;

@@ -62,6 +62,7 @@ class CallParser {
   enum class State { text, possible_call, call };
 
   bool read_text();
+  bool may_start_bare_call() const;
   void write_text(std::string_view text);
   void write_call(Piece::Kind kind, std::string_view text);
   void discard_read();
@@ -77,6 +78,7 @@ class CallParser {
 };
 
 std::unique_ptr<CallParser> make_xml_call_parser(const ReplyFormat& format);
+std::unique_ptr<CallParser> make_literal_call_parser(const ReplyFormat& format);
 std::unique_ptr<CallParser> make_json_call_parser(const ReplyFormat& format);
 
 }  // namespace sluice::chat

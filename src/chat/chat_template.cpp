@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
@@ -35,25 +34,6 @@ std::vector<Message> place_system_messages(const std::vector<Message>& messages,
     last_was_system = system;
   }
   return placed;
-}
-
-// Gives calls the ids that the model was trained on, so that clients can use any.
-void renumber_calls(std::vector<Message>& messages, CallSyntax::Ids style) {
-  std::unordered_map<std::string, std::string> renamed;
-  int count = 0;
-  const auto next_id = [&](const std::string& name) {
-    return style == CallSyntax::Ids::nine_characters ? sluice::format("call{:05}", count++)
-                                                     : sluice::format("functions.{}:{}", name, count++);
-  };
-  for (Message& message : messages) {
-    for (ToolCall& call : message.calls) {
-      std::string& id = renamed[call.id];
-      call.id = id = next_id(call.name);
-    }
-    if (message.role != Role::tool) continue;
-    const auto known = renamed.find(message.call_id);
-    message.call_id = known != renamed.end() ? known->second : next_id(message.name);
-  }
 }
 
 Json as_json(const ToolCall& call) {
@@ -127,6 +107,12 @@ std::vector<Tool> callable_tools(const Conversation& conversation) {
   return tools;
 }
 
+Tool probing_tool(std::string_view name) {
+  return {
+      std::string(name), "Finds.",
+      R"({"type": "object", "properties": {"text": {"type": "string", "description": "What."}}, "required": ["text"]})"};
+}
+
 jinja::Template parse_template(const std::string& source) {
   try {
     return jinja::Template(source);
@@ -148,6 +134,15 @@ ChatTemplate::ChatTemplate(const ChatTemplateOptions& options)
   variables_ = std::make_unique<const Json>(std::move(variables));
   takes_first_system_message_ = shows_system_message_after({});
   takes_late_system_messages_ = shows_system_message_after({{Role::user, "Hello."}, {Role::assistant, "Hello."}});
+  if (calls_) {
+    takes_tools_ = !options.tool_call_parser.empty() || shows_tools();
+    const auto works = [&](const CallForm& form) {
+      call_form_ = form;
+      return shows_calls();
+    };
+    const bool reads_calls = (options.source + options.tool_source).find("tool_calls") != std::string::npos;
+    if (std::ranges::none_of(kCallForms, works)) call_form_ = {.in_content = !reads_calls};
+  }
   for (const char* arguments : {"", R"({"enable_thinking": true})", R"({"enable_thinking": false})"}) {
     transient_endings_.push_back(transient_ending(arguments));
   }
@@ -165,10 +160,15 @@ ChatTemplate::Rendering ChatTemplate::render(const Conversation& conversation) c
            "tools cannot be used, because this model's chat template shows no known format for calls. Start the "
            "server with --tool-call-parser, or set tool_choice to 'none'.");
   }
+  if (may_call && !takes_tools_) {
+    reject("tools",
+           "tools cannot be used, because this model's chat template does not show them to it. Start the server with "
+           "a --chat-template that does, or with --tool-call-parser if your prompts describe the tools.");
+  }
 
   std::vector<Message> messages =
       place_system_messages(conversation.messages, takes_first_system_message_, takes_late_system_messages_);
-  if (calls_ && calls_->ids != CallSyntax::Ids::any) renumber_calls(messages, calls_->ids);
+  if (calls_) arrange_calls(messages, *calls_, call_form_);
   if (conversation.ending == Ending::open_turn) messages.back().content.append(kPlaceholder).append(" ");
 
   Rendering rendering{.text = render_text(messages, conversation)};
@@ -208,10 +208,14 @@ std::string ChatTemplate::render_text(const std::vector<Message>& messages, cons
     if (!conversation.template_arguments.empty()) {
       add_arguments(variables, parse_json(conversation.template_arguments, "chat_template_kwargs"));
     }
+    // DeepSeek's and Granite's name for it.
+    if (const Json thinks = variables.value("enable_thinking", Json()); !thinks.is_null())
+      variables.emplace("thinking", Json(thinks));
     // An ordered object copies its values when it grows, so the keys go in before the large values.
     for (const char* key : {"messages", "tools"}) variables[key] = nullptr;
     variables["add_generation_prompt"] = conversation.ending == Ending::new_turn;
     variables["messages"] = as_json(messages);
+    respell_calls(variables["messages"], call_form_);
     variables["tools"] = as_json(conversation.tools);
     return (tool_template_ && !conversation.tools.empty() ? *tool_template_ : template_).render(variables);
   } catch (const BadRequest&) {
@@ -224,8 +228,25 @@ std::string ChatTemplate::render_text(const std::vector<Message>& messages, cons
 bool ChatTemplate::shows_system_message_after(std::vector<Message> history) const {
   history.push_back({Role::system, std::string(kPlaceholder)});
   history.push_back({Role::user, "Hello."});
+  return shows_placeholder(history, {});
+}
+
+bool ChatTemplate::shows_tools() const {
+  return shows_placeholder({{Role::user, "Hello."}}, {.tools = {probing_tool(kPlaceholder)}});
+}
+
+bool ChatTemplate::shows_calls() const {
+  constexpr const char* kId = "call00000";
+  const ToolCall call{kId, "find", sluice::format(R"({{"text": "{}"}})", kPlaceholder)};
+  return shows_placeholder({{Role::user, "Hello."},
+                            {.role = Role::assistant, .calls = {call}},
+                            {.role = Role::tool, .content = "Found.", .call_id = kId, .name = call.name}},
+                           {.tools = {probing_tool(call.name)}});
+}
+
+bool ChatTemplate::shows_placeholder(const std::vector<Message>& messages, const Conversation& settings) const {
   try {
-    return render_text(history, {}).find(kPlaceholder) != std::string::npos;
+    return render_text(messages, settings).find(kPlaceholder) != std::string::npos;
   } catch (const BadRequest&) {
     return false;
   }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "chat/conversation.h"
+#include "chat/earlier_calls.h"
 #include "chat/reply_format.h"
 #include "text/jinja/template.h"
 
@@ -40,6 +41,9 @@ class ChatTemplate {
  private:
   std::string render_text(const std::vector<Message>& messages, const Conversation& conversation) const;
   bool shows_system_message_after(std::vector<Message> history) const;
+  bool shows_tools() const;
+  bool shows_calls() const;
+  bool shows_placeholder(const std::vector<Message>& messages, const Conversation& settings) const;
   std::string transient_ending(const char* template_arguments) const;
 
   jinja::Template template_;
@@ -48,6 +52,8 @@ class ChatTemplate {
   const ReasoningSyntax* reasoning_;
   const CallSyntax* calls_;
   std::vector<std::string> transient_endings_;
+  CallForm call_form_;
+  bool takes_tools_ = false;
   bool takes_first_system_message_ = false;
   bool takes_late_system_messages_ = false;
 };

@@ -42,14 +42,15 @@ std::string key_of(const ReplyFormat& reply, const GenerationOptions& options) {
   }
   if (reply.calls && (options.output || reply.has_call_grammar())) {
     add(sluice::format("{} {} {}", reply.has_call_grammar(), reply.must_call, reply.one_call));
+    add(reply.calls->names.front());
     add(reply.calls->frame.after_name);
-    add(reply.calls->frame.before_name);
     for (const Tool& tool : reply.tools) {
       add(tool.name);
       add(tool.strict ? "strict" : "");
       add(tool.strict || reply.must_call ? tool.parameters : "");
     }
   }
+  if (!key.empty() && reply.has_headers()) add("headers");
   if (key.size() > kMaxSourceBytes) {
     reject(field_of(options), "{} is too large to enforce: the limit is {}", field_of(options),
            human_bytes(kMaxSourceBytes));

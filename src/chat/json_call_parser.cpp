@@ -4,6 +4,9 @@
 //   Llama     {"name": NAME, "parameters": {...}}
 //   Mistral   [TOOL_CALLS][{"name": NAME, "arguments": {...}}, ...]   or   [TOOL_CALLS]NAME[ARGS]{...}
 //   Kimi      <|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>{...}<|tool_call_end|>
+//   Cohere    <|START_ACTION|>[{"tool_call_id": "0", "tool_name": NAME, "parameters": {...}}, ...]<|END_ACTION|>
+//
+// and others that differ from these only in their markers.
 #include <algorithm>
 #include <utility>
 
@@ -145,6 +148,8 @@ class JsonCallParser final : public CallParser {
     if (!scan()) return false;
     call_.key = unquote_json(call_.scanned).value_or("");
     if (call_.key == "parameters") call_.key = "arguments";
+    if (call_.key == "tool_name") call_.key = "name";
+    if (call_.key == "tool_call_id") call_.key = "id";
     call_.part = Part::colon;
     // An answer that is plain JSON is let go at its first key, so that it streams.
     const bool known = call_.key == "name" || call_.key == "arguments" || call_.key == "type" || call_.key == "id";

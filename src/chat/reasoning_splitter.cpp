@@ -16,7 +16,7 @@ Pieces ReasoningSplitter::push(std::string_view text) {
     const bool opens = start.starts_with(open);
     if (!opens && open.starts_with(start)) return {};
     if (opens) buffer_.erase(0, buffer_.size() - start.size() + open.size());
-    state_ = opens || format_.starts_in_reasoning ? State::reasoning : State::answer;
+    state_ = opens || format_.starts_in_reasoning ? State::reasoning : State::wrapper;
   }
   if (state_ == State::reasoning) {
     const MarkerMatch close = find_marker(buffer_, {&format_.reasoning->close, 1});
@@ -27,16 +27,17 @@ Pieces ReasoningSplitter::push(std::string_view text) {
   if (state_ == State::gap && !trim_start(buffer_).empty()) {
     write_reasoning(std::exchange(suspect_, {}));
     buffer_.erase(0, buffer_.find_first_not_of('\n'));
-    state_ = State::answer;
+    state_ = State::wrapper;
   }
-  if (state_ == State::answer) append(out_, Piece::Kind::text, std::exchange(buffer_, {}));
+  if (state_ == State::wrapper) read_wrapper();
+  if (state_ == State::answer) read_answer();
   return std::exchange(out_, {});
 }
 
 Pieces ReasoningSplitter::finish(bool cut) {
-  if (state_ == State::start && !format_.starts_in_reasoning) {
+  if ((state_ == State::start && !format_.starts_in_reasoning) || state_ >= State::wrapper) {
     append(out_, Piece::Kind::text, buffer_);
-  } else if (state_ != State::answer) {
+  } else {
     if (state_ != State::gap) read_reasoning(buffer_);
     if (trial_ && !cut && only_declared_calls(trial_->finish(cut)) && trial_->called()) {
       append(out_, Piece::Kind::text, suspect_);
@@ -45,6 +46,29 @@ Pieces ReasoningSplitter::finish(bool cut) {
     }
   }
   return std::exchange(out_, {});
+}
+
+void ReasoningSplitter::read_wrapper() {
+  const std::string_view start = trim_start(buffer_);
+  for (const ReasoningSyntax::Wrapper& wrapper : format_.reasoning->wrappers) {
+    if (wrapper.needs_reasoning && !has_reasoned_) continue;
+    if (start.starts_with(wrapper.open)) {
+      buffer_.erase(0, buffer_.size() - start.size() + wrapper.open.size());
+      wrapper_end_ = {wrapper.close};
+      break;
+    }
+    if (wrapper.open.starts_with(start)) return;
+  }
+  state_ = State::answer;
+}
+
+void ReasoningSplitter::read_answer() {
+  for (bool more = true; more;) {
+    const MarkerMatch end = find_marker(buffer_, wrapper_end_);
+    append(out_, Piece::Kind::text, std::string_view(buffer_).substr(0, end.position));
+    buffer_.erase(0, end.position + end.marker.size());
+    more = !end.marker.empty();
+  }
 }
 
 void ReasoningSplitter::read_reasoning(std::string_view text) {

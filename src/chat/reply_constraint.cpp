@@ -16,6 +16,7 @@ struct Rules {
   std::vector<Token> ends;
   std::string_view close;
   std::optional<Token> open;
+  std::vector<Token> opening;  // forced, where an answer would start with the same token
   std::optional<int> budget;
   std::vector<Token> closing;  // forced once the budget is spent
   std::vector<Token> gaps;     // may come between the reasoning and the answer
@@ -76,6 +77,7 @@ class ReplyConstraint final : public Constraint {
  private:
   std::optional<Token> forced() const {
     const State& state = states_.back();
+    if (state.phase == Phase::start && !rules_->opening.empty()) return rules_->opening.at(states_.size() - 1);
     if (state.phase != Phase::reasoning || !rules_->budget || state.reasoned < *rules_->budget) return std::nullopt;
     return rules_->closing.at(state.reasoned - *rules_->budget);
   }
@@ -89,6 +91,9 @@ class ReplyConstraint final : public Constraint {
     // Only with ignore_eos does anything follow.
     if (matcher_ && contains(rules_->ends, token)) return may_end() ? std::optional(State{}) : std::nullopt;
     if (phase == Phase::reasoning) return after_thought(token);
+    if (phase == Phase::start && !rules_->opening.empty()) {
+      return State{states_.size() < rules_->opening.size() ? Phase::start : Phase::reasoning};
+    }
     if (phase == Phase::start && token == rules_->open) return State{Phase::reasoning};
     if (!matcher_) {
       return State{phase == Phase::start && trim_start(rules_->tokenizer.bytes(token)).empty() ? phase : Phase::free};
@@ -128,11 +133,16 @@ std::unique_ptr<Constraint> make_reply_constraint(const Vocabulary& vocabulary, 
   };
   if (format.reasoning) {
     rules.close = format.reasoning->close;
-    rules.open = find(format.reasoning->open);
+    const std::vector<Token> opening = tokenizer.encode(format.reasoning->open, /*add_special_tokens=*/false);
+    if (format.has_headers()) rules.opening = opening;
+    // Gemma's is a special token and a word.
+    const bool starts_special = !opening.empty() && tokenizer.is_special(opening[0]);
+    rules.open = find(starts_special ? tokenizer.bytes(opening[0]) : format.reasoning->open);
     rules.budget = options.thinking_budget;
     rules.closing = tokenizer.encode(vocabulary.text.reasoning_ending(*format.reasoning), /*add_special_tokens=*/false);
     for (const std::string_view newlines : {"\n", "\n\n"}) {
-      if (const std::optional<Token> gap = find(newlines)) rules.gaps.push_back(*gap);
+      if (const std::optional<Token> gap = find(newlines); gap && !format.reasoning->harmony)
+        rules.gaps.push_back(*gap);
     }
   }
   const bool may_open = format.reasoning && !(options.grammar && format.starts_in_answer);

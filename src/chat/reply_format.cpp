@@ -13,8 +13,17 @@ bool contains(const Markers& markers, std::string_view text) {
   return std::ranges::find(markers, text) != markers.end();
 }
 
+constexpr std::string_view kHarmonyMarkup = "<|start|><|channel|><|constrain|><|message|>";
+
+bool holds(const Markers& markers, std::string_view token) {
+  return std::ranges::any_of(markers, [&](std::string_view marker) { return marker.find(token) != marker.npos; });
+}
+
 bool writes(const CallSyntax& syntax, std::string_view token) {
-  return contains(syntax.openers, token) || contains(syntax.name_ends, token) || contains(syntax.separators, token);
+  const CallSyntax::Frame& frame = syntax.frame;
+  return holds(syntax.openers, token) || holds(syntax.name_ends, token) || holds(syntax.separators, token) ||
+         holds({frame.before_key, frame.after_key, frame.after_value}, token) ||
+         (syntax.arguments == CallSyntax::Arguments::gemma && token == kGemmaQuote);
 }
 
 // Quotes and newlines are escaped in some templates and not in others.
@@ -59,14 +68,41 @@ CallSyntax mistral(Markers signs, const CallSyntax::Frame& frame) {
           .frame = frame};
 }
 
+// A JSON list of {"name", "arguments"} between two markers.
+CallSyntax json_list(Markers names, Markers signs, std::string_view start, std::string_view end) {
+  Markers separators{",", "]"};
+  if (end.size() > 1) separators.push_back(end.substr(1));
+  return {.names = std::move(names),
+          .signs = std::move(signs),
+          .openers = {start.substr(0, start.size() - 1)},
+          .separators = std::move(separators),
+          .frame = {start, R"({"name": ")", R"(", "arguments": )", "}", ", ", end}};
+}
+
+// GLM-4.7 leaves out the newlines of GLM-4.5, and one parser reads both.
+CallSyntax glm(std::string_view name, std::string_view sign, const CallSyntax::Frame& frame) {
+  return {.names = {name},
+          .signs = {"<tool_call>", sign},
+          .openers = {"<tool_call>"},
+          .arguments = CallSyntax::Arguments::glm_tags,
+          .frame = frame};
+}
+
 const std::vector<CallSyntax>& call_syntaxes() {
+  using enum CallSyntax::Arguments;
   static const std::vector<CallSyntax> syntaxes{
       {.names = {"qwen3_xml", "qwen3_coder"},
        .signs = {"<tool_call>", "<function=", "<parameter="},
        .openers = {"<tool_call>", "<function="},
        .separators = {"</tool_call>"},
-       .json = false,
-       .frame = {"", "<tool_call>\n<function=", ">\n", "</function>\n</tool_call>", "\n", ""}},
+       .arguments = qwen_tags,
+       .frame = {"", "<tool_call>\n<function=", ">\n", "</function>\n</tool_call>", "\n", "", "", "<parameter=", ">\n",
+                 "\n</parameter>\n"}},
+      glm("glm45", "</arg_key>\n<arg_value>",
+          {"", "<tool_call>", "\n", "</tool_call>", "\n", "", "", "<arg_key>", "</arg_key>\n<arg_value>",
+           "</arg_value>\n"}),
+      glm("glm47", "<arg_key>",
+          {"", "<tool_call>", "", "</tool_call>", "", "", "", "<arg_key>", "</arg_key><arg_value>", "</arg_value>"}),
       {.names = {"hermes"},
        .signs = {"<tool_call>\n", R"({"name")"},
        .openers = {"<tool_call>"},
@@ -87,6 +123,59 @@ const std::vector<CallSyntax>& call_syntaxes() {
        .ids = CallSyntax::Ids::name_and_index,
        .frame = {"<|tool_calls_section_begin|>", "<|tool_call_begin|>functions.", "<|tool_call_argument_begin|>",
                  "<|tool_call_end|>", "", "<|tool_calls_section_end|>"}},
+      {.names = {"deepseek_v3"},
+       .signs = {"<｜tool▁calls▁begin｜>", "```json"},
+       .openers = {"<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>function<｜tool▁sep｜>"},
+       .name_ends = {"\n", "```", "{"},
+       .separators = {"```", "<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"},
+       .frame = {"<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n",
+                 "\n```<｜tool▁call▁end｜>", "\n", "<｜tool▁calls▁end｜>"}},
+      {.names = {"deepseek_v31"},
+       .signs = {"<｜tool▁calls▁begin｜>"},
+       .openers = {"<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>"},
+       .name_ends = {"<｜tool▁sep｜>"},
+       .separators = {"<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"},
+       .frame = {"<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>", "",
+                 "<｜tool▁calls▁end｜>"}},
+      {.names = {"openai"},
+       .signs = {"<|channel|>commentary", "functions."},
+       .openers = {"<|channel|>commentary to=functions."},
+       .name_ends = {" <|constrain|>json<|message|>"},
+       .frame = {"", "<|channel|>commentary to=functions.", " <|constrain|>json<|message|>", "", "", ""},
+       .one_a_turn = true},
+      {.names = {"gemma4"},
+       .signs = {"<|tool_call>call:"},
+       .openers = {"<|tool_call>call:"},
+       .separators = {"<tool_call|>"},
+       .arguments = gemma,
+       .frame = {"", "<|tool_call>call:", "", "<tool_call|>", "", ""}},
+      {.names = {"cohere_command3", "cohere_command4"},
+       .signs = {"<|START_ACTION|>"},
+       .openers = {"<|START_ACTION|>"},
+       .separators = {",", "]", "<|END_ACTION|>"},
+       .frame = {"<|START_ACTION|>[\n", R"(", "tool_name": ")", R"(", "parameters": )", "}", ",\n", "\n]<|END_ACTION|>",
+                 R"(    {"tool_call_id": ")"}},
+      {.names = {"command_r"},
+       .signs = {"Action:\n```json", R"("tool_name")"},
+       .openers = {"Action: ```json", "Action:\n```json"},
+       .separators = {",", "]", "```"},
+       .frame = {"Action: ```json\n[\n", "    {\n        \"tool_name\": \"", "\",\n        \"parameters\": ", "\n    }",
+                 ",\n", "\n]\n```"}},
+      json_list({"granite"}, {"<|tool_call|> followed by a JSON list"}, "<|tool_call|>[", "]"),
+      json_list({"nemotron_json"}, {"<TOOLCALL>["}, "<TOOLCALL>[", "]</TOOLCALL>"),
+      json_list({"phi4_mini_json"}, {"functools["}, "functools[", "]"),
+      {.names = {"olmo3"},
+       .signs = {"<functions>", "<function_calls>"},
+       .openers = {"<function_calls>"},
+       .separators = {",", "</function_calls>"},
+       .arguments = python,
+       .frame = {"<function_calls>", "", "(", ")", "\n", "</function_calls>"}},
+      {.names = {"pythonic", "llama4_pythonic"},
+       .signs = {"[func_name1(params_name1="},
+       .openers = {"<|python_start|>"},
+       .separators = {",", "]", "<|python_end|>"},
+       .arguments = python,
+       .frame = {"[", "", "(", ")", ", ", "]"}},
   };
   return syntaxes;
 }
@@ -95,8 +184,27 @@ const std::vector<CallSyntax>& call_syntaxes() {
 
 const ReasoningSyntax* choose_reasoning_syntax(std::string_view name, std::string_view template_source) {
   static const std::vector<ReasoningSyntax> syntaxes{
-      {.names = {"qwen3", "deepseek_r1", "kimi_k2"}, .signs = {"<think>"}, .open = "<think>", .close = "</think>"},
+      {.names = {"openai_gptoss"},
+       .signs = {"<|channel|>analysis<|message|>"},
+       .open = "<|channel|>analysis<|message|>",
+       .close = "<|end|>",
+       .harmony = true},
+      {.names = {"granite"},
+       .signs = {"<think></think>", "<response></response>"},
+       .open = "<think>",
+       .close = "</think>",
+       .wrappers = {{"<response>", "</response>", true}}},
+      {.names = {"qwen3", "deepseek_r1", "deepseek_v3", "kimi_k2", "glm45", "olmo3", "nemotron_v3"},
+       .signs = {"<think>"},
+       .open = "<think>",
+       .close = "</think>"},
       {.names = {"mistral"}, .signs = {"[THINK]"}, .open = "[THINK]", .close = "[/THINK]"},
+      {.names = {"gemma4"}, .signs = {"<|channel>thought"}, .open = "<|channel>thought", .close = "<channel|>"},
+      {.names = {"cohere_command3", "cohere_command4"},
+       .signs = {"<|START_THINKING|>"},
+       .open = "<|START_THINKING|>",
+       .close = "<|END_THINKING|>",
+       .wrappers = {{"<|START_RESPONSE|>", "<|END_RESPONSE|>"}, {"<|START_TEXT|>", "<|END_TEXT|>"}}},
   };
   return choose(syntaxes, "--reasoning-parser", name, template_source);
 }
@@ -106,7 +214,8 @@ const CallSyntax* choose_call_syntax(std::string_view name, std::string_view tem
 }
 
 bool is_call_markup(std::string_view token) {
-  return std::ranges::any_of(call_syntaxes(), [&](const CallSyntax& syntax) { return writes(syntax, token); });
+  return holds({kHarmonyMarkup}, token) ||
+         std::ranges::any_of(call_syntaxes(), [&](const CallSyntax& syntax) { return writes(syntax, token); });
 }
 
 bool ReplyFormat::has_call_grammar() const {
@@ -119,7 +228,8 @@ const Tool* ReplyFormat::find_tool(std::string_view name) const {
 }
 
 bool ReplyFormat::is_markup(std::string_view token) const {
-  if (reasoning && (token == reasoning->open || token == reasoning->close)) return true;
+  if (reasoning && holds({reasoning->open, reasoning->close, reasoning->harmony ? kHarmonyMarkup : ""}, token))
+    return true;
   return calls && writes(*calls, token);
 }
 

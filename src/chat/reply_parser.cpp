@@ -1,5 +1,7 @@
 #include "chat/reply_parser.h"
 
+#include "chat/harmony_splitter.h"
+
 namespace sluice::chat {
 namespace {
 
@@ -7,20 +9,25 @@ void append_all(Pieces& out, const Pieces& pieces) {
   for (const Piece& piece : pieces) append(out, piece.kind, piece.text);
 }
 
+std::unique_ptr<ReplySplitter> make_splitter(const ReplyFormat& format) {
+  if (format.reasoning && format.reasoning->harmony) return std::make_unique<HarmonySplitter>(format);
+  return std::make_unique<ReasoningSplitter>(format);
+}
+
 }  // namespace
 
 ReplyParser::ReplyParser(const ReplyFormat& format, const GenerationOptions& options)
     : include_reasoning_(options.include_reasoning),
-      splitter_(format),
+      splitter_(make_splitter(format)),
       stops_(options.stop, options.include_stop),
       calls_(format.calls ? CallParser::create(format) : nullptr) {}
 
 void ReplyParser::push(std::string_view text, bool may_stop, Pieces& out) {
-  route(splitter_.push(text), may_stop, out);
+  route(splitter_->push(text), may_stop, out);
 }
 
 Finish ReplyParser::finish(bool out_of_tokens, Pieces& out) {
-  route(splitter_.finish(out_of_tokens), true, out);
+  route(splitter_->finish(out_of_tokens), true, out);
   read_answer(stops_.finish(), out);
   if (calls_) append_all(out, calls_->finish(out_of_tokens || stopped()));
 

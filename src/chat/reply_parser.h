@@ -19,7 +19,7 @@ class ReplyParser {
 
   // A stop string counts only if `may_stop`.
   void push(std::string_view text, bool may_stop, Pieces& out);
-  bool in_reasoning() const { return splitter_.in_reasoning(); }
+  bool in_reasoning() const { return splitter_->in_reasoning(); }
   bool stopped() const { return stops_.matched().has_value(); }
 
   // `out_of_tokens` says that the reply was cut short at a limit.
@@ -30,7 +30,7 @@ class ReplyParser {
   void read_answer(std::string_view text, Pieces& out);
 
   bool include_reasoning_;
-  ReasoningSplitter splitter_;
+  std::unique_ptr<ReplySplitter> splitter_;
   StopScanner stops_;
   std::unique_ptr<CallParser> calls_;
 };

@@ -1,5 +1,5 @@
-// XGrammar has this syntax as its style qwen_xml, but with any whitespace around a value. To the parser all of that but
-// one newline is data, so a string could leave its enum or its length. The style is kept for what only it can express.
+// XGrammar has these syntaxes as styles, but with any whitespace around a value. To the parser that is data, so a
+// string could leave its enum or its length. The styles are kept for what only they can express.
 #include "chat/xml_arguments_format.h"
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "chat/call_arguments.h"
 #include "text/grammar/formats.h"
 #include "text/grammar/schema.h"
 
@@ -17,21 +18,26 @@ using grammar::literal;
 using grammar::sequence;
 
 // A limit on its whitespace would make each mask inside a string take a thousand times as long.
-Json in_xgrammars_style(const Json& schema) {
-  return {{"type", "json_schema"}, {"json_schema", schema}, {"style", "qwen_xml"}};
+Json in_xgrammars_style(const CallSyntax& syntax, const Json& schema) {
+  const char* style = syntax.arguments == CallSyntax::Arguments::glm_tags ? "glm_xml" : "qwen_xml";
+  return {{"type", "json_schema"}, {"json_schema", schema}, {"style", style}};
 }
 
-Json free_value() { return grammar::text_without({"</parameter>", "</function>\n</tool_call>"}); }
+Json free_value(const CallSyntax& syntax) {
+  return grammar::text_without({trim_end(trim_start(syntax.frame.after_value)), syntax.frame.after_arguments});
+}
 
-Json tagged(Json name, Json value) {
-  return sequence(
-      {literal("<parameter="), std::move(name), literal(">\n"), std::move(value), literal("\n</parameter>\n")});
+Json tagged(const CallSyntax& syntax, Json name, Json value) {
+  const CallSyntax::Frame& frame = syntax.frame;
+  return sequence({literal(frame.before_key), std::move(name), literal(frame.after_key), std::move(value),
+                   literal(frame.after_value)});
 }
 
 // One parameter of a tool.
 class Parameter {
  public:
-  Parameter(const Json& root, std::string name) : root_(root), name_(std::move(name)) {}
+  Parameter(const CallSyntax& syntax, const Json& root, std::string name)
+      : syntax_(syntax), root_(root), name_(std::move(name)) {}
 
   Json format(const Json& schema) {
     add(schema);
@@ -57,7 +63,7 @@ class Parameter {
     for (const Json& type : schema["type"]) {
       Json typed = schema;
       typed["type"] = type;
-      type == "string" ? add_string(typed) : add_value(grammar::json_value(standing_alone(std::move(typed))));
+      type == "string" ? add_string(typed) : add_value(grammar::json_value(standing_alone(std::move(typed), root_)));
     }
   }
 
@@ -65,41 +71,25 @@ class Parameter {
     if (schema.contains("pattern")) return add_value(grammar::regex(schema["pattern"].get<std::string>()));
     if (schema.contains("format")) {
       const Json alone{{"type", "object"}, {"properties", {{name_, schema}}}, {"required", Json::array({name_})}};
-      Json format = in_xgrammars_style(alone);
+      Json format = in_xgrammars_style(syntax_, alone);
       format["max_whitespace_cnt"] = 1;
       return alternatives_.push_back(std::move(format));
     }
     // The characters that must be there cannot start a closing tag.
     const int64_t least = schema.value("minLength", int64_t{0});
-    Json rest = free_value();
+    Json rest = free_value(syntax_);
     if (schema.contains("maxLength"))
       rest["max_chars"] = std::min<int64_t>(schema["maxLength"].get<int64_t>(), INT32_MAX) - least;
     add_value(least == 0 ? rest : sequence({grammar::regex(sluice::format("[^<]{{{}}}", least)), rest}));
   }
 
-  void add_value(Json value) { alternatives_.push_back(tagged(literal(name_), std::move(value))); }
+  void add_value(Json value) { alternatives_.push_back(tagged(syntax_, literal(name_), std::move(value))); }
 
   static Json spelling(const Json& value) {
     return literal(value.is_string() ? value.get<std::string>() : to_text(value));
   }
 
-  // A $ref counts from the tool's schema, so that comes along.
-  Json standing_alone(Json schema) const {
-    if (!redirect(schema)) return schema;
-    Json root = root_;
-    redirect(root);
-    schema["$tool"] = std::move(root);
-    return schema;
-  }
-
-  static bool redirect(Json& node) {
-    if (!node.is_structured()) return false;
-    bool found = node.contains("$ref") && node["$ref"].is_string() && node["$ref"].get<std::string>().starts_with('#');
-    if (found) node["$ref"] = "#/$tool" + node["$ref"].get<std::string>().substr(1);
-    for (Json& part : node) found = redirect(part) || found;
-    return found;
-  }
-
+  const CallSyntax& syntax_;
   const Json& root_;
   std::string name_;
   std::vector<Json> alternatives_;
@@ -108,18 +98,20 @@ class Parameter {
 
 }  // namespace
 
-Json any_xml_arguments() { return grammar::repeated(tagged(grammar::regex("[\\w.$-]+"), free_value())); }
+Json any_xml_arguments(const CallSyntax& syntax) {
+  return grammar::repeated(tagged(syntax, grammar::regex("[\\w.$-]+"), free_value(syntax)));
+}
 
-Json xml_arguments_format(const Json& schema) {
+Json xml_arguments_format(const CallSyntax& syntax, const Json& schema) {
   const Json& object = grammar::resolve(schema, schema);
   if (object.contains("minProperties") || object.contains("maxProperties") || !object.contains("properties")) {
-    return in_xgrammars_style(schema);
+    return in_xgrammars_style(syntax, schema);
   }
 
   const Json required = object.value("required", Json::array());
   std::vector<Json> parameters{literal("")};
   for (const auto& entry : object["properties"].items()) {
-    Json parameter = Parameter(schema, entry.key()).format(entry.value());
+    Json parameter = Parameter(syntax, schema, entry.key()).format(entry.value());
     const bool needed = std::find(required.begin(), required.end(), entry.key()) != required.end();
     parameters.push_back(needed ? std::move(parameter) : grammar::optional(std::move(parameter)));
   }

@@ -1,9 +1,9 @@
-// Qwen's calls, in which a value is bare text and only the tool's schema tells its type:
+// Qwen's and GLM's calls, in which a value is bare text and only the tool's schema tells its type:
 //
-//   <tool_call>
-//   <function=NAME>
-//   <parameter=KEY>
-//   VALUE
+//   <tool_call>               <tool_call>NAME
+//   <function=NAME>           <arg_key>KEY</arg_key>
+//   <parameter=KEY>           <arg_value>VALUE</arg_value>
+//   VALUE                     </tool_call>
 //   </parameter>
 //   </function>
 //   </tool_call>
@@ -17,12 +17,30 @@ namespace {
 
 constexpr std::string_view kCall = "<tool_call>";
 constexpr std::string_view kFunction = "<function=";
-constexpr std::string_view kParameter = "<parameter=";
-constexpr std::string_view kParameterEnd = "</parameter>";
+
+struct Tags {
+  Markers name_ends, key_ends;
+  Markers next;                  // the first starts a key, and the others end the call
+  Markers value_ends;            // the first is the closing tag
+  std::string_view value_start;  // without one, a newline may start a value
+};
+
+const Tags& tags_of(const CallSyntax& syntax) {
+  static const Tags qwen{.name_ends = {">", "\n"},
+                         .key_ends = {">", "\n"},
+                         .next = {"<parameter=", "</function>", "</tool_call>"},
+                         .value_ends = {"</parameter>", "\n</parameter>", "\n</function>\n</tool_call>"}};
+  static const Tags glm{.name_ends = {"\n", "<"},
+                        .key_ends = {"</arg_key>"},
+                        .next = {"<arg_key>", "</tool_call>"},
+                        .value_ends = {"</arg_value>"},
+                        .value_start = "<arg_value>"};
+  return syntax.arguments == CallSyntax::Arguments::glm_tags ? glm : qwen;
+}
 
 class XmlCallParser final : public CallParser {
  public:
-  explicit XmlCallParser(const ReplyFormat& format) : CallParser(format) {}
+  explicit XmlCallParser(const ReplyFormat& format) : CallParser(format), tags_(tags_of(*format.calls)) {}
 
  private:
   enum class Part { opener, name, next, key, value_start, value };
@@ -52,7 +70,7 @@ class XmlCallParser final : public CallParser {
   }
 
   void close_call() override {
-    if (call_.part == Part::value && find_marker(rest(), value_ends_).marker.ends_with(kParameterEnd)) {
+    if (call_.part == Part::value && is_closing_tag(find_marker(rest(), tags_.value_ends).marker)) {
       end_value();
     }
     if (call_.part == Part::next) end_function();
@@ -65,6 +83,7 @@ class XmlCallParser final : public CallParser {
       call_.part = Part::name;
     } else if (*tag == kCall && !call_.has_opener) {
       call_.has_opener = true;
+      if (!tags_.value_start.empty()) call_.part = Part::name;
     } else {
       end_call();
     }
@@ -72,7 +91,7 @@ class XmlCallParser final : public CallParser {
   }
 
   bool read_name() {
-    const auto name = take_tag_value();
+    const auto name = take_until(tags_.name_ends);
     if (!name) return false;
     const Tool* tool = format().find_tool(*name);
     call_.schema = parse_schema(tool ? tool->parameters : "");
@@ -82,10 +101,10 @@ class XmlCallParser final : public CallParser {
   }
 
   bool read_next() {
-    const MarkerMatch tag = find_marker(rest(), tags_);
+    const MarkerMatch tag = find_marker(rest(), tags_.next);
     advance(tag.position + tag.marker.size());
     if (tag.marker.empty()) return false;
-    if (tag.marker == kParameter) {
+    if (tag.marker == tags_.next.front()) {
       call_.part = Part::key;
     } else {
       end_function();
@@ -94,29 +113,35 @@ class XmlCallParser final : public CallParser {
   }
 
   bool read_key() {
-    const auto key = take_tag_value();
+    const auto key = take_until(tags_.key_ends);
     if (!key) return false;
+    advance(find_marker(rest(), tags_.key_ends).marker.size());
     write_arguments((call_.parameters++ == 0 ? "{\"" : ", \"") + escape_json(*key) + "\": ");
     call_.types = ValueTypes::of_parameter(*call_.schema, *key);
     call_.part = Part::value_start;
     return true;
   }
 
-  // One newline at each end of a value belongs to the markup. All other whitespace is data.
+  // In Qwen's tags, one newline at each end of a value belongs to the markup. All other whitespace is data.
   bool read_value_start() {
-    if (rest().empty()) return false;
-    if (rest().starts_with('\n')) advance(1);
+    if (!tags_.value_start.empty()) {
+      if (!take({tags_.value_start})) return false;
+    } else if (rest().empty()) {
+      return false;
+    } else if (rest().starts_with('\n')) {
+      advance(1);
+    }
     call_.part = Part::value;
     return true;
   }
 
   bool read_value() {
-    const MarkerMatch end = find_marker(rest(), value_ends_);
+    const MarkerMatch end = find_marker(rest(), tags_.value_ends);
     read_into_value(end.position);
     if (end.marker.empty()) return false;
-    if (end.marker.ends_with(kParameterEnd)) {
+    if (is_closing_tag(end.marker)) {
       // A value may quote the closing tag, which therefore counts only before another tag.
-      const auto next = leading(trim_start(rest().substr(end.marker.size())), tags_);
+      const auto next = leading(trim_start(rest().substr(end.marker.size())), tags_.next);
       if (!next) return false;
       if (next->empty()) {
         read_into_value(end.marker.size());
@@ -148,17 +173,18 @@ class XmlCallParser final : public CallParser {
     end_call();
   }
 
-  // The NAME of <tag=NAME>.
-  std::optional<std::string> take_tag_value() {
-    const size_t end = rest().find_first_of(">\n");
-    if (end == std::string_view::npos) return std::nullopt;
-    std::string value(trim_end(trim_start(rest().substr(0, end))));
-    advance(end + 1);
-    return value;
+  // Stops before the end.
+  std::optional<std::string> take_until(const Markers& ends) {
+    const MarkerMatch end = find_marker(rest(), ends);
+    if (end.marker.empty()) return std::nullopt;
+    std::string text(trim_end(trim_start(rest().substr(0, end.position))));
+    advance(end.position);
+    return text;
   }
 
-  const Markers tags_{kParameter, "</function>", "</tool_call>"};
-  const Markers value_ends_{"\n</parameter>", kParameterEnd, "\n</function>\n</tool_call>"};
+  bool is_closing_tag(std::string_view marker) const { return marker.ends_with(tags_.value_ends.front()); }
+
+  const Tags& tags_;
   Call call_;
 };
 

@@ -104,7 +104,12 @@ class EverySyntax : public ::testing::TestWithParam<std::pair<const char*, const
 INSTANTIATE_TEST_SUITE_P(Calls, EverySyntax,
                          ::testing::Values(std::pair("qwen3_xml", ""), std::pair("hermes", ""),
                                            std::pair("llama3_json", ""), std::pair("mistral", ""),
-                                           std::pair("mistral", "[TOOL_CALLS][ARGS]"), std::pair("kimi_k2", "")));
+                                           std::pair("mistral", "[TOOL_CALLS][ARGS]"), std::pair("kimi_k2", ""),
+                                           std::pair("glm45", ""), std::pair("glm47", ""), std::pair("deepseek_v3", ""),
+                                           std::pair("deepseek_v31", ""), std::pair("gemma4", ""),
+                                           std::pair("cohere_command3", ""), std::pair("command_r", ""),
+                                           std::pair("granite", ""), std::pair("nemotron_json", ""),
+                                           std::pair("olmo3", ""), std::pair("pythonic", "")));
 
 TEST_P(EverySyntax, AForcedAnswerIsNothingButValidCalls) {
   std::mt19937 dice(7);
@@ -131,8 +136,10 @@ TEST_P(EverySyntax, StrictToolsLeaveTextFreeButNoOtherCall) {
   const CallSyntax::Frame& frame = format.calls->frame;
   const auto call = [&](std::string name) {
     if (format.calls->ids == CallSyntax::Ids::name_and_index) name += ":0";
-    return sluice::format("{}{}{}{}{}{}{}", frame.start, frame.before_name, name, frame.after_name,
-                          format.calls->json ? "{}" : "", frame.after_arguments, frame.end);
+    const std::string number = frame.before_number.empty() ? "" : std::string(frame.before_number) + "0";
+    const bool braced = frame.before_key.empty() && format.calls->arguments != CallSyntax::Arguments::python;
+    return sluice::format("{}{}{}{}{}{}{}{}", frame.start, number, frame.before_name, name, frame.after_name,
+                          braced ? "{}" : "", frame.after_arguments, frame.end);
   };
   Case strict{format};
   EXPECT_TRUE(strict.allows("No tool fits, as 1 < 2."));
@@ -143,6 +150,58 @@ TEST_P(EverySyntax, StrictToolsLeaveTextFreeButNoOtherCall) {
   for (const std::string_view opener : format.calls->openers) {
     EXPECT_FALSE(strict.allows("Well " + std::string(opener) + "paint")) << opener;
   }
+}
+
+TEST_P(EverySyntax, AToolWhoseSchemaIsNotEnforcedStillGetsAnObject) {
+  format.tools = {{.name = "any"}, kPing};
+  std::mt19937 dice(5);
+  Case loose{format, {.output = kYesOrNo}};
+  for (int round = 0; round < 6; ++round) {
+    const Event reply = loose.walk(dice);
+    for (const Piece& piece : reply.pieces) {
+      if (piece.kind == Kind::text) {
+        EXPECT_THAT(piece.text, AnyOf("yes", "no"));
+      }
+      EXPECT_TRUE(piece.kind != Kind::arguments || piece.text.starts_with('{')) << piece;
+    }
+  }
+}
+
+TEST(PythonArguments, AnySubsetOfOptionalOnesHasCommasOnlyBetween) {
+  const Tool tool{"f", {}, R"({"properties": {"a": {"const": 1}, "b": {"const": 2}, "c": {"const": 3}}})", true};
+  Case python{{.calls = choose_call_syntax("pythonic", ""), .tools = {tool}}};
+  for (const char* call : {"[f()]", "[f(b=2)]", "[f(a=1, c=3)]", "[f(a=1, b=2, c=3)]"})
+    EXPECT_TRUE(python.allows(call));
+  for (const char* call : {"[f(, b=2)]", "[f(a=1b=2)]", "[f(a=1, )]", "[f(a=2)]"}) EXPECT_FALSE(python.allows(call));
+}
+
+TEST(Harmony, AGrammarGovernsTheMessageAfterTheAnalysis) {
+  const ReplyFormat plain{.reasoning = choose_reasoning_syntax("openai_gptoss", "")};
+  const auto allows = [&](Case& rules, const std::string& rest) {
+    const auto constraint = rules.constraint();
+    std::vector<Token> tokens;
+    for (const std::string& part :
+         {std::string(plain.reasoning->open), std::string("Hmm."), std::string("<|end|"), std::string(">"), rest}) {
+      std::ranges::copy(encode(part), std::back_inserter(tokens));
+    }
+    tokens.push_back(kEnd);
+    return std::ranges::all_of(tokens, [&](Token token) { return constraint->accept(token); });
+  };
+  Case choice{plain, {.output = kYesOrNo}};
+  EXPECT_TRUE(allows(choice, "<|start|>assistant<|channel|>final<|message|>yes"));
+  EXPECT_FALSE(allows(choice, "yes"));
+  EXPECT_FALSE(choice.allows("<|channel|>final<|message|>maybe"));
+
+  std::mt19937 dice(1);
+  choice.options.thinking_budget = 3;
+  EXPECT_THAT(choice.walk(dice).joined(Kind::text), AnyOf("yes", "no"));
+  Case forced{
+      {.reasoning = plain.reasoning, .calls = choose_call_syntax("openai", ""), .tools = {kPing}, .must_call = true},
+      {.thinking_budget = 0}};
+  const Event reply = forced.walk(dice);
+  EXPECT_EQ(reply.joined(Kind::call), "ping");
+  EXPECT_EQ(reply.joined(Kind::text), "");
+  EXPECT_EQ(reply.finish->reason, Finish::Reason::tool_calls);
 }
 
 TEST(XmlArguments, WhitespaceCannotTakeAStringOutOfItsSchema) {

@@ -2,7 +2,6 @@
 
 #include <gmock/gmock.h>
 
-#include <array>
 #include <random>
 
 #include "base/format.h"
@@ -219,6 +218,9 @@ TEST(JsonCalls, EveryFamily) {
                       R"(, "id": "abcdefghi"}, {"name": "ls", "arguments": {}}])"},
       {"mistral", "[TOOL_CALLS]edit[CALL_ID]abcdefghi[ARGS]" + value + "[TOOL_CALLS]ls[ARGS]{}"},
       {"mistral", "[TOOL_CALLS]edit" + value + "[TOOL_CALLS]ls{}"},
+      {"phi4_mini_json",
+       R"(functools[{"name": "edit", "arguments": )" + value + R"(}, {"name": "ls", "arguments": {}}])"},
+      {"granite", R"(<|tool_call|>[{"name": "edit", "arguments": )" + value + R"(}, {"name": "ls", "arguments": {}}])"},
       {"kimi_k2", "<|tool_calls_section_begin|><|tool_call_begin|>functions.edit:0<|tool_call_argument_begin|>" +
                       value +
                       "<|tool_call_end|>\n<|tool_call_begin|> functions.ls:1 <|tool_call_argument_begin|>{}"
@@ -231,6 +233,60 @@ TEST(JsonCalls, EveryFamily) {
     pieces.insert(pieces.begin(), text("On it."));
     expect_reply("On it.\n" + written, {.calls = syntax}, pieces, Reason::tool_calls);
   }
+}
+
+TEST(GlmCalls, ValuesAreTypedByTheSchemaAndKeepAllTheirWhitespace) {
+  expect_reply(
+      "On it.\n<tool_call>edit\n<arg_key>old</arg_key>\n<arg_value>\n7</arg_value> x\n</arg_value>\n"
+      "<arg_key>k</arg_key><arg_value>7</arg_value></tool_call><tool_call>ls</tool_call>",
+      {.calls = "glm45"},
+      {text("On it."), call("edit"), arguments(R"({"old": "\n7</arg_value> x\n", "k": 7})"), call("ls"),
+       arguments("{}")},
+      Reason::tool_calls);
+}
+
+TEST(LiteralCalls, PythonsLiteralsBecomeJson) {
+  const std::string written = R"py(edit(old='it\'s "\x41\d\n', pos={'x': (1, -2.5e3,), "y": """a"b
+"""}, flag=True, k=None))py";
+  const Piece json =
+      arguments(R"({"old": "it's \"\u0041\\d\n", "pos": {"x": [1, -2.5e3], "y": "a\"b\n"}, "flag": true, "k": null})");
+  const Pieces calls{call("edit"), json, call("ls"), arguments("{}")};
+  expect_reply("[" + written + ", ls()]", {.calls = "pythonic"}, calls, Reason::tool_calls);
+  expect_reply("<function_calls>" + written + "\nls()</function_calls>", {.calls = "olmo3"}, calls, Reason::tool_calls);
+  for (const char* answer : {"[1, 2]", "[print(x)]", "[a link](ls)", "ls()"}) {
+    expect_reply(answer, {.calls = "pythonic"}, {text(answer)}, Reason::stop);
+  }
+}
+
+TEST(LiteralCalls, GemmasStringsHaveNoEscapes) {
+  expect_reply(R"(<|channel>thought
+Hmm.<channel|><|tool_call>call:edit{old:<|"|>a\n"},<|"|>,pos:{x:[true,null]}}<tool_call|>)",
+               {.calls = "gemma4", .reasoning = "gemma4"},
+               {reasoning("Hmm."), call("edit"), arguments(R"({"old": "a\\n\"},", "pos": {"x": [true, null]}})")},
+               Reason::tool_calls);
+}
+
+TEST(Harmony, ChannelsAndRecipientsSortTheMessages) {
+  const Setting harmony{.calls = "openai", .reasoning = "openai_gptoss"};
+  const std::string next = "<|end|><|start|>assistant", thought = "<|channel|>analysis<|message|>Hmm." + next;
+  expect_reply(thought + thought + "<|channel|>final<|message|>Phi ends with <|end|>.<|end|>", harmony,
+               {reasoning("Hmm.\nHmm."), text("Phi ends with <|end|>.")}, Reason::stop);
+  for (const char* header : {"<|channel|>commentary to=functions.ls <|constrain|>json",
+                             " to=functions.ls<|channel|>commentary json", "<|channel|>analysis to=ls code"}) {
+    expect_reply(thought + "<|channel|>commentary<|message|>On it." + next + header + R"(<|message|>{"a": 1})", harmony,
+                 {reasoning("Hmm."), text("On it."), call("ls"), arguments(R"({"a": 1})")}, Reason::tool_calls);
+  }
+  expect_reply("<|channel|>analysis to=browser.search<|message|>{}", harmony, {reasoning("{}")}, Reason::stop);
+  expect_reply("No format.", harmony, {text("No format.")}, Reason::stop);
+  expect_reply(thought + "<|channel|>fin", harmony, {reasoning("Hmm.")}, Reason::stop);
+  EXPECT_EQ(streamed("<|channel|>final<|message|>Hel", harmony), Pieces{text("Hel")});
+}
+
+TEST(Reasoning, TheTagsAroundAnAnswerAreDropped) {
+  expect_reply("<think>Hmm.</think><response>Yes.</response>", {.reasoning = "granite"},
+               {reasoning("Hmm."), text("Yes.")}, Reason::stop);
+  expect_reply("<response>XML</response>", {.reasoning = "granite"}, {text("<response>XML</response>")}, Reason::stop);
+  expect_reply("<|START_RESPONSE|>1 <<|END_RESPONSE|>", {.reasoning = "cohere_command3"}, {text("1 <")}, Reason::stop);
 }
 
 TEST(JsonCalls, AnAnswerInJsonIsNoCall) {
@@ -341,15 +397,26 @@ TEST(ReplyParser, AnyJumbleOfMarkupParsesTheSameHoweverItArrives) {
                      "<|tool_call_begin|>",
                      "<|tool_call_argument_begin|>",
                      "<|tool_call_end|>"};
-  constexpr std::array kSyntaxes{"qwen3_xml", "qwen3_xml", "hermes", "llama3_json", "mistral", "kimi_k2"};
+  const Markers glm{"<tool_call>edit", "<arg_key>", "old", "</arg_key>", "<arg_value>", "</arg_value>"};
+  const Markers literals{
+      "[ls(", "<function_calls>", "<|tool_call>call:ls{", "(", ")", "]", "}", ",", "a=", "'", "\"", "\\", "\\x",
+      "4",    R"(<|"|>)"};
+  const Markers harmony{"<|channel|>",      "analysis", "final", "<|message|>", "<|end|>", "<|start|>",
+                        " to=functions.ls", "{",        "}"};
+  const std::vector<std::pair<std::string_view, const Markers*>> syntaxes{
+      {"qwen3_xml", &xml},  {"qwen3_xml", &xml},   {"hermes", &json},   {"llama3_json", &json},
+      {"mistral", &json},   {"kimi_k2", &json},    {"glm45", &glm},     {"pythonic", &literals},
+      {"olmo3", &literals}, {"gemma4", &literals}, {"openai", &harmony}};
   std::mt19937 random(2);
-  for (size_t round = 0; round < 3000 && !HasFailure(); ++round) {
-    const Setting setting{.calls = kSyntaxes[round % kSyntaxes.size()],
+  for (size_t round = 0; round < 3300 && !HasFailure(); ++round) {
+    const auto& [syntax, own] = syntaxes[round % syntaxes.size()];
+    const Setting setting{.calls = syntax,
+                          .reasoning = syntax == "openai" ? "openai_gptoss" : "qwen3",
                           .thinking = random() % 3 == 0,
                           .options = {.stop = {"STOP STOP"}}};
     std::string written;
     for (int i = 0; i < 14; ++i) {
-      const Markers& parts = random() % 3 == 0 ? common : setting.calls == "qwen3_xml" ? xml : json;
+      const Markers& parts = random() % 3 == 0 ? common : *own;
       written += parts[random() % parts.size()];
     }
     Piece::Kind last = Piece::Kind::text;
