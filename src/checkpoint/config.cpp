@@ -13,6 +13,22 @@ bool is_integer_in(const Json& value, int least, int most) {
   return value.is_number_integer() && value.get<double>() >= least && value.get<double>() <= most;
 }
 
+// Python writes an infinite number as Infinity, which JSON lacks.
+Json parse_with_infinities(std::string_view text, std::string_view what) {
+  constexpr std::string_view kInfinity = "Infinity";
+  std::string finite(text);
+  bool quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') quoted = !quoted;
+    if (text[i] == '\\') {
+      ++i;
+    } else if (!quoted && text.substr(i).starts_with(kInfinity)) {
+      finite.replace(i, kInfinity.size(), "1.00e308");
+    }
+  }
+  return parse_json(finite, what);
+}
+
 void apply_overrides(Json& config, const Json& overrides) {
   if (!overrides.is_object()) fail("--hf-overrides must be a JSON object");
   const Json text = config.value("text_config", Json());
@@ -34,7 +50,7 @@ Config::Config(const std::filesystem::path& file, std::string_view overrides)
     : Config(parse(read_text(file), file.string(), overrides)) {}
 
 Config Config::parse(std::string_view json, std::string file, std::string_view overrides) {
-  Json object = parse_json(json, file);
+  Json object = parse_with_infinities(json, file);
   if (!object.is_object()) fail("{} must hold a JSON object", file);
   if (!overrides.empty()) {
     apply_overrides(object, parse_json(overrides, "--hf-overrides"));
@@ -46,8 +62,33 @@ Config Config::parse(std::string_view json, std::string file, std::string_view o
   return config;
 }
 
+std::vector<Config> Config::parse_list(std::string_view json, const std::string& file) {
+  const Json list = parse_json(json, file);
+  if (!list.is_array()) fail("{} must hold a JSON list", file);
+  std::vector<Config> objects;
+  for (const Json& item : list)
+    objects.push_back(parse(to_text(item), sluice::format("{}, entry {}", file, objects.size())));
+  return objects;
+}
+
+Config Config::completed(std::string_view defaults, std::vector<Spelling> spellings) const {
+  Json object = parse_json(defaults, "a family's defaults");
+  object.update(*object_);
+  Config config = *this;
+  config.object_ = std::make_shared<const Json>(std::move(object));
+  config.spellings_ = std::move(spellings);
+  return config;
+}
+
+std::string_view Config::spelt(std::string_view key) const {
+  const auto spelling = std::ranges::find(spellings_, key, &Spelling::usual);
+  if (spelling == spellings_.end()) return key;
+  const auto stated = [&](std::string_view name) { return object_->contains(std::string(name)); };
+  return stated(spelling->own) || !stated(key) ? spelling->own : key;
+}
+
 const Json* Config::find(std::string_view key) const {
-  const auto found = object_->find(std::string(key));
+  const auto found = object_->find(std::string(spelt(key)));
   return found == object_->end() || found->is_null() ? nullptr : &*found;
 }
 
@@ -61,25 +102,34 @@ void Config::refuse(std::string_view key, std::string_view reason) const {
   constexpr size_t kLongestQuote = 80;
   std::string value = has(key) ? to_text(*find(key)) : "missing";
   if (value.size() > kLongestQuote) value = value.substr(0, kLongestQuote) + "...";
-  fail("{}: {}{} is {}, but {}", file_, prefix_, key, value, reason);
+  fail("{}: {}{} is {}, but {}", file_, prefix_, spelt(key), value, reason);
 }
 
 bool Config::has(std::string_view key) const { return find(key) != nullptr; }
 
+bool Config::equals(std::string_view key, std::string_view json) const {
+  return has(key) && get(key) == parse_with_infinities(json, key);
+}
+
 bool Config::is_empty(std::string_view key) const { return !has(key) || get(key).empty(); }
 
-int Config::whole_number(std::string_view key, std::optional<int> fallback, int most) const {
+int Config::whole_number(std::string_view key, std::optional<int> fallback, int least, int most) const {
   if (fallback && !has(key)) return *fallback;
-  if (!is_integer_in(get(key), 1, most)) refuse(key, sluice::format("it must be a whole number from 1 to {}", most));
+  if (!is_integer_in(get(key), least, most))
+    refuse(key, sluice::format("it must be a whole number from {} to {}", least, most));
   return get(key).get<int>();
 }
 
 int Config::count(std::string_view key, std::optional<int> fallback) const {
-  return whole_number(key, fallback, kMaxCount);
+  return whole_number(key, fallback, 1, kMaxCount);
 }
 
 int Config::size(std::string_view key, std::optional<int> fallback) const {
-  return whole_number(key, fallback, kMaxSize);
+  return whole_number(key, fallback, 1, kMaxSize);
+}
+
+int Config::number(std::string_view key, std::optional<int> fallback) const {
+  return whole_number(key, fallback, 0, kMaxSize);
 }
 
 double Config::positive(std::string_view key, std::optional<double> fallback) const {
@@ -139,6 +189,7 @@ Config Config::enter(std::string_view key, const Json& value) const {
   if (!value.is_object()) refuse(key, "it must be an object");
   Config child = *this;
   child.object_ = {object_, &value};
+  child.spellings_.clear();
   child.prefix_.append(key).append(".");
   return child;
 }
@@ -163,6 +214,12 @@ std::string Config::choice(std::string_view key, const std::vector<std::string>&
 
 void Config::forbid(std::string_view key) const {
   if (!is_empty(key) && get(key) != Json(false)) refuse(key, "Sluice does not support models that use this option");
+}
+
+void Config::allow_only(const std::vector<std::string>& keys) const {
+  for (const auto& [key, value] : object_->get_ref<const Json::object_t&>()) {
+    if (std::ranges::count(keys, key) == 0) refuse(key, "here Sluice supports only " + join(keys, ", "));
+  }
 }
 
 Config text_config(const Config& config) { return config.has("text_config") ? config.child("text_config") : config; }

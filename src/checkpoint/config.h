@@ -20,6 +20,11 @@ class Config {
   static constexpr int kMaxCount = 1 << 12;
   static constexpr int kMaxSize = 1 << 24;
 
+  // A family has the key `own` in place of the `usual` one.
+  struct Spelling {
+    std::string_view usual, own;
+  };
+
   // `overrides` is the JSON object of --hf-overrides, or empty. Its keys replace the file's, but for text_config, which
   // is merged at every depth.
   explicit Config(const std::filesystem::path& file, std::string_view overrides = {});
@@ -27,11 +32,20 @@ class Config {
   // The same for a text. Errors call it `file`.
   static Config parse(std::string_view json, std::string file, std::string_view overrides = {});
 
+  // The objects of a text that is a list.
+  static std::vector<Config> parse_list(std::string_view json, const std::string& file);
+
+  // With those keys of the JSON object `defaults` that it lacks; a null is not replaced. Asked for a usual key, the
+  // result reads the family's own, if it has that.
+  Config completed(std::string_view defaults, std::vector<Spelling> spellings) const;
+
   bool has(std::string_view key) const;
+  bool equals(std::string_view key, std::string_view json) const;
   bool is_empty(std::string_view key) const;  // absent, {} or []
 
-  int count(std::string_view key, std::optional<int> fallback = {}) const;  // of layers or heads; 1 to kMaxCount
-  int size(std::string_view key, std::optional<int> fallback = {}) const;   // 1 to kMaxSize
+  int count(std::string_view key, std::optional<int> fallback = {}) const;   // of layers or heads; 1 to kMaxCount
+  int size(std::string_view key, std::optional<int> fallback = {}) const;    // 1 to kMaxSize
+  int number(std::string_view key, std::optional<int> fallback = {}) const;  // 0 to kMaxSize
   double positive(std::string_view key, std::optional<double> fallback = {}) const;
   bool flag(std::string_view key, bool fallback) const;
   std::string text(std::string_view key, std::optional<std::string_view> fallback = {}) const;
@@ -50,19 +64,24 @@ class Config {
   // Refuses an option that would change the model's results if it were ignored: one that is true or not empty.
   void forbid(std::string_view key) const;
 
+  // Refuses every other key.
+  void allow_only(const std::vector<std::string>& keys) const;
+
   // Fails with "FILE: KEY is VALUE, but `reason`".
   [[noreturn]] void refuse(std::string_view key, std::string_view reason) const;
 
  private:
   Config() = default;
 
+  std::string_view spelt(std::string_view key) const;
   const Json* find(std::string_view key) const;
   const Json& get(std::string_view key) const;
   std::vector<const Json*> list(std::string_view key) const;
-  int whole_number(std::string_view key, std::optional<int> fallback, int most) const;
+  int whole_number(std::string_view key, std::optional<int> fallback, int least, int most) const;
   Config enter(std::string_view key, const Json& value) const;
 
   std::shared_ptr<const Json> object_;
+  std::vector<Spelling> spellings_;
   std::string file_;
   std::string prefix_;  // the keys that lead here, each followed by a dot
 };

@@ -1,6 +1,7 @@
 #include "checkpoint/weights.h"
 
 #include "base/error.h"
+#include "tensor/row_runs.h"
 #include "tensor/rows.h"
 
 namespace sluice {
@@ -12,7 +13,6 @@ Weights Weights::operator/(std::string_view child) const {
   return result;
 }
 
-// Some rows of a stored matrix, named as if they were stored at this path.
 Matrix Weights::slice(const Matrix& whole, int first_row, int rows) const {
   if (whole.format == WeightFormat::fp8_block && first_row % kFp8Block != 0) {
     fail("{} cannot be split, since {} starts inside a block of scales; use a release that stores them apart",
@@ -24,12 +24,13 @@ Matrix Weights::slice(const Matrix& whole, int first_row, int rows) const {
   return part;
 }
 
-std::vector<Matrix> Weights::shards(std::string_view fused, const std::vector<Shard>& shards, int cols) const {
+std::vector<Matrix> Weights::shards(std::string_view fused, const std::vector<Shard>& shards, int cols,
+                                    bool transposed) const {
   std::optional<Matrix> whole;
   if (const Weights together = *this / fused; together.has_matrix()) {
     int rows = 0;
     for (const Shard& shard : shards) rows += shard.rows;
-    whole = together.matrix({rows, cols});
+    whole = together.matrix({.rows = rows, .cols = cols, .transposed = transposed});
   }
   std::vector<Matrix> matrices;
   int first_row = 0;
@@ -42,23 +43,38 @@ std::vector<Matrix> Weights::shards(std::string_view fused, const std::vector<Sh
 }
 
 Weights::Mlp Weights::mlp(const MlpShape& shape) const {
-  auto halves = shards("gate_up_proj", {{"gate_proj", shape.inner}, {"up_proj", shape.inner}}, shape.width);
-  return {std::move(halves[0]), std::move(halves[1]), (*this / "down_proj").matrix({shape.width, shape.inner})};
+  const MlpLayout& names = shape.layout;
+  auto halves = names.gate.empty()
+                    ? std::vector{Matrix(), (*this / names.up).matrix({shape.inner, shape.width})}
+                    : shards("gate_up_proj", {{names.gate, shape.inner}, {names.up, shape.inner}}, shape.width);
+  return {std::move(halves[0]), std::move(halves[1]), (*this / names.down).matrix({shape.width, shape.inner})};
 }
 
 std::vector<Weights::Mlp> Weights::experts(int count, const MlpShape& shape) const {
-  const auto gate_up = checkpoint_->stack((*this / "gate_up_proj").path_, count, {2 * shape.inner, shape.width});
-  const auto down = checkpoint_->stack((*this / "down_proj").path_, count, {shape.width, shape.inner});
+  const auto stack = [&](std::string_view name, int rows, int cols) {
+    return checkpoint_->stack((*this / name).path_, count,
+                              {.rows = rows, .cols = cols, .transposed = shape.layout.transposed});
+  };
+  const bool gated = !shape.layout.gate.empty();
+  const int inner = shape.inner, rows = gated ? 2 * inner : inner;
+  const auto first = stack(gated ? "gate_up_proj" : "up_proj", rows, shape.width);
+  const auto down = stack("down_proj", shape.width, inner);
   std::vector<Mlp> experts;
   experts.reserve(count);
   for (int e = 0; e < count; ++e) {
     const Weights expert = *this / e;
-    if (gate_up && down) {
-      experts.push_back({(expert / "gate_proj").slice(*gate_up, 2 * e * shape.inner, shape.inner),
-                         (expert / "up_proj").slice(*gate_up, (2 * e + 1) * shape.inner, shape.inner),
-                         (expert / "down_proj").slice(*down, e * shape.width, shape.width)});
-    } else {
+    if (!first || !down) {
       experts.push_back(expert.mlp(shape));
+      continue;
+    }
+    Mlp& mlp = experts.emplace_back(Mlp{.down = (expert / "down_proj").slice(*down, e * shape.width, shape.width)});
+    if (shape.layout.interleaved) {
+      const Matrix pairs = (expert / "gate_up_proj").slice(*first, e * rows, rows);
+      mlp.gate = rows_of(pairs, {0, 1, 2});
+      mlp.up = rows_of(pairs, {1, 1, 2});
+    } else {
+      if (gated) mlp.gate = (expert / "gate_proj").slice(*first, e * rows, inner);
+      mlp.up = (expert / "up_proj").slice(*first, (e + 1) * rows - inner, inner);
     }
   }
   return experts;

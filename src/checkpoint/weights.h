@@ -22,9 +22,20 @@ class Weights {
     Matrix gate, up, down;
   };
 
+  // How an MLP is stored.
+  struct MlpLayout {
+    std::string_view gate = "gate_proj";  // empty if it has none
+    std::string_view up = "up_proj", down = "down_proj";
+    bool transposed = false;   // as MatrixSpec has it; of experts, only if they are stacked
+    bool interleaved = false;  // in a stack, rows of the gate and of up take turns
+  };
+
+  static constexpr MlpLayout kNumbered{"w1", "w3", "w2", false, false};
+
   struct MlpShape {
     int width = 0;  // of its input and output
     int inner = 0;
+    MlpLayout layout;
   };
 
   struct CacheScales {
@@ -43,7 +54,8 @@ class Weights {
   void skip() const { checkpoint_->skip(path_); }
 
   // Children that project one input, stored one by one or together as the child `fused`.
-  std::vector<Matrix> shards(std::string_view fused, const std::vector<Shard>& shards, int cols) const;
+  std::vector<Matrix> shards(std::string_view fused, const std::vector<Shard>& shards, int cols,
+                             bool transposed = false) const;
 
   Mlp mlp(const MlpShape& shape) const;
 
@@ -53,9 +65,10 @@ class Weights {
   // What an attention module was calibrated to divide its keys and values by in a narrow cache.
   CacheScales cache_scales() const;
 
- private:
+  // Some rows of a stored matrix, named as if they were stored at this path.
   Matrix slice(const Matrix& whole, int first_row, int rows) const;
 
+ private:
   Checkpoint* checkpoint_;
   std::string path_;
 };

@@ -1,6 +1,5 @@
 # A linker drops objects of a static library that nothing names, so families cannot register themselves.
-file(GLOB families RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.cpp)
-list(REMOVE_ITEM families model.cpp pooling.cpp tower.cpp)
+file(GLOB families RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/families CONFIGURE_DEPENDS families/*.cpp)
 list(TRANSFORM families REPLACE "\\.cpp$" "()")
 list(JOIN families ", " calls)
 file(CONFIGURE OUTPUT families.cpp CONTENT [[

@@ -3,23 +3,49 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "models/family.h"
-#include "nn/attention.h"
+#include "models/ends.h"
 #include "nn/drafters.h"
+#include "nn/rope.h"
 
 namespace sluice {
 namespace {
 
-models::Family find_family(const Config& config) {
-  const std::vector<std::string> named = config.texts("architectures");
+constexpr std::string_view kBare = "Model", kClassifier = "ForSequenceClassification";
+
+models::Family find_family(const Config& config, const std::string& architecture) {
+  std::vector<std::string> names{architecture};
+  for (const std::string_view suffix : {kBare, kClassifier}) {
+    if (!architecture.ends_with(suffix)) continue;
+    const std::string stem = architecture.substr(0, architecture.size() - suffix.size());
+    names.insert(names.end(), {stem + "ForCausalLM", stem + "LMHeadModel"});
+  }
   std::vector<std::string> supported;
   for (const models::Families& file : models::families()) {
     for (const models::Family& family : file) {
-      if (!named.empty() && std::ranges::count(family.architectures, named.front()) > 0) return family;
+      if (std::ranges::find_first_of(names, family.architectures) != names.end()) return family;
       supported.insert(supported.end(), family.architectures.begin(), family.architectures.end());
     }
   }
   config.refuse("architectures", "Sluice supports only " + join(supported, ", "));
+}
+
+bool pools(const Purpose& purpose, const ModelFiles& files, std::string_view architecture) {
+  if (purpose.task != Purpose::Task::declared) return purpose.task == Purpose::Task::embed;
+  const bool bare = architecture.ends_with(kBare) && !architecture.ends_with("LMHeadModel");
+  return bare || architecture.ends_with(kClassifier) || files.has("modules.json");
+}
+
+int positions_of(const models::Source& source, const models::Trunk& trunk, const ModelFiles& files, bool embeds) {
+  const int own = nn::rope_positions(source.text) - trunk.unused_positions;
+  if (source.context > own && std::ranges::any_of(source.program.ops, [](const Op& op) {
+        const auto* embed = std::get_if<op::Embed>(&op.kind);
+        return embed != nullptr && embed->by == op::Embed::By::position;
+      })) {
+    source.text.refuse("max_position_embeddings",
+                       "learned positions cannot serve a longer context; lower --max-model-len");
+  }
+  if (!embeds || source.context > 0 || !files.has("sentence_bert_config.json")) return own;
+  return std::min(own, files.config("sentence_bert_config.json").size("max_seq_length", own));
 }
 
 std::vector<Token> eos_tokens(const ModelFiles& files, const Config& config, int vocab_size) {
@@ -53,23 +79,47 @@ bool has_mtp(const Weights& mtp, const Config& text, LoadFormat format) {
 }  // namespace
 
 Model load_model(const std::filesystem::path& path, LoadFormat format, std::string_view overrides,
-                 const DrafterOptions& drafter, std::string_view quantization, const Purpose& /*purpose*/) {
+                 const DrafterOptions& drafter, std::string_view quantization, const Purpose& purpose) {
   const ModelFiles files(path);
   if (!files.has("config.json")) {
     fail("{} has no config.json; name a GGUF file, or the folder of a model in the Hugging Face format", path.string());
   }
   const Config config = files.config("config.json", overrides);
-  const models::Family family = find_family(config);
+  const std::vector<std::string> named = config.texts("architectures");
+  Model model{.architecture = named.empty() ? "" : named.front()};
+  const models::Family family = find_family(config, model.architecture);
   const auto checkpoint =
       renamed(open_checkpoint(files, config, {format == LoadFormat::dummy, quantization}), family.renames);
-  Model model{.architecture = config.texts("architectures").front(),
-              .program = family.record(Weights(*checkpoint), config),
-              .max_positions = nn::served_positions(text_config(config))};
-  const Weights mtp = Weights(*checkpoint) / "mtp";
+  const Weights root(*checkpoint);
+  const Weights visual = root / ((root / "visual.pos_embed").has_matrix() ? "visual" : "model.visual");
+  const bool has_tower = family.has_tower && config.has("vision_config") &&
+                         (format == LoadFormat::dummy || (visual / "pos_embed").has_matrix());
+  const bool pooled = pools(purpose, files, model.architecture);
+  const models::Source source{.program = model.program,
+                              .root = root,
+                              .top = config,
+                              .text = text_config(config).completed(family.defaults, family.keys),
+                              .context = purpose.context,
+                              .images = purpose.images && has_tower && !pooled,
+                              .classifies = pooled && model.architecture.ends_with(kClassifier)};
+  const models::Trunk trunk = family.record(source);
+  if (trunk.head && !pooled) {
+    (*trunk.head)(trunk.output);
+  } else if (purpose.task == Purpose::Task::generate) {
+    config.refuse("architectures", "an encoder cannot generate text; serve it with --runner pooling");
+  } else {
+    model.pooling = models::record_pooling(source, trunk, files, format, purpose.pooling);
+  }
+  model.max_positions = positions_of(source, trunk, files, model.pooling.has_value());
+  if (source.images) model.tower = models::record_tower(source, visual, files);
+  if (family.has_tower && !source.images) visual.skip();
+
+  const Weights mtp = root / "mtp";
   if (!drafter.dflash.empty()) {
+    if (model.pooling) fail("a model that makes vectors has no use for a drafter; drop --speculative-config");
     add_dflash(model.program, drafter.dflash, format);
-  } else if (drafter.mtp && family.add_mtp != nullptr && has_mtp(mtp, text_config(config), format)) {
-    family.add_mtp(model.program, mtp, text_config(config));
+  } else if (drafter.mtp && !model.pooling && family.add_mtp != nullptr && has_mtp(mtp, source.text, format)) {
+    family.add_mtp(model.program, mtp, source.text);
   }
   if (model.program.drafter && !drafter.exact && nn::pays_to_coarsen(model.program)) nn::coarsen_drafter(model.program);
   checkpoint->finish();

@@ -2,96 +2,124 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 
-#include "base/log.h"
-#include "nn/rope.h"
+#include "nn/linear.h"
 
 namespace sluice::nn {
+namespace {
 
-Attention::Options Attention::Options::from(const Config& config, const Variant& variant) {
-  for (const char* key : {"attention_bias", "dual_chunk_attention_config"}) config.forbid(key);
-  // Phi-3 also calls LongRoPE "yarn".
-  if (!config.is_empty("rope_scaling") && config.child("rope_scaling").text("type", "") == "yarn") {
-    config.child("rope_scaling").forbid("long_factor");
-  }
+bool is_attention(const Op& op) { return std::holds_alternative<op::Attention>(op.kind); }
+
+op::Attention::Shape shape_of(const Config& config, const Attention::Variant& variant) {
   const int heads = config.count("num_attention_heads");
-  const int kv_heads = config.count("num_key_value_heads", heads);
+  const int kv_heads = variant.kv_heads.value_or(config.count("num_key_value_heads", heads));
   if (heads % kv_heads != 0) config.refuse("num_key_value_heads", "it must divide num_attention_heads");
-  const int head_dim = config.count("head_dim", config.size("hidden_size") / heads);
-  Options options{.shape = {.heads = heads, .kv_heads = kv_heads, .head_dim = head_dim, .gated = variant.gated},
-                  .frequencies = rope_frequencies(config, head_dim, variant.rotary_share),
-                  .rope_gain = nn::rope_gain(config),
-                  .score_scale = 1 / std::sqrt(static_cast<float>(head_dim)),
-                  .qk_norm = variant.qk_norm};
-  if (options.rope_gain != 1 && !options.qk_norm && 2 * std::ssize(options.frequencies) < head_dim) {
-    config.refuse("model_type", "with YaRN this family must rotate whole heads");
-  }
-  return options;
+  const int head_dim = variant.head_dim.value_or(config.count("head_dim", config.size("hidden_size") / heads));
+  if (head_dim == 0 || head_dim > Config::kMaxCount)
+    config.refuse("num_attention_heads", "it does not suit hidden_size");
+  return {.heads = heads, .kv_heads = kv_heads, .head_dim = head_dim, .gated = variant.gated};
 }
 
-Attention::Options Attention::Options::unrotated() const {
-  Options options = *this;
-  std::ranges::fill(options.frequencies, 0);
-  options.rope_gain = 1;
-  return options;
+}  // namespace
+
+Attention::Attention(Weights module, const Config& config, Variant family)
+    : weights(std::move(module)),
+      variant(std::move(family)),
+      bias(config.flag("attention_bias", false)),
+      op{.shape = shape_of(config, variant), .interleaved = variant.interleaved} {
+  for (const char* key : {"dual_chunk_attention_config", "clip_qkv"}) config.forbid(key);
+  op.score_scale = 1 / std::sqrt(static_cast<float>(op.shape.head_dim));
+  if (variant.slides) op.window = config.size("sliding_window");
+  if (!variant.rotates) return;
+  Rope rope = Rope::from(config, op.shape.head_dim, variant.rope);
+  op.frequencies = std::move(rope.frequencies);
+  op.axes = std::move(rope.axes);
+  op.rotary_gain = std::sqrt(rope.gain);
+  if (const auto [slope, period] = query_growth(config); period > 0) op.query_growth = {slope, period};
+}
+
+Tensor Attention::project_input(const Normed& x) const {
+  const int kv_width = op.shape.kv_heads * op.shape.head_dim;
+  std::vector<Weights::Shard> shards{{"q_proj", (op.shape.gated ? 2 : 1) * op.shape.heads * op.shape.head_dim}};
+  if (op.stores) shards.push_back({"k_proj", kv_width});
+  if (op.stores && !variant.keys_are_values) shards.push_back({"v_proj", kv_width});
+  op::Linear::Output qkv = merged(weights, variant.fused, shards, x.width(), {bias, variant.transposed});
+  if (op.stores && variant.keys_are_values) {
+    qkv.shards.push_back(Matrix(qkv.shards.back()));
+    if (bias) std::ranges::copy(std::vector(qkv.bias.end() - kv_width, qkv.bias.end()), std::back_inserter(qkv.bias));
+  }
+  return project(label_of(weights / "qkv_proj"), x, {{std::move(qkv), Role::attention_activation}}).front();
+}
+
+Tensor Attention::normalise_across_heads(Tensor qkv) const {
+  const int dim = op.shape.head_dim;
+  op::Norm norm{.source = qkv.value, .centred = variant.norm.centred, .eps = variant.norm.eps};
+  const auto add = [&](const Weights& module, const TensorShape& shape) {
+    std::ranges::copy(Norm{module, variant.norm}.scale(shape), std::back_inserter(norm.scale));
+    norm.groups.insert(norm.groups.end(), shape.size() == 1 ? 1 : shape.front(), static_cast<int>(shape.back()));
+  };
+  for (const auto& [side, heads] : {std::pair<std::string, int>{"q", op.shape.heads}, {"k", op.shape.kv_heads}}) {
+    if (variant.qk_norm == QkNorm::whole) add(weights / (side + "_norm"), {int64_t{heads} * dim});
+    if (variant.qk_norm == QkNorm::each_head) add(weights / (side + "_norm"), {heads, dim});
+    for (int head = 0; variant.qk_norm == QkNorm::each_module && head < heads; ++head) {
+      add(weights / (side + "_layernorm.norms") / head, {dim});
+    }
+  }
+  return evaluate({qkv.program, qkv.width(), label_of(weights / "qk_norm"), norm}, Role::attention_activation);
 }
 
 Branch Attention::operator()(const Normed& x) const {
   Program& program = *x.program;
-  const op::Attention::Shape& shape = options.shape;
-  const int width = shape.heads * shape.head_dim;
-  const int kv_width = shape.kv_heads * shape.head_dim;
-
-  const std::vector<Weights::Shard> shards{
-      {"q_proj", shape.gated ? 2 * width : width}, {"k_proj", kv_width}, {"v_proj", kv_width}};
-  const auto qkv = merged_output(program, weights.shards("qkv_proj", shards, x.width()), Role::attention_activation);
-  program.ops.push_back({label_of(weights / "qkv_proj"), op::Linear{.input = x.operand(), .outputs = {qkv}}});
-
-  const auto head_norm = [&](std::string_view name) -> std::optional<op::RmsNorm> {
-    if (!options.qk_norm) return std::nullopt;
-    return RmsNorm{weights / name, *options.qk_norm}.over(shape.head_dim);
-  };
-  // The gain is put on the whole score, and taken off again from the dimensions that do not rotate.
-  std::optional<op::RmsNorm> q_norm = head_norm("q_norm");
-  for (size_t j = 2 * options.frequencies.size(); q_norm && j < q_norm->scale.size(); ++j) {
-    q_norm->scale[j] /= options.rope_gain;
+  op::Attention attention = op;
+  const int dim = op.shape.head_dim;
+  const Tensor qkv = project_input(x);
+  attention.qkv = (variant.qk_norm > QkNorm::shared ? normalise_across_heads(qkv) : qkv).value;
+  if (variant.qk_norm == QkNorm::shared) {
+    attention.q_norm = Norm{weights / "q_norm", variant.norm}.over(dim);
+    if (op.stores) attention.k_norm = Norm{weights / "k_norm", variant.norm}.over(dim);
   }
-  const Weights::CacheScales cache_scales = weights.cache_scales();
-  const Value mixed = program.add_value(width, Role::linear_input);
-  program.ops.push_back({label_of(weights), op::Attention{.qkv = qkv.value,
-                                                          .shape = shape,
-                                                          .q_norm = q_norm,
-                                                          .k_norm = head_norm("k_norm"),
-                                                          .frequencies = options.frequencies,
-                                                          .score_scale = options.rope_gain * options.score_scale,
-                                                          .key_cache_scale = cache_scales.key,
-                                                          .value_cache_scale = cache_scales.value,
-                                                          .output = mixed}});
+  if (variant.normalises_values && op.stores) attention.v_norm = {std::vector<float>(dim, 1), variant.norm.eps};
+  if (variant.sinks) attention.sinks = (weights / "sinks").vector({{op.shape.heads}, 0, 1});
+
+  // The gain is put on the whole score, and taken off again from the dimensions that do not rotate.
+  if (const int turning = 2 * static_cast<int>(op.frequencies.size()); turning == dim || attention.q_norm) {
+    const float gain = op.rotary_gain * op.rotary_gain;
+    for (int j = turning; j < dim; ++j) attention.q_norm->scale[j] /= gain;
+    attention.score_scale *= gain;
+    attention.rotary_gain = 1;
+  }
+
+  // Nothing reads an encoder's keys after their layer.
+  if (const auto first = std::ranges::find_if(program.ops, is_attention); !op.causal && first != program.ops.end()) {
+    attention.cache_of = first - program.ops.begin();
+  }
+  const Weights::CacheScales own = weights.cache_scales();
+  const auto* lender = attention.cache_of ? &std::get<op::Attention>(program.ops[*attention.cache_of].kind) : nullptr;
+  attention.key_cache_scale = lender != nullptr ? lender->key_cache_scale : own.key;
+  attention.value_cache_scale = lender != nullptr ? lender->value_cache_scale : own.value;
   (weights / "rotary_emb.inv_freq").skip();  // older checkpoints store what the config determines
 
-  const Weights out = weights / "o_proj";
-  return project_back(out, mixed, out.matrix({x.width(), width}));
+  const Value mixed = attention.output = program.add_value(op.shape.heads * dim, Role::linear_input);
+  program.ops.push_back({label_of(weights), std::move(attention)});
+  return Linear{
+      weights / variant.output, x.width(), {bias && variant.output_bias, variant.transposed}}({{&program, mixed}});
 }
 
-std::optional<int> sliding_window(const Config& config) {
-  if (!config.has("sliding_window") || !config.flag("use_sliding_window", true)) return std::nullopt;
-  return config.size("sliding_window");
-}
-
-int served_positions(const Config& config) {
-  int positions = rope_positions(config);
-  const auto limit = [&](int most, std::string_view key) {
-    if (most >= positions) return;
-    log::info("Sluice does not implement {}, so it serves the {} positions in which that has no effect", key, most);
-    positions = most;
-  };
-  if (const std::optional<int> window = sliding_window(config)) limit(*window, "sliding_window");
-  constexpr std::string_view kQueryGrowth = "llama_4_scaling_beta";
-  for (const char* child : {"rope_scaling", "rope_parameters"}) {
-    if (config.is_empty(child) || !config.child(child).has(kQueryGrowth)) continue;
-    limit(config.child(child).size("original_max_position_embeddings"), kQueryGrowth);
+bool slides(const Config& config, int layer, bool usually) {
+  const bool has_window = config.has("sliding_window") && config.flag("use_sliding_window", true);
+  const std::vector<std::string> kinds = config.texts("layer_types");
+  if (kinds.empty()) return has_window && usually;
+  if (layer >= std::ssize(kinds)) config.refuse("layer_types", "it must list every layer");
+  if (kinds[layer] != "full_attention" && (kinds[layer] != "sliding_attention" || !has_window)) {
+    config.refuse("layer_types", "each layer must be full_attention, or sliding_attention with a sliding_window");
   }
-  return positions;
+  return kinds[layer] == "sliding_attention";
+}
+
+int last_attention(const Program& program) {
+  return static_cast<int>(program.ops.rend() - std::find_if(program.ops.rbegin(), program.ops.rend(), is_attention)) -
+         1;
 }
 
 }  // namespace sluice::nn

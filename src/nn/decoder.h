@@ -1,37 +1,46 @@
 #pragma once
 
-#include <vector>
+#include <optional>
 
 #include "nn/norm.h"
 
+// What lies around the blocks of a model: its embeddings, the wiring of a layer, and its head.
 namespace sluice::nn {
 
 struct Embedding {
   Weights weights;
-  int vocab_size = 0;
+  int rows = 0;
   int width = 0;
   float gain = 1;
+  op::Embed::By by = op::Embed::By::token;
+  int unused = 0;  // rows that are stored before those
+
+  Branch operator()(Program& program) const;
 };
 
 struct Layer {
-  RmsNorm pre_mix;
+  std::optional<Norm> pre_mix;
   Sublayer mix;
-  RmsNorm pre_feed_forward;
+  std::optional<Norm> post_mix;
+  std::optional<Norm> pre_feed_forward;
   Sublayer feed_forward;
+  std::optional<Norm> post_feed_forward;
 
-  Tensor operator()(Tensor x) const {
-    x = x + mix(pre_mix(x));
-    return x + feed_forward(pre_feed_forward(x));
-  }
+  // With neither norm of its own, the feed-forward block runs beside the mixer, on the same input.
+  Tensor operator()(Tensor x) const;
 };
 
 struct LmHead {
   Weights weights;
   bool tied = false;  // it is the embedding table, unless the checkpoint stores a different one
   float gain = 1;     // of the logits
-};
+  float soft_cap = 0;
+  float table_gain = 1;  // of the Embedding
 
-// Records a whole language model, from tokens to logits.
-Program decoder(const Embedding& embedding, const std::vector<Layer>& layers, const RmsNorm& norm, const LmHead& head);
+  // The matrix, and what its products are still to be multiplied by.
+  std::pair<Matrix, float> read(const Program& program) const;
+
+  void operator()(Normed x) const;
+};
 
 }  // namespace sluice::nn

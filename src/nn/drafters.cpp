@@ -7,6 +7,7 @@
 #include "base/overloaded.h"
 #include "nn/attention.h"
 #include "nn/feed_forward.h"
+#include "nn/linear.h"
 #include "runtime/traffic.h"
 #include "tensor/excerpt.h"
 
@@ -35,9 +36,9 @@ std::vector<Op> set_aside(Program& program, std::string_view prefix, const Recor
 }
 
 Tensor project(Program& program, std::string label, Value input, Matrix matrix, std::optional<Value> residual = {}) {
-  const op::Linear::Output output = merged_output(program, {std::move(matrix)}, Role::residual);
-  program.ops.push_back({std::move(label), op::Linear{{input}, {output}, residual}});
-  return {&program, output.value};
+  const int width = matrix.rows;
+  return evaluate({&program, width, std::move(label), op::Linear{{input}, {{{std::move(matrix)}}}, residual}},
+                  Role::residual);
 }
 
 // Fills the cache of every Attention in `pass` from `input`, through the key and value shards of the op before it.
@@ -45,26 +46,27 @@ void store(const std::vector<Op>& pass, const Normed& input) {
   Program& program = *input.program;
   for (int i = 1; i < std::ssize(pass); ++i) {
     if (!std::holds_alternative<op::Attention>(pass[i].kind)) continue;
-    const std::vector<Matrix>& qkv = std::get<op::Linear>(pass[i - 1].kind).outputs.front().shards;
-    const op::Linear::Output kv = merged_output(program, {qkv[1], qkv[2]}, Role::attention_activation);
+    const op::Linear::Output& qkv = std::get<op::Linear>(pass[i - 1].kind).outputs.front();
+    op::Linear::Output kv{.shards = {qkv.shards[1], qkv.shards[2]}};
+    if (!qkv.bias.empty()) kv.bias.assign(qkv.bias.begin() + qkv.shards[0].rows, qkv.bias.end());
     const std::string label = pass[i].label.substr(pass[i].label.find('.') + 1);
-    program.ops.push_back({label + ".kv_proj", op::Linear{input.operand(), {kv}}});
-    program.ops.push_back({label, op::Store{kv.value, i}});
+    const Tensor stored = nn::project(label + ".kv_proj", input, {{kv, Role::attention_activation}}).front();
+    program.ops.push_back({label, op::Store{stored.value, i}});
   }
 }
 
-op::Attention& last_attention(std::vector<Op>& ops) {
-  const auto is_attention = [](const Op& op) { return std::holds_alternative<op::Attention>(op.kind); };
-  return std::get<op::Attention>(std::find_if(ops.rbegin(), ops.rend(), is_attention)->kind);
+op::Attention& newest_attention(Program& program) {
+  return std::get<op::Attention>(program.ops[last_attention(program)].kind);
 }
 
 // The residual stream after each of the layers that a DFlash drafter reads.
 std::vector<Value> tapped_values(const Program& program, const Config& config) {
-  std::vector<Value> streams;  // after the embedding, then twice for each layer
-  for (int id = 0; id < std::ssize(program.values); ++id) {
-    if (program.values[id].role == Role::residual) streams.push_back({id});
+  std::vector<Value> streams;
+  for (const Op& op : program.ops) {
+    if (op.label.starts_with(format("layers.{}.", streams.size()))) streams.emplace_back();
+    if (op.label.starts_with("layers.")) streams.back() = outputs_of(op).front();
   }
-  const int layers = static_cast<int>(streams.size()) / 2;
+  const int layers = static_cast<int>(streams.size());
   if (config.count("num_target_layers", layers) != layers) {
     config.refuse("num_target_layers",
                   format("the model has {} layers; use the drafter that was trained for it", layers));
@@ -80,7 +82,7 @@ std::vector<Value> tapped_values(const Program& program, const Config& config) {
   std::vector<Value> values;
   for (const int id : ids) {
     if (id < 0 || id >= layers) dflash.refuse("target_layer_ids", format("the model has {} layers", layers));
-    values.push_back(streams[2 * id + 2]);
+    values.push_back(streams[id]);
   }
   return values;
 }
@@ -117,7 +119,7 @@ void add_mtp(Program& program, const Mtp& mtp) {
   drafter.pass = set_aside(program, "draft.", [&] {
     const op::Operand output = mtp.norm(mtp.layer(input())).operand();
     std::get<op::Join>(program.ops.front().kind).hidden = output;
-    last_attention(program.ops).first_key = 1;
+    newest_attention(program).first_key = 1;
     program.ops.push_back({"lm_head", op::Head{output, head.weight}});
   });
   const op::RmsNorm pre_mix = std::get<op::Linear>(drafter.pass[2].kind).input.norm.value();
@@ -141,20 +143,19 @@ void add_dflash(Program& program, const Weights& root, const Config& config) {
   if (drafter.most_drafts == 0) config.refuse("block_size", "a block must hold a draft");
   const std::vector<Value> taps = tapped_values(program, config);
 
-  const auto norm = RmsNorm::Options::from(config, /*zero_centred=*/false);
-  const auto attention = Attention::Options::from(config, {.qk_norm = norm});
+  const auto norm = Norm::Options::rms(config);
   drafter.pass = set_aside(program, "draft.", [&] {
     Tensor x{&program, program.add_value(width, Role::residual)};
     program.ops.push_back({"embed_tokens", op::Embed{table, x.value}});
     for (int i = 0, count = config.count("num_hidden_layers"); i < count; ++i) {
       const Weights l = root / "layers" / i;
-      x = Layer{.pre_mix = {l / "input_layernorm", norm},
-                .mix = Attention{l / "self_attn", attention},
-                .pre_feed_forward = {l / "post_attention_layernorm", norm},
-                .feed_forward = GatedMlp{l / "mlp", GatedMlp::Options::from(config)}}(x);
-      limit_view(last_attention(program.ops), config, i);
+      x = Layer{.pre_mix = {{l / "input_layernorm", norm}},
+                .mix = Attention(l / "self_attn", config, {.qk_norm = Attention::QkNorm::shared, .norm = norm}),
+                .pre_feed_forward = {{l / "post_attention_layernorm", norm}},
+                .feed_forward = Mlp::from(l / "mlp", config)}(x);
+      limit_view(newest_attention(program), config, i);
     }
-    program.ops.push_back({"lm_head", op::Head{RmsNorm{root / "norm", norm}(x).operand(), head}});
+    program.ops.push_back({"lm_head", op::Head{Norm{root / "norm", norm}(x).operand(), head}});
   });
 
   // The projection of the taps side by side is a sum of projections, which needs no copy of them.
@@ -164,7 +165,7 @@ void add_dflash(Program& program, const Weights& root, const Config& config) {
     for (int i = 0; i < std::ssize(taps); ++i) {
       sum = project(program, format("fc.{}", i), taps[i], columns_of(fc, i * width, width), sum).value;
     }
-    store(drafter.pass, RmsNorm{root / "hidden_norm", norm}({&program, sum.value()}));
+    store(drafter.pass, Norm{root / "hidden_norm", norm}(Tensor{&program, sum.value()}));
   });
   program.drafter = std::move(drafter);
 }

@@ -7,10 +7,10 @@ namespace sluice::nn {
 
 // A checkpoint's own extra layer for multi-token prediction.
 struct Mtp {
-  RmsNorm token_norm, hidden_norm;
+  Norm token_norm, hidden_norm;
   Weights join;  // projects the two, side by side, to the model's width
   Layer layer;
-  RmsNorm norm;
+  Norm norm;
 };
 
 void add_mtp(Program& program, const Mtp& mtp);

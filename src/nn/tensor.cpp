@@ -1,38 +1,32 @@
 #include "nn/tensor.h"
 
+#include <cctype>
+
 #include "base/overloaded.h"
 
 namespace sluice::nn {
 
 Tensor operator+(Tensor residual, Branch branch) {
-  Program& program = *residual.program;
-  const Value sum = program.add_value(residual.width(), Role::residual);
-  std::visit(Overloaded{[&](op::Linear& linear) { linear.outputs.front().value = sum; },
-                        [&](op::Moe& moe) { moe.output = sum; }},
+  std::visit([&](auto& last) { last.residual = residual.value; }, branch.op);
+  return evaluate(std::move(branch), Role::residual);
+}
+
+Tensor evaluate(Branch branch, Role role) {
+  Program& program = *branch.program;
+  const Value result = program.add_value(branch.width, role);
+  std::visit(Overloaded{[&](op::Linear& linear) { linear.outputs.front().value = result; },
+                        [&](auto& other) { other.output = result; }},
              branch.op);
-  std::visit(
-      [&](auto& last) {
-        last.residual = residual.value;
-        program.ops.push_back({std::move(branch.label), std::move(last)});
-      },
-      branch.op);
-  return {&program, sum};
+  std::visit([&](auto& last) { program.ops.push_back({std::move(branch.label), std::move(last)}); }, branch.op);
+  return {&program, result};
 }
 
 std::string label_of(const Weights& module) {
   const std::string& path = module.path();
-  const size_t layers = path.find("layers.");
-  return path.substr(layers == std::string::npos ? path.rfind('.') + 1 : layers);
-}
-
-op::Linear::Output merged_output(Program& program, std::vector<Matrix> shards, Role role) {
-  int width = 0;
-  for (const Matrix& shard : shards) width += shard.rows;
-  return {std::move(shards), program.add_value(width, role)};
-}
-
-Branch project_back(const Weights& module, Value result, Matrix matrix) {
-  return {label_of(module), op::Linear{.input = {result}, .outputs = {{.shards = {std::move(matrix)}}}}};
+  for (size_t dot = path.find('.'); dot != std::string::npos; dot = path.find('.', dot + 1)) {
+    if (std::isdigit(static_cast<unsigned char>(path[dot + 1])) != 0) return "layers" + path.substr(dot);
+  }
+  return path.substr(path.rfind('.') + 1);
 }
 
 }  // namespace sluice::nn

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -20,30 +21,29 @@ struct Tensor {
   int width() const { return program->info(value).width; }
 };
 
-// A tensor with a norm that the op which reads it will apply.
+// A tensor with the norm, if any, that the op which reads it will apply.
 struct Normed : Tensor {
-  op::RmsNorm norm;
+  std::optional<op::RmsNorm> norm;
 
   op::Operand operand() const { return {value, norm}; }
 };
 
 // The last op of a block, which is recorded once it is added to the residual stream.
 struct Branch {
+  Program* program = nullptr;
+  int width = 0;
   std::string label;
-  std::variant<op::Linear, op::Moe> op;
+  std::variant<op::Linear, op::Moe, op::Norm, op::Embed, op::Features> op;
 };
 
 Tensor operator+(Tensor residual, Branch branch);
 
+// Records a branch that is added to nothing.
+Tensor evaluate(Branch branch, Role role = Role::linear_output);
+
 using Sublayer = std::function<Branch(const Normed&)>;
 
-// A module's path from "layers" on, or its last part.
+// "layers." and a module's path from its first number on, or else its last part.
 std::string label_of(const Weights& module);
-
-// An output of a Linear that holds the results of `shards` side by side.
-op::Linear::Output merged_output(Program& program, std::vector<Matrix> shards, Role role);
-
-// The projection that takes a block's result back to the residual stream.
-Branch project_back(const Weights& module, Value result, Matrix matrix);
 
 }  // namespace sluice::nn

@@ -111,7 +111,7 @@ TEST(Loading, RefusesAFolderWithoutAUsableConfig) {
 
 TEST(Loading, NamesWhatIsWrongWithAConfig) {
   const std::vector<std::pair<std::string, std::string>> dense{
-      {R"("architectures": ["GPT2LMHeadModel"])", R"(["GPT2LMHeadModel"], but Sluice supports only LlamaForCausalLM)"},
+      {R"("architectures": ["T5Model"])", R"(["T5Model"], but Sluice supports only DeepseekV2ForCausalLM)"},
       {R"("architectures": null)", "architectures is missing"},
       {R"("architectures": ["LlamaForCausalLM"])", "uses the tensor model.layers.0.self_attn.k_norm.weight or 5 more"},
       {R"("num_hidden_layers": 2)", "uses the tensor model.layers.2."},
@@ -124,14 +124,14 @@ TEST(Loading, NamesWhatIsWrongWithAConfig) {
       {R"("rms_norm_eps": -1)", "rms_norm_eps is -1"},
       {R"("num_key_value_heads": 3)", "must divide num_attention_heads"},
       {R"("quantization_config": null)", "stored as nvfp4, which the config does not declare"},
-      {R"("attention_bias": true)", "attention_bias is true"},
-      {R"("mlp_bias": true)", "mlp_bias is true"},
-      {R"("use_sliding_window": true, "sliding_window": [8, 16])", "sliding_window is [8"},
-      {R"("rope_scaling": {"type": "yarn", "factor": 4, "long_factor": [1]})", "rope_scaling.long_factor"},
+      {R"("attention_bias": true)", "q_proj.bias is missing"},
+      {R"("clip_qkv": 8)", "clip_qkv is 8"},
+      {R"("use_sliding_window": true, "sliding_window": [8], "layer_types": null, "max_window_layers": 0)", "sliding_window is [8"},
+      {R"("rope_scaling": {"type": "yarn", "factor": 4, "long_factor": [1]})", "there must be one for each rotating pair"},
       {R"("layer_types": ["sliding_attention"])", "layer_types"},
-      {R"("hidden_act": "gelu")", R"(hidden_act is "gelu")"},
-      {R"("rope_scaling": {"rope_type": "longrope"})", R"(rope_scaling.rope_type is "longrope")"},
-      {R"("rope_scaling": {"type": "dynamic", "factor": 4})", R"(rope_scaling.type is "dynamic")"},
+      {R"("hidden_act": "mish")", R"(hidden_act is "mish")"},
+      {R"("rope_scaling": {"rope_type": "axial"})", R"(rope_scaling.rope_type is "axial")"},
+      {R"("rope_scaling": {"type": "dynamic", "alpha": 4})", "rope_scaling.alpha is 4"},
       {R"("partial_rotary_factor": 2)", "partial_rotary_factor is 2"}};
   for (const auto& [patch, message] : dense) {
     const Edited copy(kDense, "{" + patch + "}");
@@ -144,9 +144,8 @@ TEST(Loading, NamesWhatIsWrongWithAConfig) {
       {R"("linear_num_key_heads": 3)", "must divide linear_num_value_heads"},
       {R"("output_gate_type": "sigmoid")", "output_gate_type"},
       {R"("num_experts_per_tok": 9)", "must not exceed num_experts"},
-      {R"("mlp_only_layers": [0])", "mlp_only_layers"},
-      {R"("decoder_sparse_step": 2)", "decoder_sparse_step is 2"},
-      {R"("rope_parameters": {"rope_type": "dynamic"})", "text_config.rope_parameters.rope_type"}};
+      {R"("moe_layer_freq": 2)", "moe_layer_freq is 2"},
+      {R"("rope_parameters": {"rope_type": "axial"})", "text_config.rope_parameters.rope_type"}};
   for (const auto& [patch, message] : hybrid) {
     const Edited copy(kHybrid, R"({"text_config": {)" + patch + "}}");
     EXPECT_THAT(copy.loading(), fails_with(message)) << patch;
@@ -158,12 +157,29 @@ TEST(Loading, RefusesAnAbsurdDummyBeforeMemoryRunsOut) {
   EXPECT_THAT([&] { copy.load(LoadFormat::dummy); }, fails_with("far too large"));
 }
 
-TEST(Loading, TheContextEndsWhereAnUnimplementedOptionWouldMatter) {
-  const auto positions = [](std::string_view patch) { return Edited(kDense, patch).load().max_positions; };
-  EXPECT_EQ(positions(R"({"sliding_window": 8})"), positions("{}"));
-  EXPECT_EQ(positions(R"({"sliding_window": 8, "use_sliding_window": true})"), 8);
-  EXPECT_EQ(positions(R"({"sliding_window": 8, "use_sliding_window": null})"), 8);
-  EXPECT_EQ(positions(R"({"rope_scaling": {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 9}})"), 9);
+std::vector<int> windows(std::string_view patch) {
+  std::vector<int> all;
+  for (const Op& op : Edited(kDense, patch).load().program.ops) {
+    if (const auto* attention = std::get_if<op::Attention>(&op.kind)) all.push_back(attention->window);
+  }
+  return all;
+}
+
+TEST(Loading, WithoutLayerTypesTheFamilyDecidesWhichLayersSlide) {
+  using ::testing::ElementsAre;
+  EXPECT_THAT(windows(R"({"layer_types": null, "sliding_window": 8, "max_window_layers": 1})"), ElementsAre(0, 0, 0));
+  EXPECT_THAT(windows(R"({"layer_types": null, "sliding_window": 8, "max_window_layers": 1, "use_sliding_window": true})"),
+              ElementsAre(0, 8, 8));
+}
+
+TEST(Loading, DefaultsFillOnlyAbsentKeysAndErrorsUseAFamilysSpelling) {
+  const Config config = Config::parse(R"({"a": null, "own": "x", "limit": [0.0, Infinity], "s": "Infinity"})", "file")
+                            .completed(R"({"a": 1, "b": 2})", {{"usual", "own"}});
+  EXPECT_FALSE(config.has("a"));
+  EXPECT_EQ(config.count("b"), 2);
+  EXPECT_TRUE(config.equals("limit", "[0, Infinity]"));
+  EXPECT_EQ(config.text("s"), "Infinity");
+  EXPECT_THAT([&] { config.count("usual"); }, fails_with(R"(file: own is "x")"));
 }
 
 TEST(Rope, FrequenciesAreThoseOfTransformers) {
@@ -173,8 +189,9 @@ TEST(Rope, FrequenciesAreThoseOfTransformers) {
   for (const Json& expected : cases) {
     SCOPED_TRACE(to_text(expected["config"]));
     const Config config(folder.write("config.json", to_text(expected["config"])));
-    const std::vector<float> frequencies = nn::rope_frequencies(config, config.count("head_dim"), 1);
-    EXPECT_NEAR(nn::rope_gain(config), expected["gain"].get<double>(), 1e-6);
+    const nn::Rope rope = nn::Rope::from(config, config.count("head_dim"), {});
+    const std::vector<float>& frequencies = rope.frequencies;
+    EXPECT_NEAR(rope.gain, expected["gain"].get<double>(), 1e-6);
     ASSERT_EQ(frequencies.size(), expected["frequencies"].size());
     for (size_t j = 0; j < frequencies.size(); ++j) {
       EXPECT_NEAR(frequencies[j] / expected["frequencies"][j].get<double>(), 1, 1e-6) << j;

@@ -24,8 +24,11 @@ int64_t vector_parameters(const Op& op) {
                  [&](const op::GatedDelta& delta) {
                    return delta.conv.size() + delta.decay_rate.size() + delta.dt_bias.size() + size(delta.norm);
                  },
+[&](const op::LatentAttention& attention) { return size(attention.norm); },
+[&](const op::Norm& norm) { return norm.scale.size() + norm.bias.size(); },
+[&](const op::Moe& moe) { return size(moe.input.norm) + moe.routing.bias.size(); },
                  [&](const auto& other) -> size_t {
-                   if constexpr (requires { other.input; }) return size(other.input.norm);
+                   if constexpr (requires { other.input.norm; }) return size(other.input.norm);
                    return 0;
                  }},
       op.kind));
@@ -85,6 +88,13 @@ TEST(Published, ParameterCountsAreExact) {
   }
 }
 
+// Kimi's is counted from its release's tensors, and the others by transformers from these configs.
+TEST(Published, SoAreThoseOfOtherFamilies) {
+  EXPECT_EQ(parameters(dummy("Kimi-Linear-48B-A3B")), 49'122'681'728);
+  EXPECT_EQ(parameters(dummy("Llama-3.1-8B")), 8'030'261'248);
+  EXPECT_EQ(parameters(dummy("gemma-3-27b")), 27'009'346'304);
+}
+
 TEST(Published, BytesPerTokenFollowEachModulesFormat) {
   const std::map<std::string, double> gigabytes{{"Qwen3.6-27B", 51.25},
                                                 {"Qwen3.6-27B-FP8", 26.93},
@@ -98,6 +108,7 @@ TEST(Published, BytesPerTokenFollowEachModulesFormat) {
                                                 {"Qwen3.5-4B", 8.41},
                                                 {"Qwen3.5-9B", 15.87},
                                                 {"Qwen3-0.6B", 1.19},
+{"Kimi-Linear-48B-A3B", 6.21},
                                                 {"Qwen3-32B-NVFP4A16", 19.11}};
   for (const auto& [name, expected] : gigabytes) EXPECT_NEAR(gigabytes_per_token(dummy(name)), expected, 0.008) << name;
 }
@@ -126,7 +137,7 @@ TEST(Published, EveryProgramHasTheFormThatBackEndsRelyOn) {
       for (const Value output : outputs_of(op)) ASSERT_TRUE(written.insert(output.id).second) << op.label;
       std::visit(
           [&](const auto& kind) {
-            if constexpr (requires { kind.input; }) {
+            if constexpr (requires { kind.input.norm; }) {
               EXPECT_EQ(kind.input.norm.has_value(), kind.input.value == stream) << op.label;
             }
             if constexpr (requires { kind.residual; }) {

@@ -1,0 +1,54 @@
+"""Runs families_driver, and holds its results to those of transformers."""
+
+import json
+import os
+import subprocess
+
+import pytest
+import torch
+from oracle import distance
+from programs import program
+
+DEVICE = os.environ.get("SLUICE_TEST_DEVICE", "cpu")
+BACKENDS = ["reference", DEVICE] if DEVICE == "cpu" else [DEVICE]
+REFERENCE_LIMIT = 2e-5  # both are in float32
+
+torch.set_num_threads(1)
+
+
+class Refused(Exception):
+    pass
+
+
+def drive(folder, backend, **request):
+    run = subprocess.run(
+        [program("families_driver"), folder, backend], input=json.dumps(request), capture_output=True, text=True
+    )
+    if run.returncode == 1 and "back end lacks" in run.stderr:
+        pytest.skip(run.stderr)
+    if run.returncode == 1:
+        raise Refused(run.stderr)
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout)
+
+
+def load(auto_class, folder, dtype):
+    return auto_class.from_pretrained(folder, dtype=dtype, experts_implementation="eager", attn_implementation="eager")
+
+
+def log_probabilities(model, tokens, **inputs):
+    tokens = torch.tensor(tokens)
+    logits = model(input_ids=tokens[None], use_cache=False, **inputs).logits[0, :-1]
+    return logits.float().log_softmax(-1).gather(-1, tokens[1:, None])[:, 0]
+
+
+@torch.no_grad()
+def assert_accurate(ours, backend, compute):
+    """`compute` gives transformers' result in a dtype. A fast back end may be twice as far off as bfloat16."""
+    exact = compute(torch.float32).flatten()
+    limit = (
+        REFERENCE_LIMIT if backend == "reference" else 2 * distance(compute(torch.bfloat16).float().flatten(), exact)
+    )
+    ours = distance(torch.tensor(ours).flatten(), exact)
+    print(f"distance {ours:.6f}, limit {limit:.6f}")
+    assert ours <= limit
