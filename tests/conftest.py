@@ -23,8 +23,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def running_server(model, *flags, env=None):
-    """`sluice serve` on a free port of loopback. It must shut down cleanly afterwards."""
+def running_server(model, *flags, env=None, status=0):
+    """`sluice serve` on a free port of loopback. Afterwards it must shut down with `status`, if there is one."""
     command = [program("sluice"), "serve", str(model), "--port", "0", *map(str, flags)]
     with (
         tempfile.NamedTemporaryFile() as log,
@@ -38,7 +38,7 @@ def running_server(model, *flags, env=None):
             server.url = found[1]
             yield server
             process.terminate()
-            assert process.wait(timeout=60) == 0, server.log()
+            assert status in (process.wait(timeout=60), None), server.log()
         finally:
             process.kill()
 

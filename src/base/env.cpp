@@ -10,4 +10,8 @@ std::optional<std::string> env(const char* name) {
   return value;
 }
 
+bool env_is_empty(const char* name) { return std::getenv(name) != nullptr && !env(name); }
+
+void set_env(const char* name, const std::string& value) { setenv(name, value.c_str(), 1); }
+
 }  // namespace sluice

@@ -8,4 +8,10 @@ namespace sluice {
 // The only reader of the environment. A variable that is set but empty counts as unset.
 std::optional<std::string> env(const char* name);
 
+// For the few variables to which that means something.
+bool env_is_empty(const char* name);
+
+// For libraries and child processes. Call it before any other thread has started.
+void set_env(const char* name, const std::string& value);
+
 }  // namespace sluice

@@ -109,11 +109,16 @@ void add_device(CLI::App& app, ModelFlags& flags) {
   Group group(app, kDevice);
   group.choice("--device", flags.device, {{"auto", {}}, {"cpu", Device::cpu}, {"cuda", Device::cuda}},
                "auto takes the GPU if there is one");
-  group.count("--threads", flags.threads, "CPU threads [every core]", {.most = 1024});
+  group.count("--threads", flags.threads, "CPU threads of each rank [its share of the cores]", {.most = 1024});
   group.text("--precision", "ROLE=DTYPE,...", flags.precision, "Overrides dtypes; `sluice explain` lists the roles");
   group.choice("--kv-cache-dtype", flags.kv_cache_dtype,
                {{"auto", ""}, {"bfloat16", "bf16"}, {"fp8", "fp8"}, {"fp8_e4m3", "fp8"}},
                "fp8 halves the KV cache, and is lossy");
+  constexpr Range kRanks{.most = 1024};
+  ranks::Topology& topology = flags.topology;
+  group.count("--tensor-parallel-size", topology.tensor, "Splits each layer over N devices", kRanks);
+  group.toggle("--enable-expert-parallel", topology.expert_parallel, "Gives those devices whole experts");
+  group.count("--pipeline-parallel-size", topology.pipeline, "Deals the layers out to N stages", kRanks);
 }
 
 void add_engine(CLI::App& app, ModelFlags& flags) {

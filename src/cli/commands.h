@@ -9,7 +9,12 @@
 #include "checkpoint/hub.h"
 #include "engine/options.h"
 #include "models/model.h"
+#include "ranks/topology.h"
 #include "server/server.h"
+
+namespace sluice::ranks {
+class World;
+}
 
 // What the command line can ask for, as plain data.
 namespace sluice::cli {
@@ -27,6 +32,8 @@ struct ModelFlags {
   std::string kv_cache_dtype;  // as --precision spells it, or empty
   EngineOptions engine;        // its precision comes from the two above
   chat::TextOptions text;
+  ranks::Topology topology;
+  ranks::World* world = nullptr;  // once this process has become one of its ranks
 };
 
 struct SamplingFlags {

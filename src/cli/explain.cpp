@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "cli/commands.h"
+#include "cli/explain_ranks.h"
 #include "cli/folding.h"
 #include "cli/loading.h"
 #include "cli/output.h"
@@ -109,15 +110,22 @@ std::string totals_table(const Hardware& hardware, const Plan& plan, const Cost&
 void run(const Explain& command) {
   const StepShape shape = shape_for(command);
   const Prepared prepared = prepare(command.model, Purpose::plan);
-  const Hardware hardware = prepared.backend->hardware();
-  const Plan plan = prepared.backend->plan(prepared.model.program, prepared.precision, shape);
+  const Hardware hardware = prepared.backends.front()->hardware();
+  const std::vector<StageReport> stages = report_stages(prepared, command.model.topology, shape);
+  const Plan& plan = stages.front().plan;
   FoldedPlan folded;
   folded.add(plan, hardware);
-  if (command.json) return print(to_text(json_of(prepared.model, hardware, plan, folded.total), 2) + "\n");
+  if (command.json) {
+    Json json = json_of(prepared.model, hardware, plan, folded.total);
+    json["ranks"] = json_of(stages);
+    return print(to_text(json, 2) + "\n");
+  }
 
   print(sluice::format("{} on {}\nOne step of {} decode and {} prefill rows, after {} tokens of context\n",
                        prepared.model.architecture, hardware.name, plan.shape.decode_rows, plan.shape.prefill_rows,
                        plan.shape.context));
+  const bool split = command.model.topology.per_replica() > 1;
+  if (split) print("\nEach rank; what follows is rank 0's, and no bound counts the collectives\n" + ranks_table(stages));
   print("\nPrecision\n" + precision_table(plan.precision));
   print("\nLaunches, folded over the layers; bytes and time are those of one\n" + launch_table(folded));
   print("\nWhole step\n" + totals_table(hardware, plan, folded.total));

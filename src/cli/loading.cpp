@@ -7,7 +7,9 @@
 #include "backends/cuda/backend.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/machine.h"
 #include "engine/sizing.h"
+#include "ranks/replica.h"
 
 namespace sluice::cli {
 namespace {
@@ -33,6 +35,27 @@ PrecisionOverrides precision_overrides(const ModelFlags& flags) {
 std::unique_ptr<Backend> make_backend(Device device, int threads, Purpose purpose) {
   if (device == Device::cpu) return cpu::make_backend({.threads = threads});
   return purpose == Purpose::plan ? cuda::make_planning_backend() : cuda::make_backend();
+}
+
+// Every rank takes the kind of device that rank 0 has chosen.
+std::shared_ptr<const ranks::Station> take_station(const ModelFlags& flags, Device device) {
+  ranks::World& world = *flags.world;
+  world.all().broadcast(&device, sizeof device, 0, nullptr);
+  if (device == Device::cuda && world.rank() > 0 && !cuda::gpu_present()) {
+    fail("it has no GPU of its own: the {} ranks on its machine need one each", world.neighbours());
+  }
+  const int threads = flags.threads > 0 ? flags.threads : std::max(inspect_machine().cores / world.core_sharers(), 1);
+  return ranks::take_station(world, flags.topology, make_backend(device, threads, Purpose::tokens));
+}
+
+std::vector<std::unique_ptr<Backend>> make_backends(const ModelFlags& flags, Device device, Purpose purpose) {
+  if (flags.world != nullptr) return ranks::replicas_of(take_station(flags, device));
+  if (flags.topology.ranks() > 1 && purpose != Purpose::plan) {
+    fail("only `sluice serve`, `chat` and `complete` run several ranks: leave out the parallel sizes");
+  }
+  std::vector<std::unique_ptr<Backend>> backends;
+  backends.push_back(make_backend(device, flags.threads, purpose));
+  return backends;
 }
 
 std::unique_ptr<chat::TextModel> load_text(const std::filesystem::path& folder, const ModelFlags& flags) {
@@ -84,28 +107,37 @@ Prepared prepare(ModelFlags flags, Purpose purpose) {
   prepared.options.precision = precision_overrides(flags);
   prepared.precision = resolve_precision(device, prepared.options.precision);
 
-  auto backend = std::async(std::launch::async, make_backend, device, flags.threads, purpose);
+  auto backends = std::async(std::launch::async, [&] { return make_backends(flags, device, purpose); });
   const auto text_of = [&](const std::filesystem::path& folder) {
     return purpose == Purpose::text ? load_text(folder, flags) : nullptr;
   };
   // A rehearsal on made-up weights meets every failure that the real ones are not to blame for.
   const std::filesystem::path folder = locate(flags, [&](const std::filesystem::path& described) {
-    prepared.backend = backend.get();
+    prepared.backends = backends.get();
     const Model rehearsed = record(described, LoadFormat::dummy, flags);
     prepared.text = text_of(described);
-    plan_capacity(rehearsed, *prepared.backend, prepared.precision, prepared.options);
+    plan_capacity(rehearsed, *prepared.backends.front(), prepared.precision, prepared.options);
   });
   auto text =
       std::async(std::launch::async, [&] { return prepared.text ? std::move(prepared.text) : text_of(folder); });
   prepared.model = record(folder, flags.load_format, flags);
-  if (backend.valid()) prepared.backend = backend.get();
+  if (backends.valid()) prepared.backends = backends.get();
   prepared.text = text.get();
   if (prepared.text) compare_vocabularies(*prepared.text, prepared.model);
   return prepared;
 }
 
+// It looks for the model only when told to load, by when rank 0 has downloaded it and found it sound.
+void follow(const ModelFlags& flags) {
+  Model model;
+  ranks::obey(*take_station(flags, Device::cpu), [&]() -> const Program& {
+    model = record(locate(flags, {}), flags.load_format, flags);
+    return model.program;
+  });
+}
+
 Loaded::Loaded(const ModelFlags& flags)
     : prepared_(prepare(flags, Purpose::text)),
-      engine_(std::move(prepared_.model), *prepared_.backend, prepared_.options) {}
+      engine_(std::move(prepared_.model), *prepared_.backends.front(), prepared_.options) {}
 
 }  // namespace sluice::cli

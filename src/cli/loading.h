@@ -15,7 +15,7 @@ std::filesystem::path model_folder(const ModelFlags& flags);
 
 // A model and its back end, before anything is allocated.
 struct Prepared {
-  std::unique_ptr<Backend> backend;
+  std::vector<std::unique_ptr<Backend>> backends;  // one for each replica
   Model model;
   EngineOptions options;
   Precision precision;
@@ -30,6 +30,9 @@ enum class Purpose {
 
 // The driver's start, the model's recording and the tokenizer each take a while, so they run side by side.
 Prepared prepare(ModelFlags flags, Purpose purpose);
+
+// For a rank other than 0: runs its part of the model until the engine stops.
+void follow(const ModelFlags& flags);
 
 // A model that takes requests.
 class Loaded {

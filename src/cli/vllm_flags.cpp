@@ -22,7 +22,7 @@ struct Dropped {
 
 constexpr std::array kDropped{
     Dropped{.switches = "--enforce-eager --async-scheduling --disable-custom-all-reduce --enable-chunked-prefill "
-                        "--enable-expert-parallel --disable-cascade-attn --disable-hybrid-kv-cache-manager "
+                        "--disable-cascade-attn --disable-hybrid-kv-cache-manager "
                         "--enable-flashinfer-autotune",
             .options = "--compilation-config -cc --max-cudagraph-capture-size --attention-backend --moe-backend "
                        "--distributed-executor-backend --block-size --swap-space --api-server-count "
@@ -44,7 +44,7 @@ constexpr std::array kDropped{
             .options = "--limit-mm-per-prompt --allowed-media-domains --allowed-local-media-path --mm-encoder-tp-mode "
                        "--mm-processor-cache-type --mm-processor-cache-gb",
             .reason = "Sluice loads the language model alone"},
-    Dropped{.options = "--tensor-parallel-size -tp --pipeline-parallel-size -pp --data-parallel-size -dp",
+    Dropped{.options = "--data-parallel-size",
             .values = "1",
             .reason = "Sluice runs on one device"},
     Dropped{.options = "--cpu-offload-gb", .values = "0", .reason = "Sluice keeps all weights on the device"},
@@ -55,6 +55,7 @@ constexpr std::array kDropped{
     Dropped{.options = "--guided-decoding-backend --structured-outputs-config.backend",
             .values = "auto xgrammar",
             .reason = "Sluice's grammars are XGrammar's"},
+    Dropped{.switches = "--enable-scale-out", .reason = "the /render endpoints are always there"},
     Dropped{.switches = "--enable-server-load-tracking", .reason = "/load is always there"},
     Dropped{.options = "--scheduling-policy",
             .values = "fcfs priority",
@@ -66,6 +67,21 @@ constexpr std::array kDropped{
 // What Sluice lacks. Any other unknown flag may be a slip, and gets a suggestion.
 constexpr std::string_view kRefused =
     "--enable-lora --lora-modules --enable-sleep-mode --kv-transfer-config --kv-events-config --otlp-traces-endpoint";
+
+// CLI11's short flags have one letter.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kAbbreviations{
+    {{"-tp", "--tensor-parallel-size"},
+     {"-pp", "--pipeline-parallel-size"},
+     {"-dp", "--data-parallel-size"},
+     {"-ep", "--enable-expert-parallel"}}};
+
+std::string spelled_out(const std::string& argument) {
+  const std::string flag = argument.substr(0, argument.find('='));
+  for (const auto& [brief, whole] : kAbbreviations) {
+    if (flag == brief) return std::string(whole) + argument.substr(flag.size());
+  }
+  return argument;
+}
 
 bool lists(std::string_view list, std::string_view word) {
   return word.find(' ') == std::string_view::npos &&
@@ -83,7 +99,7 @@ std::vector<std::string> translate_vllm_flags(const std::vector<std::string>& ar
   std::vector<std::string> kept;
   auto next = arguments.begin();
   while (next != arguments.end() && *next != "--") {
-    const std::string& argument = *next++;
+    const std::string argument = spelled_out(*next++);
     if (!is_flag(argument)) {
       kept.push_back(argument);
       continue;

@@ -56,6 +56,8 @@ Job read_chat_completion(const Field& body, const Context& context);
 Job read_response(const Field& body, const Context& context);
 Job read_anthropic_message(const Field& body, const Context& context);
 JsonText count_anthropic_tokens(const Field& body, const Context& context);
+JsonText render_chat_completion(const Field& body, const Context& context);
+JsonText render_completion(const Field& body, const Context& context);
 JsonText tokenize(const Field& body, const Context& context);
 JsonText detokenize(const Field& body, const Context& context);
 

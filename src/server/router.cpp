@@ -67,6 +67,8 @@ const Router::Route* Router::find_route(std::string_view path) const {
       {.path = "/v1/responses", .generate = read_response},
       {.path = "/v1/messages", .generate = read_anthropic_message, .anthropic = true},
       {.path = "/v1/messages/count_tokens", .translate = count_anthropic_tokens, .anthropic = true},
+      {.path = "/v1/chat/completions/render", .translate = render_chat_completion},
+      {.path = "/v1/completions/render", .translate = render_completion},
       {.path = "/tokenize", .translate = tokenize},
       {.path = "/detokenize", .translate = detokenize},
       {.path = "/v1/models", .report = &Router::models},

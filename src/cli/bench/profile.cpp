@@ -17,7 +17,7 @@ Capacity capacity_for(const Prepared& prepared, const std::vector<Measure>& meas
     if (measure.kind == Measure::Kind::decode) sequences = std::max(sequences, measure.size);
   }
   options.max_num_seqs = sequences;
-  return plan_capacity(prepared.model, *prepared.backend, prepared.precision, options);
+  return plan_capacity(prepared.model, *prepared.backends.front(), prepared.precision, options);
 }
 
 FoldedPlan median_of(const std::vector<FoldedPlan>& repeats) {
@@ -37,9 +37,9 @@ FoldedPlan median_of(const std::vector<FoldedPlan>& repeats) {
 Profiler::Profiler(const Bench& settings, const std::vector<Measure>& measures)
     : settings_(settings),
       prepared_(prepare(settings.model, Purpose::tokens)),
-      hardware_(prepared_.backend->hardware()),
+      hardware_(prepared_.backends.front()->hardware()),
       capacity_(capacity_for(prepared_, measures)),
-      executor_(prepared_.backend->load(prepared_.model.program, prepared_.precision, capacity_)),
+      executor_(prepared_.backends.front()->load(prepared_.model.program, prepared_.precision, capacity_)),
       scheduler_(capacity_, {.speculation = prepared_.options.speculation,
                              .most_drafted = prepared_.model.program.drafter ? capacity_.drafts : 0}),
       prompts_(prepared_.model.program.vocab_size(), settings.sampling.seed) {}
@@ -136,7 +136,7 @@ void Profiler::collect() {
 // The plan that ran serves a whole bucket of steps, so bytes come from a plan made at this step's own context.
 void Profiler::time_launches(const StepShape& shape, FoldedPlan& into) {
   const std::vector<double> seconds = executor_->last_launch_seconds();
-  const Plan plan = prepared_.backend->plan(prepared_.model.program, prepared_.precision, shape);
+  const Plan plan = prepared_.backends.front()->plan(prepared_.model.program, prepared_.precision, shape);
   if (!std::ranges::equal(plan.launches, executor_->last_plan().launches, {}, &Launch::kernel, &Launch::kernel) ||
       seconds.size() != plan.launches.size()) {
     fail("the step ran other launches than its plan lists");

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/kernels/attention.h"
 #include "backends/cuda/kernels/begin_step.h"
+#include "backends/cuda/kernels/collective.h"
 #include "backends/cuda/kernels/gdn.h"
 #include "backends/cuda/kernels/gemm.h"
 #include "backends/cuda/kernels/moe.h"
@@ -18,7 +19,7 @@
 // behind them is loading meanwhile.
 namespace sluice::cuda {
 
-using Kernel = std::variant<BeginStep, Embed, Join, Stage, ReorderInputs, Gemm, RoundInputs, RoundWeights, Route,
+using Kernel = std::variant<BeginStep, Exchange, GatherLogits, Embed, Join, Stage, ReorderInputs, Gemm, RoundInputs, RoundWeights, Route,
                             Combine, AttentionDecode, AttentionMerge, AttentionPrepare, AttentionPrefill,
                             AttentionStore, GdnDecode, GdnPrefill, Sample>;
 

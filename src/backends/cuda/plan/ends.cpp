@@ -1,4 +1,5 @@
 // The ops at which tokens enter and leave a model or a drafter.
+#include "backends/cuda/plan/collective.h"
 #include "backends/cuda/plan/scheduler.h"
 #include "base/error.h"
 
@@ -48,7 +49,8 @@ OpPlanner place(const op::Head& head, Layout& layout) {
     const Layout& layout = scheduler.layout();
     const int64_t readouts = scheduler.bucket().readouts;
     if (readouts == 0) return;
-    const int vocab_size = head.weight.rows, stride = weights.strips * kStripRows;
+    const int vocab_size = head.split ? head.split->whole_rows : head.weight.rows;
+    const int stride = head.split ? round_up(vocab_size, kStripRows) : weights.strips * kStripRows;
     const bool wide = scheduler.is_wide(Role::logits), drafting = scheduler.drafting();
     auto* logits = scheduler.scratch<std::byte>(readouts * stride * size_of(layout.precision[Role::logits]));
 
@@ -56,7 +58,10 @@ OpPlanner place(const op::Head& head, Layout& layout) {
     if (!drafting || scheduler.bucket().drafts) gemm.gather = scheduler.step().readout_rows;
     gemm.count = &scheduler.step().counts->readouts;
     gemm.segments[0] = {.output = logits, .width = vocab_size, .stride = stride, .wide = wide};
+    const std::optional<GatherLogits> gather = redirect_share(head, gemm.segments[0], scheduler);
     scheduler.add(gemm, {{weights}, static_cast<int>(readouts)}, scheduler.tally().runs(scheduler.op()));
+    const int64_t logit_count = int64_t{scheduler.shape().readouts} * vocab_size;
+    if (gather) scheduler.add("all_gather", *gather, scheduler.tally().writes(Role::logits, logit_count));
 
     Sample sample{.step = scheduler.step(),
                   .readouts = static_cast<int>(readouts),
@@ -74,8 +79,7 @@ OpPlanner place(const op::Head& head, Layout& layout) {
                   .cursors = layout.cursors,
                   .summaries = scheduler.scratch<LogitSummary>(readouts * ceil_div(vocab_size, kLogitGroup)),
                   .candidates = scheduler.scratch<float>(readouts * vocab_size)};
-    scheduler.add("sample_summarise", sample,
-                  scheduler.tally().reads(Role::logits, int64_t{scheduler.shape().readouts} * vocab_size));
+    scheduler.add("sample_summarise", sample, scheduler.tally().reads(Role::logits, logit_count));
     sample.pass = Sample::Pass::choose;
     scheduler.add("sample_choose", sample, scheduler.tally());
   };

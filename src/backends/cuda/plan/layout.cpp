@@ -19,6 +19,7 @@ const op::Operand* operand_of(const Op& op) {
 }
 
 bool can_stage(const Op& op) {
+  if (std::holds_alternative<op::Collective>(op.kind)) return true;
   const auto* linear = std::get_if<op::Linear>(&op.kind);
   return linear ? linear->residual.has_value()
                 : std::holds_alternative<op::Embed>(op.kind) || std::holds_alternative<op::Moe>(op.kind);

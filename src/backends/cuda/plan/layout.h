@@ -82,6 +82,7 @@ struct Layout {
 };
 
 // Each places an op's weights and caches.
+OpPlanner place(const op::Collective& collective, Layout& layout);
 OpPlanner place(const op::Embed& embed, Layout& layout);
 OpPlanner place(const op::Linear& linear, Layout& layout);
 OpPlanner place(const op::SwiGlu& glu, Layout& layout);
