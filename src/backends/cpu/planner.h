@@ -106,10 +106,14 @@ class Planner {
   int64_t local_bytes_ = 0;
 };
 
+// Turns rows of `logits` that start with this rank's share into whole ones.
+void plan_gather(Planner& planner, const op::Head::Split& split, Buffer<float> logits, int stride);
+
 // Such as "gemm[nvfp4+bf16]".
 std::string with_formats(std::string_view kernel, const std::vector<const Matrix*>& matrices);
 
 // Each adds the stages of one op.
+void plan_op(Planner& planner, const Op& op, const op::Collective& collective);
 void plan_op(Planner& planner, const Op& op, const op::Embed& embed);
 void plan_op(Planner& planner, const Op& op, const op::Linear& linear);
 void plan_op(Planner& planner, const Op& op, const op::SwiGlu& glu);
