@@ -89,6 +89,24 @@ SLUICE_PORTABLE constexpr Coding coding_of(WeightFormat format) {
   }
 }
 
+// IQ2 and IQ3 take the magnitudes of neighbouring columns from one entry of a codebook (tensor/codebooks.h), and their
+// group scales are odd. A code's top bit is its sign.
+struct Codebook {
+  int entries = 0;
+  int cols = 0;
+};
+
+SLUICE_PORTABLE constexpr Codebook codebook_of(WeightFormat format) {
+  switch (format) {
+    case WeightFormat::iq2_xxs: return {256, 8};
+    case WeightFormat::iq2_xs: return {512, 8};
+    case WeightFormat::iq2_s: return {1024, 8};
+    case WeightFormat::iq3_xxs: return {256, 4};
+    case WeightFormat::iq3_s: return {512, 4};
+    default: return {};
+  }
+}
+
 // The span divides the matrix's columns.
 SLUICE_PORTABLE Coding coding_of(const MatrixView& matrix) {
   Coding coding = coding_of(matrix.format);

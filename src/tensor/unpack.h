@@ -108,7 +108,7 @@ SLUICE_PORTABLE uint32_t with_parity(uint32_t seven) {
 // IQ2 and IQ3: an index into a codebook of magnitudes for every eight or four columns, signs, and odd group scales.
 template <WeightFormat kFormat>
 SLUICE_PORTABLE void codebook_block(Chunk& chunk, Bytes block, int i) {
-  constexpr int kEntry = coding_of(kFormat).levels == Levels::iq2 ? 8 : 4;
+  constexpr int kEntry = codebook_of(kFormat).cols;
   Bytes indices = block + 2;
   uint32_t signs_and_scale = 0;
   int scales = 0;  // of the two groups, a nibble each
@@ -178,13 +178,33 @@ SLUICE_PORTABLE void synthetic(Chunk& chunk, const MatrixView& matrix, const Cod
   }
 }
 
+// Makes a synthetic chunk one that the format can store.
+template <WeightFormat kFormat>
+SLUICE_PORTABLE void keep_to_codebook(Chunk& chunk) {
+  constexpr Codebook kCodebook = codebook_of(kFormat);
+  if constexpr (kCodebook.entries > 0) {
+    constexpr int kSign = 1 << (coding_of(kFormat).bits - 1);
+    for (int first = 0; first < kChunkCols; first += kCodebook.cols) {
+      const int index = random_bits(first, load_unaligned<uint32_t>(chunk.codes + first)) % kCodebook.entries;
+      for (int k = 0; k < kCodebook.cols; ++k) {
+        chunk.codes[first + k] =
+            (chunk.codes[first + k] & kSign) | (codebook<kFormat>()[kCodebook.cols * index + k] & 7);
+      }
+    }
+    set_group_scales(chunk, chunk.group_scales[0] | 1, chunk.group_scales[1] | 1);
+  }
+}
+
 // The chunk of a row that starts at the model's column `col`.
 template <WeightFormat kFormat>
 SLUICE_PORTABLE void chunk_at(Chunk& chunk, const MatrixView& matrix, int row, int col) {
   constexpr Coding kCoding = coding_of(kFormat);
   constexpr StoredBlock kBlock = stored_block(kFormat);
   chunk = {.group_scales = {1, 1}, .group_offsets = {1, 1}, .zero_point = kCoding.zero};
-  if (matrix.codes == nullptr) return synthetic(chunk, matrix, kCoding, row, col);
+  if (matrix.codes == nullptr) {
+    synthetic(chunk, matrix, kCoding, row, col);
+    return keep_to_codebook<kFormat>(chunk);
+  }
 
   col = matrix.columns.stored(col);
   const Bytes row_codes =

@@ -1,13 +1,12 @@
 #include "backends/cpu/backend.h"
 
 #include "backends/cpu/executor.h"
-#include "base/error.h"
+#include "backends/cpu/workshop.h"
+#include "base/format.h"
 #include "base/machine.h"
 
 namespace sluice::cpu {
 namespace {
-
-constexpr int kMostThreads = 1024;
 
 class CpuBackend final : public Backend {
  public:
@@ -47,12 +46,7 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const Options& options) {
-  if (options.threads < 0 || options.threads > kMostThreads) {
-    fail("--threads must be between 1 and {}, not {}", kMostThreads, options.threads);
-  }
-  const Kernels* kernels = kernels_for(options.instruction_set.value_or(instruction_sets().back()));
-  if (kernels == nullptr) fail("this processor lacks the instruction set that was asked for");
-  return std::make_unique<CpuBackend>(*kernels, options.threads > 0 ? options.threads : inspect_machine().cores);
+  return std::make_unique<CpuBackend>(chosen_kernels(options), chosen_threads(options));
 }
 
 }  // namespace sluice::cpu

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "tensor/codebooks.h"
+
 namespace sluice::cpu {
 namespace {
 
@@ -43,6 +45,59 @@ void pack_factors(const Packing& packing, const Chunk& chunk, int half, std::byt
   if (packing.group_bytes() > kPanelRows) factor[kPanelRows] = offset;
 }
 
+// The magnitudes of an entry's codes, as the digits of one number.
+template <int kBits, typename Code>
+int entry_key(const Code* codes, int cols) {
+  int key = 0;
+  for (int col = 0; col < cols; ++col) key = key << (kBits - 1) | (codes[col] & ((1 << (kBits - 1)) - 1));
+  return key;
+}
+
+template <WeightFormat kFormat>
+const CodebookTables* codebook_tables() {
+  constexpr Codebook kCodebook = codebook_of(kFormat);
+  if constexpr (kCodebook.entries == 0) {
+    return nullptr;
+  } else {
+    static const CodebookTables tables = [&] {
+      constexpr int kBits = coding_of(kFormat).bits;
+      CodebookTables made{std::vector<uint32_t>(kCodebook.entries),
+                          std::vector<uint16_t>(1 << ((kBits - 1) * kCodebook.cols))};
+      for (int entry = 0; entry < kCodebook.entries; ++entry) {
+        const char* digits = unpack::codebook<kFormat>() + int64_t{entry} * kCodebook.cols;
+        made.indices[entry_key<kBits>(digits, kCodebook.cols)] = entry;
+        for (int col = 0; col < kCodebook.cols; ++col) {
+          made.magnitudes[entry] |= (digits[col] & 7U) << (col % kQuadCols * 8 + col / kQuadCols * 4);
+        }
+      }
+      return made;
+    }();
+    return &tables;
+  }
+}
+
+template <int kBits>
+void pack_entries(const CodedLayout& layout, const Chunk& chunk, int64_t row, std::byte* to) {
+  constexpr int kCols = kBits == 3 ? 8 : 4;
+  const Packing& packing = layout.packing;
+  const auto add_nibble = [&](int plane, int bits) {
+    to[plane + row / 2] |= static_cast<std::byte>(bits << (row % 2 * 4));
+  };
+  for (int entry = 0; entry < kChunkCols / kCols; ++entry) {
+    const int index = layout.codebook->indices[entry_key<kBits>(&chunk.codes[int64_t{entry} * kCols], kCols)];
+    to[int64_t{entry} / 4 * kLineBytes + 4 * row + entry % 4] = static_cast<std::byte>(index);
+    if (index > 0xFF) add_nibble(packing.high_index_at(entry), index >> 8 << (entry * packing.high_index_bits % 4));
+  }
+  uint32_t signs = 0;
+  for (int64_t quad = 0; quad < kChunkQuads; ++quad) {
+    signs |= (load_unaligned<uint32_t>(&chunk.codes[quad * kQuadCols]) >> (kBits - 1) & packing.signs().mask()) << quad;
+  }
+  memcpy(to + int64_t{packing.lines() - 1} * kLineBytes + 4 * row, &signs, sizeof signs);
+  for (int col = 0; col < kChunkCols; col += packing.group_cols) {
+    add_nibble(packing.factors_at(col), chunk.group_scales[col / 16] / 2);
+  }
+}
+
 template <int kBits>
 [[gnu::flatten]] void pack_spans(const CodedLayout layout, const Chunk* chunks, int count, int64_t row, std::byte* to) {
   const int chunk_bytes = layout.packing.chunk_bytes();
@@ -54,6 +109,12 @@ template <int kBits>
     if (layout.zero_points) to[layout.scales_bytes + row] = static_cast<std::byte>(chunk->zero_point - 128);
     to += layout.header_bytes;
     for (int i = 0; i < layout.span_chunks; ++i, ++chunk, to += chunk_bytes) {
+      if constexpr (kBits == 3 || kBits == 4) {
+        if (layout.codebook != nullptr) {
+          pack_entries<kBits>(layout, *chunk, row, to);
+          continue;
+        }
+      }
       pack_codes<kBits>(*chunk, to + 4 * row);
       std::byte* factors = to + int64_t{kBits} * kLineBytes + row;
       for (int half = 0; half < groups; ++half)
@@ -68,6 +129,9 @@ CodedLayout::CodedLayout(const MatrixView& matrix) {
   static constexpr auto kPackings = for_each_format([]<WeightFormat kFormat>() { return packing_of(kFormat); });
   const Coding coding = coding_of(matrix);
   packing = kPackings[static_cast<size_t>(matrix.format)];
+  static constexpr auto kCodebooks = for_each_format([]<WeightFormat kFormat>() { return &codebook_tables<kFormat>; });
+  codebook = kCodebooks[static_cast<size_t>(matrix.format)]();
+  if (codebook != nullptr) magnitudes = codebook->magnitudes.data();
   scale_dtype = coding.scale_dtype;
   zero_points = coding.shift == Coding::Shift::zero_point;
   zero = packing.looked_up ? -level_range(coding).first : coding.zero;

@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 
+#include "backends/cpu/workshop.h"
 #include "base/error.h"
 
 namespace sluice::cpu {
@@ -11,21 +12,8 @@ namespace {
 
 class CpuExecutor final : public Executor {
  public:
-  explicit CpuExecutor(std::unique_ptr<Planner> planner)
-      : planner_(std::move(planner)),
-        arena_(planner_->arena().bytes),
-        pages_((planner_->capacity.pages + planner_->capacity.host_pages) * planner_->needs().per_page),
-        states_((planner_->capacity.slots + planner_->capacity.host_slots) * planner_->needs().per_slot),
-        team_(planner_->threads, planner_->scratch_bytes()),
-        frame_{.kernels = planner_->kernels,
-               .team = team_,
-               .gemm = {planner_->kernels, planner_->precision, team_, planner_->most_jobs()},
-               .pages = {pages_.data(), planner_->needs().per_page},
-               .states = {states_.data(), planner_->needs().per_slot},
-               .batcher = {planner_->program, planner_->capacity}} {
-    for (const int64_t offset : planner_->arena().offsets) frame_.buffers.push_back(arena_.data() + offset);
-    seconds_.reserve(planner_->stages().size());
-    planner_->weights().load(team_.pool());
+  explicit CpuExecutor(std::unique_ptr<Planner> planner) : workshop_(std::move(planner)) {
+    seconds_.reserve(planner_.stages().size());
     leader_ = std::thread([this] { lead(); });
   }
 
@@ -41,6 +29,9 @@ class CpuExecutor final : public Executor {
     Queued& queued = queue_[submitted_.value() % kStepsInFlight];
     queued.step = step;
     queued.tokens = blank_results(step);
+    int64_t vectors = 0;
+    for (const Step::Pool& pool : step.pools) vectors += pool.each ? pool.rows : 1;
+    queued.vectors.assign(vectors * planner_.program.pooled_width(), 0);
     submitted_.raise();
   }
 
@@ -58,14 +49,18 @@ class CpuExecutor final : public Executor {
   std::vector<ScoredToken> collect() override {
     if (submitted_.value() == collected_) fail("no step is in flight");
     completed_.sleep_past(collected_);
-    return std::move(queue_[collected_++ % kStepsInFlight].tokens);
+    Queued& queued = queue_[collected_++ % kStepsInFlight];
+    queued.step.features.clear();
+    return std::move(queued.tokens);
   }
 
-  const Plan& last_plan() const override { return last_plan_ = planner_->describe(frame_.batcher.batch().shape); }
+  std::vector<float> take_vectors() override { return std::move(queue_[(collected_ - 1) % kStepsInFlight].vectors); }
+
+  const Plan& last_plan() const override { return last_plan_ = planner_.describe(frame_.batcher.batch().shape); }
   std::vector<double> last_launch_seconds() override { return seconds_; }
 
   std::vector<float> read(Value kept) override {
-    const ValueInfo& info = planner_->program.info(kept);
+    const ValueInfo& info = planner_.program.info(kept);
     if (!info.kept) fail("value {} is not kept", kept.id);
     return {frame_[kept], frame_[kept] + int64_t{frame_.row_count()} * info.width};
   }
@@ -74,6 +69,7 @@ class CpuExecutor final : public Executor {
   struct Queued {
     Step step;
     std::vector<ScoredToken> tokens;
+    std::vector<float> vectors;
   };
 
   void lead() {
@@ -90,7 +86,7 @@ class CpuExecutor final : public Executor {
   void copy(const std::vector<Step::Copy>& copies, const Cache& cache) {
     constexpr int64_t kStretchBytes = 256 << 10;
     if (copies.empty()) return;
-    team_.run(static_cast<int>(ceil_div(cache.stride, kStretchBytes)), [&](int task, std::byte* /*scratch*/) {
+    frame_.team.run(static_cast<int>(ceil_div(cache.stride, kStretchBytes)), [&](int task, std::byte* /*scratch*/) {
       const CachePart stretch{task * kStretchBytes};
       const int64_t bytes = std::min(kStretchBytes, cache.stride - stretch.offset);
       for (const Step::Copy& copy : copies)
@@ -102,6 +98,8 @@ class CpuExecutor final : public Executor {
     const Step& step = queued.step;
     copy(step.state_copies, frame_.states);
     copy(step.page_copies, frame_.pages);
+    copy(step.window_page_copies, frame_.window_pages);
+    frame_.vectors = &queued.vectors;
     seconds_.clear();
     frame_.batcher.begin(step, queued.tokens, [this](Batch& pass) { run(Phase::draft, pass); });
     Batch& batch = frame_.batcher.batch();
@@ -113,7 +111,7 @@ class CpuExecutor final : public Executor {
     if (stopping_) return;
 
     frame_.batcher.accept();
-    if (const std::optional<CachePart> part = planner_->accepted_drafts_if_used()) {
+    if (const std::optional<CachePart> part = planner_.accepted_drafts_if_used()) {
       for (const Batch::Sequence& sequence : batch.sequences) {
         *reinterpret_cast<int*>(frame_.states.at(sequence.slot, *part)) =
             sequence.kept + sequence.drafts - sequence.rows;
@@ -127,9 +125,10 @@ class CpuExecutor final : public Executor {
     frame_.rows = batch.rows;
     frame_.sequences = batch.sequences;
     auto last = std::chrono::steady_clock::now();
-    for (const Stage& stage : planner_->stages()) {
+    for (const Stage& stage : planner_.stages()) {
       if (stopping_) return;
       if (!stage.runs_in(phase, frame_.readout_count())) continue;
+      if (stage.next_products != nullptr) frame_.team.lookahead().expect(stage.next_products);
       stage.run(frame_);
       const auto now = std::chrono::steady_clock::now();
       seconds_.push_back(std::chrono::duration<double>(now - std::exchange(last, now)).count());
@@ -138,10 +137,9 @@ class CpuExecutor final : public Executor {
 
   Signal submitted_, completed_;
   Signal masks_wanted_, masks_supplied_;  // count the steps with masks
-  std::unique_ptr<Planner> planner_;
-  Reservation arena_, pages_, states_;
-  Team team_;
-  Frame frame_;
+  Workshop workshop_;
+  const Planner& planner_ = *workshop_.planner;
+  Frame& frame_ = workshop_.frame;
   std::vector<double> seconds_;
   std::array<Queued, kStepsInFlight> queue_;
   uint32_t collected_ = 0;

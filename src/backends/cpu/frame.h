@@ -13,14 +13,6 @@ struct Buffer {
   int id = 0;
 };
 
-// An array of which each thread has its own, for the length of a task.
-template <typename T>
-struct Local {
-  int64_t offset = 0;
-
-  T* in(std::byte* scratch) const { return reinterpret_cast<T*>(scratch + offset); }
-};
-
 // A layer's part of every KV page, or of every slot's state.
 struct CachePart {
   int64_t offset = 0;
@@ -40,10 +32,11 @@ struct Frame {
   Team& team;
   Gemm gemm;
   std::vector<std::byte*> buffers;  // a value's id is that of its buffer
-  Cache pages, states;
+  Cache pages, window_pages, states;
   Batcher batcher;
 
-  Batch* batch = nullptr;  // the step's, or that of one of the drafter's passes
+  Batch* batch = nullptr;                 // the step's, or that of one of the drafter's passes
+  std::vector<float>* vectors = nullptr;  // for the Pool to fill in
   std::span<const Batch::Row> rows;
   std::span<const Batch::Sequence> sequences;
 

@@ -63,19 +63,17 @@ class Gemm::Task {
     const int64_t corner = job_.first_row * output.stride + first_col;
     float* y = output.y + corner;
     const float* residual = output.residual != nullptr ? output.residual + corner : nullptr;
-    if (output.up == nullptr && width == task_cols) {
+    const bool activated = output.up != nullptr || output.activation != Activation::none;
+    if (!activated && width == task_cols) {
       return multiply(0, first_col, {.y = y, .stride = output.stride, .addend = residual});
     }
 
     float* first = scratch_;
     multiply(0, first_col, {.y = first, .stride = task_cols});
-    if (output.up != nullptr) {
-      float* second = first + ScratchLayout::result_floats;
-      multiply(1, first_col, {.y = second, .stride = task_cols});
-      for (int64_t row = 0; row < job_.rows; ++row) {
-        kernels_.gate_with_silu(second + row * task_cols, first + row * task_cols, width, y + row * output.stride);
-      }
-      return;
+    if (activated) {
+      float* second = output.up != nullptr ? first + ScratchLayout::result_floats : nullptr;
+      if (second != nullptr) multiply(1, first_col, {.y = second, .stride = task_cols});
+      return kernels_.activate({output.activation, first, second, y, width, job_.rows, task_cols, output.stride});
     }
     for (int64_t row = 0; row < job_.rows; ++row) {
       for (int col = 0; col < width; ++col) {
@@ -92,6 +90,12 @@ class Gemm::Task {
     const Method& method = job_.methods[which];
     product.x = staged({job_.block, method.multiplier->stage, matrix.source->input_order.get()}, which);
     Group& group = product.weights = matrix.group_of(first_row, job_.panels);
+    std::array<float, kGroupRows> biases;  // padded, as the panels are
+    if (const float* bias = which == 0 ? job_.output.bias : job_.output.up_bias) {
+      biases.fill(0);
+      product.biases = biases.data();
+      std::copy_n(bias + first_row, std::min(kGroupRows, matrix.rows() - first_row), biases.data());
+    }
     const bool one_pass = matrix.coded || job_.rows <= method.multiplier->tile_rows;
     product.ahead = group.data + (one_pass ? lead_bytes(job_.rows) : matrix.panel_bytes());
     if (method.expand != nullptr) {
@@ -111,7 +115,7 @@ class Gemm::Task {
     const Input& input = job_.input;
     for (int row = 0; row < job_.rows; ++row) {
       const int64_t source = input.gather != nullptr ? input.gather[job_.first_row + row] : job_.first_row + row;
-      const float* values = input.data + source * cols_;
+      const float* values = input.data + source * (input.stride > 0 ? input.stride : cols_);
       if (wanted.order == nullptr) {
         wanted.stage(values, input.norm, x, row);
       } else {

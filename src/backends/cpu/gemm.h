@@ -20,15 +20,19 @@ class Gemm {
     int rows = 0;
     const op::RmsNorm* norm = nullptr;
     const int* gather = nullptr;  // which row of `data` each row is; absent, they are in order
+    int64_t stride = 0;           // of `data`; 0 if its rows are adjacent
   };
 
-  // y = weight x + residual, or with `up`, y = silu(weight x) * (up x).
+  // y = activation(weight x + bias) * (up x + up_bias), or with neither `up` nor activation, weight x + bias +
+  // residual.
   struct Output {
     const PackedMatrix* weight = nullptr;
     const PackedMatrix* up = nullptr;
     float* y = nullptr;
     int64_t stride = 0;  // of y and residual
     const float* residual = nullptr;
+    Activation activation = Activation::none;
+    const float *bias = nullptr, *up_bias = nullptr;
   };
 
   static int64_t scratch_bytes(int cols);
@@ -98,6 +102,10 @@ class Gemm {
   int tasks_ = 0;
   int64_t blocks_ = 0;
 };
+
+inline const float* data_or_none(const std::vector<float>& values, int64_t first = 0) {
+  return values.empty() ? nullptr : values.data() + first;
+}
 
 inline const op::RmsNorm* norm_of(const op::Operand& operand) { return operand.norm ? &*operand.norm : nullptr; }
 

@@ -5,46 +5,12 @@
 #include <limits>
 
 #include "base/format.h"
-#include "runtime/support.h"
 
 namespace sluice::cpu {
 
 Planner::Planner(const Program& program, const Precision& precision, const Capacity& capacity, const Kernels& kernels,
                  int threads)
     : program(program), precision(precision), capacity(capacity), kernels(kernels), threads(threads) {
-  refuse_lacking(program, "CPU",
-                 {
-                     "general norms",  //
-                     "biases of projections",
-                     "activations of projections",
-                     "gate activations",
-                     "further embeddings",
-                     "features",
-                     "pooling",
-                     "soft-capped logits",
-                     "latent attention",
-                     "KDA",
-                     "Mamba-2",
-                     "attention without rotation",
-                     "sliding windows",
-                     "bidirectional attention",
-                     "window pages",
-                     "interleaved rotation",
-                     "rotary gain",
-                     "multimodal rotation",
-                     "query growth",
-                     "value norms",
-                     "soft-capped scores",
-                     "attention sinks",
-                     "shared caches",
-                     "given expert scores",
-                     "sigmoid routing",
-                     "selection biases",
-                     "expert groups",
-                     "expert activations",
-                     "ungated experts",
-                     "expert biases",
-                 });
   constexpr int kNever = std::numeric_limits<int>::max();
   for (const ValueInfo& value : program.values) {
     lifetimes_.push_back(
@@ -53,6 +19,9 @@ Planner::Planner(const Program& program, const Precision& precision, const Capac
   if (program.drafter) plan(program.drafter->pass, Phase::draft);
   plan(program.ops, Phase::model);
   if (program.drafter) plan(program.drafter->upkeep, Phase::upkeep);
+  for (int64_t i = std::ssize(stages_) - 1; i > 0; --i) {
+    stages_[i - 1].next_products = stages_[i].products.empty() ? stages_[i].next_products : &stages_[i].products;
+  }
   arena_ = lay_out(lifetimes_);
   needs_.weights = weights_.bytes();
   needs_.workspace = arena_.bytes + threads * scratch_bytes_;
@@ -71,13 +40,8 @@ void Planner::plan(const std::vector<Op>& ops, Phase phase) {
       }
     }
     local_bytes_ = 0;
-    most_jobs_ =
-        std::max(most_jobs_, Gemm::most_jobs(std::ssize(matrices_of(op)), std::max(capacity.rows, capacity.readouts)));
-    std::visit(
-        [&](const auto& kind) {
-          if constexpr (requires { plan_op(*this, op, kind); }) plan_op(*this, op, kind);
-        },
-        op.kind);
+    expect_products(std::ssize(matrices_of(op)));
+    std::visit([&](const auto& kind) { plan_op(*this, op, kind); }, op.kind);
     ++op_index_;
   }
 }
@@ -88,10 +52,13 @@ void Planner::add(Stage stage) {
   stages_.push_back(std::move(stage));
 }
 
-void Planner::add_whole(std::string_view kernel, std::function<void(Frame&)> run) {
+void Planner::add_whole(std::string_view kernel, std::function<void(Frame&)> run,
+                        std::vector<Lookahead::Operands> products) {
   const Op& op = *op_;
-  add({with_formats(kernel, matrices_of(op)), [&op](Tally& tally, const StepShape&) { tally.runs(op); },
-       std::move(run)});
+  add({.kernel = with_formats(kernel, matrices_of(op)),
+       .tally = [&op](Tally& tally, const StepShape&) { tally.runs(op); },
+       .run = std::move(run),
+       .products = std::move(products)});
 }
 
 const PackedMatrix* Planner::pack(const Matrix& matrix) {
@@ -101,8 +68,12 @@ const PackedMatrix* Planner::pack(const Matrix& matrix) {
   return packed;
 }
 
+void Planner::expect_products(int64_t count) {
+  most_jobs_ = std::max(most_jobs_, Gemm::most_jobs(count, std::max(capacity.rows, capacity.readouts)));
+}
+
 CachePart Planner::part(const void* owner, int64_t& used, int64_t bytes) {
-  if (!parts_.contains(owner)) parts_[owner] = {take(used, bytes)};
+  if (!parts_.contains(owner)) parts_[owner] = {take<std::byte>(used, bytes).offset};
   return parts_[owner];
 }
 
@@ -111,23 +82,25 @@ std::optional<CachePart> Planner::accepted_drafts_if_used() const {
   return found == parts_.end() ? std::nullopt : std::optional(found->second);
 }
 
-Buffer<float> Planner::rotations(const std::vector<float>& frequencies) {
+Buffer<float> Planner::rotations(const Rotary& rotary) {
+  if (rotary.frequencies.empty()) return {};
   for (const auto& [known, table] : rotations_) {
-    if (*known != frequencies) continue;
+    if (known != rotary) continue;
     lifetimes_[table.id].last = op_index_;
     return table;
   }
-  const int64_t pairs = std::ssize(frequencies);
+  const int64_t pairs = std::ssize(rotary.frequencies);
   const Buffer<float> table = buffer<float>(2 * pairs * capacity.rows);
-  rotations_.emplace_back(&frequencies, table);
+  rotations_.emplace_back(rotary, table);
   add({"rotations", [](Tally&, const StepShape&) {},
-       [&frequencies, table, pairs](Frame& frame) {
+       [rotary, table, pairs](Frame& frame) {
          frame.team.run(frame.row_count(), [&](int row, std::byte* /*scratch*/) {
            float* cosines = frame[table] + 2 * pairs * row;
            for (int j = 0; j < pairs; ++j) {
-             const double angle = static_cast<double>(frame.rows[row].position) * frequencies[j];
-             cosines[j] = static_cast<float>(std::cos(angle));
-             cosines[pairs + j] = static_cast<float>(std::sin(angle));
+             const int shift = rotary.axes.empty() ? 0 : frame.rows[row].shift[rotary.axes[j]];
+             const double angle = static_cast<double>(frame.rows[row].position + shift) * rotary.frequencies[j];
+             cosines[j] = static_cast<float>(rotary.gain * std::cos(angle));
+             cosines[pairs + j] = static_cast<float>(rotary.gain * std::sin(angle));
            }
          });
        }});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <string>
@@ -22,10 +23,21 @@ struct Stage {
   std::function<void(Frame&)> run;
   bool needs_readouts = false;
   bool samples = false;
+  std::vector<Lookahead::Operands> products;                        // those that are known before the step
+  const std::vector<Lookahead::Operands>* next_products = nullptr;  // of the next stage that has some
   std::string label;
   Phase phase = Phase::model;
 
   bool runs_in(Phase now, int readouts) const { return phase == now && (!needs_readouts || readouts > 0); }
+};
+
+// As op::Attention describes them.
+struct Rotary {
+  std::vector<float> frequencies;
+  std::vector<uint8_t> axes;
+  float gain = 1;
+
+  bool operator==(const Rotary&) const = default;
 };
 
 // Turns a program into the stages that run any step within a capacity, and works out where everything lies in memory.
@@ -44,17 +56,24 @@ class Planner {
   // For the ops, while they are planned.
 
   void add(Stage stage);
-  void add_whole(std::string_view kernel, std::function<void(Frame&)> run);  // all of the op as one stage
-  const PackedMatrix* pack(const Matrix& matrix);                            // once for each name
+  // All of the op as one stage.
+  void add_whole(std::string_view kernel, std::function<void(Frame&)> run,
+                 std::vector<Lookahead::Operands> products = {});
+  const PackedMatrix* pack(const Matrix& matrix);  // once for each name
+  const PackedMatrix* pack_derived(Matrix matrix) { return pack(derived_.emplace_back(std::move(matrix))); }
 
   // Ops that name the same owner share a part.
   CachePart page_part(const void* owner, int64_t bytes) { return part(owner, needs_.per_page, bytes); }
+  CachePart window_part(const void* owner, int64_t bytes) { return part(owner, needs_.per_window_page, bytes); }
   CachePart slot_part(const void* owner, int64_t bytes) { return part(owner, needs_.per_slot, bytes); }
 
   // An int in each slot: how many drafts its last step kept.
   CachePart accepted_drafts() { return slot_part(&capacity, sizeof(int)); }
 
-  // These two last for the op that asks for them.
+  // Makes room for this many products in one region.
+  void expect_products(int64_t count);
+
+  // These two last for the op that asks for them. Each thread has its own local, for the length of a task.
   template <typename T>
   Buffer<T> buffer(int64_t count) {
     lifetimes_.push_back({count * int64_t{sizeof(T)}, op_index_, op_index_});
@@ -63,13 +82,13 @@ class Planner {
 
   template <typename T>
   Local<T> local(int64_t count) {
-    const int64_t offset = take(local_bytes_, count * int64_t{sizeof(T)});
+    const Local<T> array = take<T>(local_bytes_, count);
     scratch_bytes_ = std::max(scratch_bytes_, local_bytes_);
-    return {offset};
+    return array;
   }
 
-  // The cosines, then the sines, of each row's angles. Layers with the same frequencies share them.
-  Buffer<float> rotations(const std::vector<float>& frequencies);
+  // The cosines, then the sines, of each row's angles, times the gain. Layers that turn alike share them.
+  Buffer<float> rotations(const Rotary& rotary);
 
   // For the back end and the executor.
 
@@ -83,19 +102,16 @@ class Planner {
   Weights& weights() { return weights_; }
 
  private:
-  static int64_t take(int64_t& used, int64_t bytes) {
-    return std::exchange(used, used + round_up(bytes, kCacheLineBytes));
-  }
-
   CachePart part(const void* owner, int64_t& used, int64_t bytes);
   void plan(const std::vector<Op>& ops, Phase phase);
 
   std::vector<Stage> stages_;
   std::map<std::string_view, const PackedMatrix*> packed_;
   std::map<const void*, CachePart> parts_;
+  std::deque<Matrix> derived_;
   Weights weights_;
   std::vector<Lifetime> lifetimes_;
-  std::vector<std::pair<const std::vector<float>*, Buffer<float>>> rotations_;
+  std::vector<std::pair<Rotary, Buffer<float>>> rotations_;
   ArenaLayout arena_;
   MemoryNeeds needs_;
   int64_t scratch_bytes_ = 0;
@@ -123,5 +139,9 @@ void plan_op(Planner& planner, const Op& op, const op::Moe& moe);
 void plan_op(Planner& planner, const Op& op, const op::Head& head);
 void plan_op(Planner& planner, const Op& op, const op::Join& join);
 void plan_op(Planner& planner, const Op& op, const op::Store& store);
+void plan_op(Planner& planner, const Op& op, const op::Norm& norm);
+void plan_op(Planner& planner, const Op& op, const op::LatentAttention& attention);
+void plan_op(Planner& planner, const Op& op, const op::Features& features);
+void plan_op(Planner& planner, const Op& op, const op::Pool& pool);
 
 }  // namespace sluice::cpu

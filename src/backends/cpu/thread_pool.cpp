@@ -49,7 +49,7 @@ void Signal::wait_past(uint32_t seen) const {
   }
 }
 
-ThreadPool::ThreadPool(int threads) : shares_(threads) {
+ThreadPool::ThreadPool(int threads, Pastime pastime) : shares_(threads), pastime_(std::move(pastime)) {
   for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back([this, thread] { serve(thread); });
 }
 
@@ -68,22 +68,25 @@ void ThreadPool::run_erased(int tasks, const void* body, Call call) {
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
   const uint32_t finished = finished_.value();
-  const auto boundary = [&](int64_t thread) {
-    return static_cast<int32_t>((thread * tasks + threads() - 1) / threads());
-  };
+  const auto boundary = [&](int thread) { return static_cast<int32_t>(share_start(tasks, thread, threads())); };
   for (int thread = 0; thread < threads(); ++thread) {
     shares_[thread].unclaimed.store({boundary(thread), boundary(thread + 1)}, std::memory_order_release);
   }
   started_.raise();
   work(0);
-  finished_.wait_past(finished);
+  wait(finished_, finished, 0);
+}
+
+void ThreadPool::wait(const Signal& signal, uint32_t seen, int thread) const {
+  while (pastime_ && signal.value() == seen && pastime_(thread)) continue;
+  signal.wait_past(seen);
 }
 
 void ThreadPool::serve(int thread) {
   flush_subnormals();
   for (uint32_t seen = started_.value(); !stopping_; seen = started_.value()) {
     work(thread);
-    started_.wait_past(seen);
+    wait(started_, seen, thread);
   }
 }
 

@@ -2,12 +2,18 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <thread>
 #include <vector>
 
 #include "backends/cpu/reservation.h"
 
 namespace sluice::cpu {
+
+// Where a thread's run of a region's tasks starts.
+constexpr int64_t share_start(int64_t tasks, int64_t thread, int64_t threads) {
+  return (thread * tasks + threads - 1) / threads;
+}
 
 // A counter whose waiters spin briefly, then sleep.
 class Signal {
@@ -26,7 +32,10 @@ class Signal {
 // Threads are not pinned: that gained nothing on an idle machine, and halved the speed beside a busy process.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  // A thread that waits calls this until it returns false. Each call should take well under a microsecond.
+  using Pastime = std::function<bool(int thread)>;
+
+  explicit ThreadPool(int threads, Pastime pastime = nullptr);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
@@ -56,8 +65,10 @@ class ThreadPool {
   void run_erased(int tasks, const void* body, Call call);
   void serve(int thread);
   void work(int thread);
+  void wait(const Signal& signal, uint32_t seen, int thread) const;
 
   std::vector<Share> shares_;
+  Pastime pastime_;
   // Read only by a thread that holds a task, during which they cannot change.
   const void* body_ = nullptr;
   Call call_ = nullptr;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/error.h"
 #include "base/progress.h"
+#include "runtime/support.h"
 #include "tensor/rows.h"
 
 namespace sluice::cpu {
@@ -138,7 +138,8 @@ void release(const PackTask& task) { release_rows(*task.packed->source, task.fir
 const PackedMatrix* Weights::add(const Matrix& matrix) {
   const bool coded = has_integer_levels(matrix.format);
   if (const int multiple = coded ? kChunkCols : kBlockCols; matrix.cols % multiple != 0) {
-    fail("{} has {} columns; the CPU kernels need a multiple of {}", matrix.name, matrix.cols, multiple);
+    throw Unsupported(
+        format("{} has {} columns; the CPU kernels need a multiple of {}", matrix.name, matrix.cols, multiple));
   }
   PackedMatrix& packed = matrices_.emplace_back(PackedMatrix{&matrix});
   if (coded) packed.coded.emplace(matrix);

@@ -1,4 +1,5 @@
 #include "backends/cpu/backend.h"
+#include "backends/cpu/host_experts.h"
 
 #include <gmock/gmock.h>
 
@@ -170,9 +171,31 @@ TEST(CpuBackend, ASequenceOfNansHarmsNeitherItsNeighbourNorItsHeir) {
   EXPECT_NEAR(heir, last_tokens(1).second, 1e-4);
 }
 
+TEST(HostExperts, MixAsTheReferenceDoes) {
+  constexpr int kRows = 9;
+  Builder b;
+  const Value x = b.embed(kRows, kHidden);
+  const Value scores = b.linear({x}, b.matrix(kBf16, 8, kHidden), Role::router_logits);
+  for (const int top_k : {2, 3}) {
+    op::Moe moe{.input = b.normed(x), .top_k = top_k, .scores = scores};
+    for (int i = 0; i < 8; ++i) moe.experts.push_back(b.expert(kFp8, kHidden, 64));
+    b.add(moe);
+  }
+  const auto expected = every_token_on_reference(b.program).values;
+  const cpu::HostExperts::Layers layers{&std::get<op::Moe>(b.program.ops[2].kind),
+                                        &std::get<op::Moe>(b.program.ops[3].kind)};
+  EXPECT_GT(cpu::HostExperts::bytes(layers, kRows), 2 * 8 * 3 * 64 * kHidden);
+  cpu::HostExperts experts(layers, resolve_precision(Device::cpu, {{Role::batched_product, DType::f32}}), kRows);
+  for (const int layer : {1, 0}) {
+    std::vector<float> y(size_t{kRows} * kHidden);
+    experts.mix(layer, kRows, expected[x.id].data(), expected[scores.id].data(), y.data());
+    EXPECT_THAT(y, ::testing::Pointwise(::testing::FloatNear(1e-4F), expected[layers[layer]->output.id]));
+  }
+}
+
 TEST(CpuBackend, RefusesWhatItHasNoKernelsFor) {
-  EXPECT_THAT([] { cpu::make_backend()->plan(hybrid(24), defaults(), {.decode_rows = 1}); },
-              ThrowsMessage<Error>(HasSubstr("heads of 24 dimensions")));
+  EXPECT_THAT([] { cpu::make_backend()->plan(hybrid(20), defaults(), {.decode_rows = 1}); },
+              ThrowsMessage<Error>(HasSubstr("has 40 columns")));
   EXPECT_THAT([] { cpu::make_backend({.threads = 100000}); }, ThrowsMessage<Error>(HasSubstr("--threads")));
 }
 

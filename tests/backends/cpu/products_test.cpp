@@ -186,7 +186,7 @@ TEST_P(Products, OfAGateAndAnUpThatDiffer) {
   for (Matrix up : {reordered, random_matrix(WeightFormat::q6_k), random_matrix(WeightFormat::bf16)}) {
     gate.rows = up.rows = kRows / kBlockCols * kBlockCols;
     Weights weights;
-    const Gemm::Output output{.weight = weights.add(gate), .up = weights.add(up)};
+    const Gemm::Output output{.weight = weights.add(gate), .up = weights.add(up), .activation = Activation::silu};
     weights.load(team_.pool());
     for (const int height : kHeights) {
       const std::vector<float> gates = multiply({}, height, {.weight = output.weight});
@@ -204,11 +204,9 @@ TEST_P(Products, OfAGateAndAnUpThatDiffer) {
 INSTANTIATE_TEST_SUITE_P(, Products, ::testing::ValuesIn(instruction_sets()),
                          [](const auto& info) { return std::string(name_of(info.param)); });
 
-// IQ2 and IQ3 are left out: their codebooks are spelled out in three or four bits a weight.
 TEST(PackedMatrices, AreAtMostATenthLargerThanTheirFiles) {
   const std::byte unread{};
   for (const WeightFormat format : all_formats()) {
-    if (format >= WeightFormat::iq2_xxs && format <= WeightFormat::iq3_s) continue;
     Matrix matrix = synthetic_matrix("matrix", format, 1024, 1024, 1);
     matrix.codes = &unread;
     EXPECT_LE(Weights().add(matrix)->bytes(), matrix.bytes() * 11 / 10) << name_of(format);

@@ -1,12 +1,15 @@
+#include "backends/cpu/ops/attention.h"
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
-#include "backends/cpu/planner.h"
-#include "base/error.h"
+#include "backends/cpu/ops/transpose.h"
+#include "runtime/support.h"
 
 // Flash attention (Dao and others, arXiv 2205.14135) on the GEMM kernel. For each KV head a page holds two matrices in
 // panels: its keys as [kPageTokens, head_dim], then its values as [head_dim, kPageTokens], padded to whole groups.
+// Where the values are the first columns of the keys, a task makes that second matrix for itself.
 namespace sluice::cpu {
 namespace {
 
@@ -27,29 +30,31 @@ struct Block {
 
 class Attention {
  public:
-  // The rows of `source` end with the keys and values.
-  Attention(Planner& planner, const op::Attention& op, Value source)
+  Attention(Planner& planner, const op::Attention& op, const AttentionArrays& arrays)
       : op_(op),
-        source_(source),
+        arrays_(arrays),
         format_(planner.precision[Role::kv_cache] == DType::f16 ? WeightFormat::f16 : WeightFormat::f32),
-        dim_(op.shape.head_dim),
-        sums_stride_(round_up(dim_, kGroupRows)),
+        dim_(round_up(op.shape.head_dim, kBlockCols)),
+        value_dim_(values_in_keys() ? arrays.values_in_keys : op.shape.head_dim),
+        sums_stride_(round_up(value_dim_, kGroupRows)),
         group_(op.shape.heads / op.shape.kv_heads),
         block_rows_(std::max(1, kBlockQueries / group_)),
         block_queries_(block_rows_ * group_),
         wanted_tasks_(planner.threads == 1 ? 1 : kTasksPerThread * planner.threads),
-        query_stride_(op.shape.gated ? 2 * dim_ : dim_),
-        qkv_width_(planner.program.info(source).width),
+        query_stride_(int64_t{op.shape.head_dim} * (op.shape.gated ? 2 : 1)),
         key_bytes_(kPageTokens * dim_ * code_bits(format_) / 8),
         value_bytes_(kPageTokens * sums_stride_ * code_bits(format_) / 8),
-        cache_(planner.page_part(&op, (key_bytes_ + value_bytes_) * op.shape.kv_heads)),
-        rotations_(planner.rotations(op.frequencies)),
+        head_bytes_(key_bytes_ + (values_in_keys() ? 0 : value_bytes_)),
+        cache_(op.window_pages ? planner.window_part(arrays.cache_owner, head_bytes_ * op.shape.kv_heads)
+                               : planner.page_part(arrays.cache_owner, head_bytes_ * op.shape.kv_heads)),
+        rotations_(planner.rotations({op.frequencies, op.axes, op.rotary_gain})),
         blocks_(planner.buffer<Block>(planner.capacity.rows)),
         part_sums_(planner.buffer<float>(sums_stride_ * wanted_tasks_ * block_queries_)),
         part_softmaxes_(planner.buffer<RunningSoftmax>(int64_t{wanted_tasks_} * block_queries_)),
         head_(planner.local<float>(dim_)),
         halves_(planner.local<uint16_t>(dim_)),
-        queries_(planner.local<float>(block_queries_ * dim_)),
+        values_(planner.local<std::byte>(values_in_keys() ? value_bytes_ : 0)),
+        queries_(planner.local<float>(int64_t{block_queries_} * dim_)),
         scores_(planner.local<float>(int64_t{block_queries_} * kPageTokens)),
         weights_(planner.local<float>(int64_t{block_queries_} * kPageTokens)),
         sums_(planner.local<float>(block_queries_ * sums_stride_)),
@@ -57,7 +62,7 @@ class Attention {
 
   void run(Frame& frame) const {
     const auto several_rows = [](const Batch::Sequence& sequence) { return sequence.rows > 1; };
-    if (std::ranges::any_of(frame.sequences, several_rows)) extend_cache(frame, 2);
+    if (op_.stores && std::ranges::any_of(frame.sequences, several_rows)) extend_cache(frame, 2);
     attend(frame);
   }
 
@@ -83,6 +88,8 @@ class Attention {
     float* sums = nullptr;
     RunningSoftmax* softmaxes = nullptr;
   };
+
+  bool values_in_keys() const { return arrays_.values_in_keys > 0; }
 
   void attend(Frame& frame) const {
     const int blocks = cut_into_blocks(frame, block_rows_, 1);
@@ -131,20 +138,40 @@ class Attention {
   }
 
   std::byte* keys(Frame& frame, int slot, int page_index, int kv_head) const {
-    return frame.pages.at(frame.batcher.slot(slot).pages()[page_index], cache_) + (key_bytes_ + value_bytes_) * kv_head;
+    const Slot& tables = frame.batcher.slot(slot);
+    return head_bytes_ * kv_head + (op_.window_pages ? frame.window_pages.at(tables.window_pages()[page_index], cache_)
+                                                     : frame.pages.at(tables.pages()[page_index], cache_));
   }
 
-  // A query or key head, normalised, scaled and rotated.
-  const float* prepare(Frame& frame, int64_t row, int64_t col, const std::optional<op::RmsNorm>& norm, float factor,
-                       std::byte* scratch) const {
-    const float* x = frame[source_] + row * qkv_width_ + col;
+  // A head of the source, normalised, scaled, and padded with zeros.
+  float* read_head(Frame& frame, int64_t row, int64_t col, const std::optional<op::RmsNorm>& norm, float factor,
+                   std::byte* scratch) const {
+    const float* x = frame[arrays_.source] + row * arrays_.source_width + col;
     float* head = head_.in(scratch);
     if (norm) frame.kernels.normalise(x, *norm, head);
     frame.kernels.scale(norm ? head : x, factor, op_.shape.head_dim, head);
-    const int pairs = static_cast<int>(op_.frequencies.size());
-    const float* cosines = frame[rotations_] + 2 * row * pairs;
-    frame.kernels.rotate(head, cosines, cosines + pairs, pairs);
+    std::fill(head + op_.shape.head_dim, head + dim_, 0.0F);
     return head;
+  }
+
+  const float* rotated(Frame& frame, int64_t row, float* head) const {
+    if (const int pairs = static_cast<int>(op_.frequencies.size()); pairs > 0) {
+      const float* cosines = frame[rotations_] + 2 * row * pairs;
+      frame.kernels.rotate(head, cosines, cosines + pairs, pairs, op_.interleaved);
+    }
+    return head;
+  }
+
+  float query_factor(int position) const {
+    if (!op_.query_growth) return op_.score_scale;
+    const int periods = position / op_.query_growth->period;
+    return op_.score_scale * (1 + op_.query_growth->slope * std::log1p(static_cast<float>(periods)));
+  }
+
+  // Calls body(element), whose type is that of the cache.
+  template <typename Body>
+  void with_element(const Body& body) const {
+    format_ == WeightFormat::f32 ? body(float{}) : body(uint16_t{});
   }
 
   void cache_row(Frame& frame, int row, int kv_head, std::byte* scratch) const {
@@ -152,27 +179,43 @@ class Attention {
     const int64_t token = position % kPageTokens;
     std::byte* page = keys(frame, frame.rows[row].slot, position / kPageTokens, kv_head);
     // Unseen values are multiplied by zero, so what the page's last owner left must not be infinite.
-    if (token == 0) memset(page + key_bytes_, 0, value_bytes_);
+    if (token == 0) values_in_keys() ? memset(page, 0, key_bytes_) : memset(page + key_bytes_, 0, value_bytes_);
 
-    const int64_t key_col = qkv_width_ + (kv_head - 2 * op_.shape.kv_heads) * dim_;
-    const float* key = prepare(frame, row, key_col, op_.k_norm, 1, scratch);
-    const float* value = frame[source_] + row * qkv_width_ + key_col + op_.shape.kv_heads * dim_;
-    const auto write = [&]<typename T>(const auto& encode, T* elements) {
-      const T* encoded = encode(key);
-      T* column = elements + token / kPanelRows * kPanelRows * dim_ + token % kPanelRows;
-      for (int64_t d = 0; d < dim_; ++d) column[d * kPanelRows] = encoded[d];
-      encoded = encode(value);
-      T* values = elements + kPageTokens * dim_ + token * kPanelRows;
-      for (int64_t d = 0; d < dim_; d += kPanelRows)
-        memcpy(values + d * kPageTokens, encoded + d, sizeof(T) * kPanelRows);
-    };
-    if (format_ == WeightFormat::f32) return write([](const float* x) { return x; }, reinterpret_cast<float*>(page));
-    write(
-        [&](const float* x) {
-          frame.kernels.to_f16(x, op_.shape.head_dim, halves_.in(scratch));
+    const int64_t all_keys = int64_t{op_.shape.kv_heads} * op_.shape.head_dim;
+    const int64_t key_col =
+        arrays_.source_width - (values_in_keys() ? 1 : 2) * all_keys + int64_t{kv_head} * op_.shape.head_dim;
+    with_element([&]<typename T>(T /*element*/) {
+      const auto encode = [&](const float* x) -> const T* {
+        if constexpr (std::is_same_v<T, float>) {
+          return x;
+        } else {
+          frame.kernels.to_f16(x, dim_, halves_.in(scratch));
           return halves_.in(scratch);
-        },
-        reinterpret_cast<uint16_t*>(page));
+        }
+      };
+      const T* key = encode(rotated(frame, row, read_head(frame, row, key_col, op_.k_norm, 1, scratch)));
+      T* column = reinterpret_cast<T*>(page) + token / kPanelRows * kPanelRows * dim_ + token % kPanelRows;
+      for (int64_t d = 0; d < dim_; ++d) column[d * kPanelRows] = key[d];
+      if (values_in_keys()) return;
+
+      const T* value = encode(read_head(frame, row, key_col + all_keys, op_.v_norm, 1, scratch));
+      T* values = reinterpret_cast<T*>(page + key_bytes_) + token * kPanelRows;
+      for (int64_t d = 0; d < dim_; d += kPanelRows)
+        memcpy(values + d * kPageTokens, value + d, sizeof(T) * kPanelRows);
+    });
+  }
+
+  const std::byte* values_of(const std::byte* page, int tokens, std::byte* scratch) const {
+    if (!values_in_keys()) return page + key_bytes_;
+    with_element([&]<typename T>(T /*element*/) {
+      for (int64_t token = 0; token < tokens; token += kPanelRows) {
+        for (int64_t d = 0; d < value_dim_; d += kPanelRows) {
+          transpose_square(reinterpret_cast<const T*>(page) + token * dim_ + d * kPanelRows,
+                           reinterpret_cast<T*>(values_.in(scratch)) + d * kPageTokens + token * kPanelRows);
+        }
+      }
+    });
+    return values_.in(scratch);
   }
 
   void attend_to_part(Frame& frame, const Task& task, int part, int parts, const Partial& partial,
@@ -187,45 +230,64 @@ class Attention {
     const int pages = ceil_div(keys_end(task.block.rows - 1), kPageTokens) - skipped;
     const int begin = skipped + pages * part / parts;
     const int end = skipped + pages * (part + 1) / parts;
-    if (sequence.rows == 1 && part == parts - 1) cache_row(frame, task.block.first_row, task.kv_head, scratch);
+    if (op_.stores && sequence.rows == 1 && part == parts - 1) {
+      cache_row(frame, task.block.first_row, task.kv_head, scratch);
+    }
     // From here on, each product prefetches the operand of the next.
     const std::byte* page = keys(frame, first.slot, begin, task.kv_head);
     for (int64_t offset = 0; offset < key_bytes_; offset += kCacheLineBytes) __builtin_prefetch(page + offset);
 
     const int count = task.block.rows * group_;
-    const Staged queries{queries_.in(scratch), count, op_.shape.head_dim};
+    const Staged queries{queries_.in(scratch), count, dim_};
     for (int i = 0; i < count; ++i) {
-      const int64_t col = (task.kv_head * group_ + i % group_) * query_stride_;
-      kernels.stage(prepare(frame, task.block.first_row + i / group_, col, op_.q_norm, op_.score_scale, scratch),
-                    nullptr, queries, i);
+      const int row = task.block.first_row + i / group_;
+      float* query = read_head(frame, row, (task.kv_head * group_ + i % group_) * query_stride_, op_.q_norm,
+                               query_factor(frame.rows[row].position), scratch);
+      kernels.stage(rotated(frame, row, query), nullptr, queries, i);
     }
     std::fill_n(partial.sums, count * sums_stride_, 0.0F);
     std::fill_n(partial.softmaxes, count, RunningSoftmax{std::numeric_limits<float>::lowest(), 0});
 
-    const Staged weights{weights_.in(scratch), count, kPageTokens};
     float* scores = scores_.in(scratch);
-    const int64_t key_panel = panel_bytes(format_, op_.shape.head_dim);
+    const int64_t key_panel = panel_bytes(format_, dim_);
     const int64_t value_panel = panel_bytes(format_, kPageTokens);
+    const int tile_panels = kernels.floats.tile_panels(count);
+    const auto panels_for = [&](int rows) {
+      return std::min(round_up(ceil_div(rows, kPanelRows), tile_panels), kGroupPanels);
+    };
     for (int index = begin; index < end; ++index) {
-      const std::byte* values = page + key_bytes_;
-      kernels.multiply({queries, {format_, page, key_panel}, scores, kPageTokens, nullptr, values});
-      for (int i = 0; i < count; ++i) {
-        float* row = scores + int64_t{i} * kPageTokens;
-        const int hidden = op_.first_visible(first.position + i / group_) - index * kPageTokens;
-        std::fill_n(row, std::min(hidden, kPageTokens), -std::numeric_limits<float>::infinity());
-        kernels.weigh_page(row, keys_end(i / group_) - index * kPageTokens, partial.softmaxes[i], weights, i,
-                           partial.sums + i * sums_stride_, op_.shape.head_dim);
+      const int tokens = std::min(keys_end(task.block.rows - 1) - index * kPageTokens, kPageTokens);
+      const std::byte* next = keys(frame, first.slot, std::min(index + 1, end - 1), task.kv_head);
+      kernels.multiply({queries,
+                        {format_, page, key_panel, panels_for(tokens)},
+                        scores,
+                        kPageTokens,
+                        nullptr,
+                        values_in_keys() ? next : page + key_bytes_});
+      if (op_.soft_cap > 0) kernels.soft_cap(scores, op_.soft_cap, count * kPageTokens);
+
+      const Staged weights{weights_.in(scratch), count, round_up(tokens, kBlockCols)};
+      for (int row = 0, i = 0; row < task.block.rows; ++row) {
+        const int hidden = std::min(op_.first_visible(first.position + row) - index * kPageTokens, kPageTokens);
+        for (int head = 0; head < group_; ++head, ++i) {
+          float* own = scores + int64_t{i} * kPageTokens;
+          std::fill_n(own, hidden, -std::numeric_limits<float>::infinity());
+          kernels.weigh_page(own, keys_end(row) - index * kPageTokens, partial.softmaxes[i], weights, i,
+                             partial.sums + i * sums_stride_, value_dim_);
+        }
       }
-      page = keys(frame, first.slot, std::min(index + 1, end - 1), task.kv_head);
-      for (int d = 0; d < dim_; d += kGroupRows) {
+
+      const std::byte* values = values_of(page, tokens, scratch);
+      for (int d = 0; d < value_dim_; d += kGroupRows) {
         const int64_t offset = d / kPanelRows * value_panel;
         kernels.multiply({weights,
-                          {format_, values + offset, value_panel},
+                          {format_, values + offset, value_panel, panels_for(value_dim_ - d)},
                           partial.sums + d,
                           sums_stride_,
                           partial.sums + d,
-                          page + offset});
+                          next + offset});
       }
+      page = next;
     }
   }
 
@@ -235,8 +297,8 @@ class Attention {
       const float kept = std::exp(total.softmaxes[i].largest - largest);
       const float added = std::exp(part.softmaxes[i].largest - largest);
       total.softmaxes[i] = {largest, kept * total.softmaxes[i].sum + added * part.softmaxes[i].sum};
-      frame.kernels.scale(total.sums + i * sums_stride_, kept, op_.shape.head_dim, total.sums + i * sums_stride_);
-      frame.kernels.add_scaled(part.sums + i * sums_stride_, added, op_.shape.head_dim, total.sums + i * sums_stride_);
+      frame.kernels.scale(total.sums + i * sums_stride_, kept, value_dim_, total.sums + i * sums_stride_);
+      frame.kernels.add_scaled(part.sums + i * sums_stride_, added, value_dim_, total.sums + i * sums_stride_);
     }
   }
 
@@ -244,26 +306,28 @@ class Attention {
     for (int i = 0; i < task.block.rows * group_; ++i) {
       const int64_t row = task.block.first_row + i / group_;
       const int head = task.kv_head * group_ + i % group_;
-      float* y = frame[op_.output] + (row * op_.shape.heads + head) * dim_;
-      frame.kernels.scale(total.sums + i * sums_stride_, 1 / total.softmaxes[i].sum, op_.shape.head_dim, y);
+      float* y = frame[arrays_.output] + (row * op_.shape.heads + head) * value_dim_;
+      const RunningSoftmax softmax = total.softmaxes[i];
+      const float sink = op_.sinks.empty() ? 0 : std::exp(op_.sinks[head] - softmax.largest);
+      frame.kernels.scale(total.sums + i * sums_stride_, 1 / (softmax.sum + sink), value_dim_, y);
       if (!op_.shape.gated) continue;
-      frame.kernels.gate_with_sigmoid(y, frame[op_.qkv] + row * qkv_width_ + head * query_stride_ + dim_,
-                                      op_.shape.head_dim, y);
+      const float* query = frame[arrays_.source] + row * arrays_.source_width + head * query_stride_;
+      frame.kernels.gate_with_sigmoid(y, query + value_dim_, value_dim_, y);
     }
   }
 
-  const op::Attention& op_;
-  Value source_;
+  op::Attention op_;
+  AttentionArrays arrays_;
   WeightFormat format_;
-  int64_t dim_;
+  int dim_;  // of a key, padded
+  int value_dim_;
   int64_t sums_stride_;
   int group_;  // query heads for each KV head
   int block_rows_;
   int block_queries_;
   int wanted_tasks_;
   int64_t query_stride_;
-  int64_t qkv_width_;
-  int64_t key_bytes_, value_bytes_;  // of one head in one page
+  int64_t key_bytes_, value_bytes_, head_bytes_;  // of one head in one page
   CachePart cache_;
   Buffer<float> rotations_;
   Buffer<Block> blocks_;
@@ -271,24 +335,35 @@ class Attention {
   Buffer<RunningSoftmax> part_softmaxes_;
   Local<float> head_;
   Local<uint16_t> halves_;
+  Local<std::byte> values_;
   Local<float> queries_, scores_, weights_, sums_;
   Local<RunningSoftmax> softmaxes_;
 };
 
+AttentionArrays arrays_of(const Planner& planner, const op::Attention& attention, Value source) {
+  const op::Attention& owner =
+      attention.cache_of ? std::get<op::Attention>(planner.program.ops[*attention.cache_of].kind) : attention;
+  return {{source.id}, planner.program.info(source).width, {attention.output.id}, &owner};
+}
+
 }  // namespace
 
-void plan_op(Planner& planner, const Op& op, const op::Attention& attention) {
-  if (attention.shape.head_dim % kBlockCols != 0) {
-    fail("{} has heads of {} dimensions; the CPU kernels need a multiple of {}", op.label, attention.shape.head_dim,
-         kBlockCols);
+std::function<void(Frame&)> plan_attention(Planner& planner, const Op& op, const op::Attention& attention,
+                                           const AttentionArrays& arrays) {
+  if (const int group = attention.shape.heads / attention.shape.kv_heads; group > kMostBlockRows) {
+    throw Unsupported(format("{} has {} heads for each key; the CPU kernels take {}", op.label, group, kMostBlockRows));
   }
+  return [planned = Attention(planner, attention, arrays)](Frame& frame) { planned.run(frame); };
+}
+
+void plan_op(Planner& planner, const Op& op, const op::Attention& attention) {
   planner.add_whole("flash_attention",
-                    [planned = Attention(planner, attention, attention.qkv)](Frame& frame) { planned.run(frame); });
+                    plan_attention(planner, op, attention, arrays_of(planner, attention, attention.qkv)));
 }
 
 void plan_op(Planner& planner, const Op& /*op*/, const op::Store& store) {
-  const Attention planned(planner, std::get<op::Attention>(planner.program.drafter->pass[store.attention].kind),
-                          store.kv);
+  const auto& attention = std::get<op::Attention>(planner.program.drafter->pass[store.attention].kind);
+  const Attention planned(planner, attention, arrays_of(planner, attention, store.kv));
   planner.add_whole("store", [planned](Frame& frame) { planned.extend_cache(frame, 1); });
 }
 

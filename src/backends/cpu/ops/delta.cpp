@@ -2,10 +2,12 @@
 #include <cmath>
 
 #include "backends/cpu/planner.h"
-#include "base/error.h"
+#include "runtime/support.h"
 
 namespace sluice::cpu {
 namespace {
+
+using Rule = op::GatedDelta::Rule;
 
 float softplus(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))); }
 
@@ -15,16 +17,16 @@ class GatedDelta {
       : op_(op),
         shape_(op.shape),
         channels_(shape_.channels()),
-        head_state_floats_(int64_t{shape_.key_dim} * shape_.value_dim),
-        head_log_floats_(kBlockCols +
-                         (kFoldRows + planner.capacity.drafts) * log_entry_floats(shape_.key_dim, shape_.value_dim)),
+        head_{op.rule, shape_.key_dim, shape_.value_dim},
+        head_floats_(head_.state_floats() + kBlockCols + (kFoldRows + planner.capacity.drafts) * head_.entry_floats()),
+        gates_stride_(planner.program.info(op.gates).width),
         taps_(op.conv.size()),
         history_(planner.slot_part(&op.conv, channels_ * (shape_.conv_width - 1 + planner.capacity.drafts) * 4)),
-        state_(planner.slot_part(&op, shape_.value_heads * (head_state_floats_ + head_log_floats_) * 4)),
+        state_(planner.slot_part(&op, shape_.value_heads * head_floats_ * 4)),
         accepted_(planner.accepted_drafts()),
         mixed_(planner.buffer<float>(planner.capacity.rows * channels_)),
-        decays_(planner.local<float>(planner.capacity.rows)),
-        betas_(planner.local<float>(planner.capacity.rows)) {
+        steps_(planner.local<float>(planner.capacity.rows)),
+        scratch_(planner.local<float>(head_.scratch_floats())) {
     auto tap = taps_.begin();
     for (int head = 0; head < 2 * shape_.key_heads + shape_.value_heads; ++head) {
       for (int i = 0; i < shape_.conv_width * width(head); ++i) {
@@ -45,9 +47,9 @@ class GatedDelta {
       for (int row = 0; sequence.position == 0 && row < shape_.conv_width - 1; ++row) {
         std::fill_n(history + row * channels_, width(head), 0.0F);
       }
-      const float query_length = 1 / std::sqrt(static_cast<float>(shape_.key_dim));
       frame.kernels.convolve({.x = frame[op_.qkv] + sequence.first_row * channels_ + first,
                               .taps = &taps_[first * shape_.conv_width],
+                              .biases = data_or_none(op_.conv_bias, first),
                               .history = history,
                               .stride = channels_,
                               .accepted = accepted(frame, sequence),
@@ -56,9 +58,7 @@ class GatedDelta {
                               .rows = sequence.rows,
                               .channels = width(head),
                               .y = mixed(frame, head, index),
-                              .length = head < shape_.key_heads       ? query_length
-                                        : head < 2 * shape_.key_heads ? 1.0F
-                                                                      : 0.0F});
+                              .length = length(head)});
     });
   }
 
@@ -74,8 +74,13 @@ class GatedDelta {
     return sequence.position == 0 ? 0 : *reinterpret_cast<int*>(frame.states.at(sequence.slot, accepted_));
   }
 
-  // These three count the heads of q, then k, then v.
+  // These four count the heads of q, then k, then v.
   int width(int head) const { return head < 2 * shape_.key_heads ? shape_.key_dim : shape_.value_dim; }
+
+  float length(int head) const {
+    if (op_.rule == Rule::mamba2 || head >= 2 * shape_.key_heads) return 0;
+    return head < shape_.key_heads ? 1 / std::sqrt(static_cast<float>(shape_.key_dim)) : 1;
+  }
 
   int64_t first_channel(int head) const {
     const int64_t key_heads = std::min(head, 2 * shape_.key_heads);
@@ -91,57 +96,78 @@ class GatedDelta {
   void recur_head(Frame& frame, int index, int head, std::byte* scratch) const {
     const Batch::Sequence& sequence = frame.sequences[index];
     const int64_t first_row = sequence.first_row;
+    const float* gates = frame[op_.gates] + first_row * gates_stride_ + head;
     for (int row = 0; row < sequence.rows; ++row) {
-      const float* gates = frame[op_.gates] + (first_row + row) * 2 * shape_.value_heads + head;
-      betas_.in(scratch)[row] = 1 / (1 + std::exp(-gates[0]));
-      decays_.in(scratch)[row] =
-          std::exp(-op_.decay_rate[head] * softplus(gates[shape_.value_heads] + op_.dt_bias[head]));
+      const float gate = gates[row * gates_stride_];
+      steps_.in(scratch)[row] =
+          op_.rule == Rule::mamba2 ? softplus(gate + op_.dt_bias[head]) : 1 / (1 + std::exp(-gate));
     }
-    float* state = reinterpret_cast<float*>(frame.states.at(sequence.slot, state_)) +
-                   head * (head_state_floats_ + head_log_floats_);
-    if (sequence.position == 0) std::fill_n(state, head_state_floats_ + 1, 0.0F);
-    int& logged = *reinterpret_cast<int*>(state + head_state_floats_);
+    float* state = reinterpret_cast<float*>(frame.states.at(sequence.slot, state_)) + head * head_floats_;
+    if (sequence.position == 0) std::fill_n(state, head_.state_floats() + 1, 0.0F);
+    int& logged = *reinterpret_cast<int*>(state + head_.state_floats());
 
     const int key_head = head / (shape_.value_heads / shape_.key_heads);
     const int64_t stride = int64_t{shape_.value_heads} * shape_.value_dim;
     const int64_t corner = first_row * stride + int64_t{head} * shape_.value_dim;
-    logged = frame.kernels.recur({.state = state,
-                                  .log = state + head_state_floats_ + kBlockCols,
-                                  .logged = logged + accepted(frame, sequence),
-                                  .drafts = sequence.drafts,
-                                  .q = mixed(frame, key_head, index),
-                                  .k = mixed(frame, shape_.key_heads + key_head, index),
-                                  .v = mixed(frame, 2 * shape_.key_heads + head, index),
-                                  .decays = decays_.in(scratch),
-                                  .betas = betas_.in(scratch),
-                                  .rows = sequence.rows,
-                                  .key_dim = shape_.key_dim,
-                                  .value_dim = shape_.value_dim,
-                                  .y = frame[op_.output] + corner,
-                                  .stride = stride});
-    for (int row = 0; row < sequence.rows; ++row) {
-      float* y = frame[op_.output] + corner + row * stride;
+    Recurrence recurrence{.head = head_,
+                          .state = state,
+                          .log = state + head_.state_floats() + kBlockCols,
+                          .logged = logged + accepted(frame, sequence),
+                          .drafts = sequence.drafts,
+                          .rows = sequence.rows,
+                          .q = mixed(frame, key_head, index),
+                          .k = mixed(frame, shape_.key_heads + key_head, index),
+                          .v = mixed(frame, 2 * shape_.key_heads + head, index),
+                          .steps = steps_.in(scratch),
+                          .a = gates + gates_stride_ - shape_.value_heads,
+                          .dt_bias = &op_.dt_bias[head],
+                          .a_stride = gates_stride_,
+                          .decay_rate = op_.decay_rate[head],
+                          .y = frame[op_.output] + corner,
+                          .stride = stride,
+                          .scratch = scratch_.in(scratch)};
+    if (head_.decays_by_column()) {
+      const int64_t first_col = int64_t{head} * shape_.key_dim;
+      recurrence.a_stride = std::ssize(op_.dt_bias);
+      recurrence.a = frame[op_.decays] + first_row * recurrence.a_stride + first_col;
+      recurrence.dt_bias = &op_.dt_bias[first_col];
+    }
+    logged = frame.kernels.recur(recurrence);
+
+    for (int64_t row = 0; row < sequence.rows; ++row) {
+      float* y = recurrence.y + row * stride;
+      if (op_.rule == Rule::mamba2) {
+        frame.kernels.add_scaled(recurrence.v + row * shape_.value_dim, op_.skip[head], shape_.value_dim, y);
+        continue;
+      }
       frame.kernels.normalise(y, op_.norm, y);
-      frame.kernels.gate_with_silu(y, frame[op_.z] + corner + row * stride, shape_.value_dim, y);
+      const float* z = frame[op_.z] + corner + row * stride;
+      if (op_.rule == Rule::kda) {
+        frame.kernels.gate_with_sigmoid(y, z, shape_.value_dim, y);
+      } else {
+        frame.kernels.activate({Activation::silu, z, y, y, shape_.value_dim});
+      }
     }
   }
 
   const op::GatedDelta& op_;
   op::GatedDelta::Shape shape_;
   int64_t channels_;
-  int64_t head_state_floats_, head_log_floats_;  // the log starts with its length
-  std::vector<float> taps_;                      // [conv_width, channels] for each head
+  RecurrentHead head_;
+  int64_t head_floats_;  // its checkpoint, the length of its log, and the log
+  int64_t gates_stride_;
+  std::vector<float> taps_;  // [conv_width, channels] for each head
   CachePart history_, state_, accepted_;
   Buffer<float> mixed_;
-  Local<float> decays_, betas_;
+  Local<float> steps_, scratch_;
 };
 
 }  // namespace
 
 void plan_op(Planner& planner, const Op& op, const op::GatedDelta& delta) {
-  if (delta.shape.key_dim % kBlockCols != 0 || delta.shape.value_dim % kValueDimMultiple != 0) {
-    fail("{} has heads of {} x {}; the CPU kernels need multiples of {} x {}", op.label, delta.shape.value_dim,
-         delta.shape.key_dim, kValueDimMultiple, kBlockCols);
+  if (delta.shape.key_dim % kBlockCols != 0 || delta.shape.value_dim % kBlockCols != 0) {
+    throw Unsupported(format("{} has heads of {} x {}; the CPU kernels need multiples of {}", op.label,
+                             delta.shape.value_dim, delta.shape.key_dim, kBlockCols));
   }
   const auto planned = std::make_shared<const GatedDelta>(planner, delta);
   const int64_t channels = delta.shape.channels();
@@ -152,7 +178,9 @@ void plan_op(Planner& planner, const Op& op, const op::GatedDelta& delta) {
                [planned](Frame& frame) { planned->convolve(frame); }});
   planner.add({"gdn_recurrence",
                [=, &delta](Tally& tally, const StepShape& shape) {
-                 tally.reads(Role::gdn_activation, shape.rows() * channels).reads(delta.gates).reads(delta.z);
+                 tally.reads(Role::gdn_activation, shape.rows() * channels).reads(delta.gates);
+                 if (delta.rule != Rule::mamba2) tally.reads(delta.z);
+                 if (delta.rule == Rule::kda) tally.reads(delta.decays);
                  tally.recurs(delta).writes(delta.output);
                },
                [planned](Frame& frame) { planned->recur(frame); }});

@@ -23,10 +23,11 @@ void plan_op(Planner& planner, const Op& op, const op::Head& head) {
     frame.gemm.run();
   };
 
-  const auto read_out = [=](Frame& frame, int index, std::byte* scratch) {
+  const auto read_out = [=, &head](Frame& frame, int index, std::byte* scratch) {
     const Batch::Readout& readout = frame.batch->readouts[index];
     const Sampler sampler{frame.kernels, vocab, padded, weights.in(scratch), candidates.in(scratch)};
     float* logits = frame[all_logits] + int64_t{index} * padded;
+    if (head.soft_cap > 0) frame.kernels.soft_cap(logits, head.soft_cap, head.split ? vocab : head.weight.rows);
     std::fill(logits + vocab, logits + padded, -std::numeric_limits<float>::infinity());
     const bool scored = readout.top_logprobs != kNoLogprobs;
 
@@ -46,7 +47,8 @@ void plan_op(Planner& planner, const Op& op, const op::Head& head) {
   planner.add({.kernel = with_formats("gemm", {&head.weight}),
                .tally = [&op](Tally& tally, const StepShape&) { tally.runs(op); },
                .run = project,
-               .needs_readouts = true});
+               .needs_readouts = true,
+               .products = {{weight}}});
   if (head.split) plan_gather(planner, *head.split, all_logits, padded);
   planner.add({.kernel = "sample",
                .tally = [vocab](Tally& tally,

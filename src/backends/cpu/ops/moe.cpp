@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "backends/cpu/experts.h"
 #include "backends/cpu/planner.h"
 
 namespace sluice::cpu {
@@ -9,152 +10,142 @@ namespace {
 
 using Expert = op::Moe::Expert;
 
-// One of the experts that a row goes through.
-struct Choice {
-  int expert = 0;
-  float weight = 0;
-  int place = 0;  // among all choices, sorted by expert
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+// Keeps the indices of the highest ranks offered, highest first. It fills up even if ranks are NaN.
+class Leaders {
+ public:
+  Leaders(const float* ranks, int* indices, int room) : ranks_(ranks), indices_(indices), room_(room) {}
+
+  void offer(int first, int count) {
+    for (int index = first; index < first + count; ++index) {
+      int place = std::min(offered_++, room_);
+      for (; place > 0 && ranks_[index] > ranks_[indices_[place - 1]]; --place) {
+        if (place < room_) indices_[place] = indices_[place - 1];
+      }
+      if (place < room_) indices_[place] = index;
+    }
+  }
+
+ private:
+  const float* ranks_;
+  int* indices_;
+  int room_;
+  int offered_ = 0;
 };
 
-// The shared expert is one more, which every row chooses.
 class Moe {
  public:
   Moe(Planner& planner, const op::Moe& op)
       : op_(op),
-        routed_(static_cast<int>(op.experts.size())),
-        choices_per_row_(op.top_k + (op.shared ? 1 : 0)),
-        hidden_(planner.program.info(op.output).width),
-        routed_width_(op.experts.front().gate.rows),
-        router_(planner.pack(op.router)),
-        shared_gate_(op.shared_gate ? planner.pack(*op.shared_gate) : nullptr) {
-    const auto add = [&](const Expert& expert) {
-      experts_.push_back({planner.pack(expert.gate), planner.pack(expert.up), planner.pack(expert.down)});
-    };
-    std::ranges::for_each(op.experts, add);
-    if (op.shared) add(*op.shared);
+        routed_(op.routed_experts()),
+        router_(op.scores ? nullptr : planner.pack(op.router)),
+        shared_gate_(op.shared_gate ? planner.pack(*op.shared_gate) : nullptr),
+        experts_(op, planner.capacity.rows, [&](const Matrix& matrix) { return planner.pack(matrix); }),
+        scores_stride_(op.scores ? routed_ : routed_ + 1),
+        scores_(op.scores ? Buffer<float>{op.scores->id}
+                          : planner.buffer<float>(planner.capacity.rows * scores_stride_)),
+        workspace_(planner.buffer<std::byte>(experts_.workspace_bytes())),
+        weights_(planner.local<float>(routed_)),
+        ranks_(planner.local<float>(routed_)),
+        group_ranks_(planner.local<float>(op.routing.groups)),
+        groups_(planner.local<int>(op.routing.top_groups)),
+        chosen_(planner.local<int>(op.top_k)) {}
 
-    const int64_t rows = planner.capacity.rows;
-    scores_ = planner.buffer<float>(rows * (routed_ + 1));
-    choices_ = planner.buffer<Choice>(rows * choices_per_row_);
-    starts_ = planner.buffer<int>(std::ssize(experts_) + 1);
-    sorted_rows_ = planner.buffer<int>(rows * choices_per_row_);
-    activations_ = planner.buffer<float>(rows * activation_width());
-    results_ = planner.buffer<float>(rows * result_width());
-  }
-
-  // Floats for each row of a step.
-  int64_t activation_width() const { return op_.top_k * routed_width_ + (op_.shared ? op_.shared->gate.rows : 0); }
-  int64_t result_width() const { return choices_per_row_ * hidden_; }
+  const Experts& experts() const { return experts_; }
+  const PackedMatrix* router() const { return router_; }
 
   void score(Frame& frame) const {
     frame.gemm.add({frame[op_.input.value], frame.row_count(), norm_of(op_.input)}, shared_gate_ != nullptr ? 2 : 1,
                    [&](int index) {
                      return Gemm::Output{.weight = index == 0 ? router_ : shared_gate_,
                                          .y = frame[scores_] + (index == 0 ? 0 : routed_),
-                                         .stride = routed_ + 1};
+                                         .stride = scores_stride_};
                    });
     frame.gemm.run();
   }
 
   void route(Frame& frame) const {
-    frame.team.run(frame.row_count(), [&](int64_t row, std::byte* /*scratch*/) {
-      choose(frame[scores_] + row * (routed_ + 1), frame[choices_] + row * choices_per_row_);
+    frame.team.run(frame.row_count(), [&](int64_t row, std::byte* scratch) {
+      choose(frame[scores_] + row * scores_stride_, Experts::choices(work(frame)) + row * experts_.choices_per_row(),
+             scratch);
     });
-    // A counting sort, which fills each expert's places from its last, and so leaves `starts` at its first.
-    const int count = frame.row_count() * choices_per_row_;
-    const std::span<int> starts(frame[starts_], experts_.size() + 1);
-    std::ranges::fill(starts, 0);
-    for (int i = 0; i < count; ++i) ++starts[frame[choices_][i].expert];
-    std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    for (int i = count - 1; i >= 0; --i) {
-      Choice& choice = frame[choices_][i];
-      choice.place = --starts[choice.expert];
-      frame[sorted_rows_][choice.place] = i / choices_per_row_;
-    }
+    experts_.sort(work(frame));
   }
 
   void expand(Frame& frame) const {
-    for_each_chosen(frame, [&](const PackedExpert& expert, int64_t first, int rows) {
-      frame.gemm.add(
-          {frame[op_.input.value], rows, norm_of(op_.input), frame[sorted_rows_] + first},
-          {.weight = expert.gate, .up = expert.up, .y = activations(frame, first), .stride = expert.gate->rows()});
-    });
-    frame.gemm.run();
+    experts_.expand(work(frame), frame.gemm, frame[op_.input.value], norm_of(op_.input));
   }
-
-  void contract(Frame& frame) const {
-    for_each_chosen(frame, [&](const PackedExpert& expert, int64_t first, int rows) {
-      frame.gemm.add({activations(frame, first), rows},
-                     {.weight = expert.down, .y = frame[results_] + first * hidden_, .stride = hidden_});
-    });
-    frame.gemm.run();
-  }
+  void contract(Frame& frame) const { experts_.contract(work(frame), frame.gemm); }
 
   void combine(Frame& frame) const {
-    frame.team.run(frame.row_count(), [&](int row, std::byte* /*scratch*/) {
-      float* y = frame[op_.output] + row * hidden_;
-      if (op_.residual) {
-        std::copy_n(frame[op_.residual] + row * hidden_, hidden_, y);
-      } else {
-        std::fill_n(y, hidden_, 0.0F);
-      }
-      for (const Choice& choice : std::span(frame[choices_] + int64_t{row} * choices_per_row_, choices_per_row_)) {
-        frame.kernels.add_scaled(frame[results_] + choice.place * hidden_, choice.weight, static_cast<int>(hidden_), y);
-      }
-    });
+    experts_.combine(work(frame), frame.kernels, frame.team, frame[op_.residual], frame[op_.output]);
   }
 
  private:
-  struct PackedExpert {
-    const PackedMatrix *gate, *up, *down;
-  };
+  Experts::Work work(Frame& frame) const { return {frame.row_count(), frame[workspace_]}; }
 
-  // Only the last expert can have another width.
-  float* activations(Frame& frame, int64_t first_place) const {
-    return frame[activations_] + first_place * routed_width_;
-  }
-
-  template <typename Body>
-  void for_each_chosen(Frame& frame, const Body& body) const {
-    const int* starts = frame[starts_];
-    for (size_t i = 0; i < experts_.size(); ++i) {
-      if (starts[i] < starts[i + 1]) body(experts_[i], starts[i], starts[i + 1] - starts[i]);
-    }
-  }
-
-  void choose(const float* scores, Choice* choices) const {
-    // An insertion sort that keeps the best top_k, and takes that many distinct experts even if scores are NaN.
-    for (int expert = 0; expert < routed_; ++expert) {
-      int place = std::min(expert, op_.top_k);
-      for (; place > 0 && scores[expert] > scores[choices[place - 1].expert]; --place) {
-        if (place < op_.top_k) choices[place] = choices[place - 1];
-      }
-      if (place < op_.top_k) choices[place].expert = expert;
-    }
-    const std::span<Choice> chosen(choices, op_.top_k);
-    const float largest = scores[chosen.front().expert];
+  void weigh(const float* scores, float* weights) const {
+    if (op_.routing.sigmoid) return static_cast<void>(std::transform(scores, scores + routed_, weights, sigmoid));
+    const float largest = *std::max_element(scores, scores + routed_);
     float total = 0;
-    for (Choice& choice : chosen) total += choice.weight = std::exp(scores[choice.expert] - largest);
-    if (!op_.renormalise) {
-      total = std::accumulate(scores, scores + routed_, 0.0F,
-                              [&](float sum, float score) { return sum + std::exp(score - largest); });
+    for (int i = 0; i < routed_; ++i) total += weights[i] = std::exp(scores[i] - largest);
+    for (int i = 0; i < routed_; ++i) weights[i] /= total;
+  }
+
+  // Weights may round to the same float where scores do not, so these rank the experts where they can.
+  const float* rank(const float* scores, const float* weights, float* ranks) const {
+    const op::Moe::Routing& routing = op_.routing;
+    if (routing.bias.empty()) return routing.groups == 1 || routing.group_best == 1 ? scores : weights;
+    std::transform(routing.bias.begin(), routing.bias.end(), weights, ranks, std::plus{});
+    return ranks;
+  }
+
+  // In ascending order.
+  std::span<const int> open_groups(const float* ranks, std::byte* scratch) const {
+    const op::Moe::Routing& routing = op_.routing;
+    const int size = routed_ / routing.groups;
+    for (int group = 0; routing.groups > 1 && group < routing.groups; ++group) {
+      std::array<int, 2> best{};
+      const int count = std::min(routing.group_best, size);
+      Leaders(ranks, best.data(), count).offer(group * size, size);
+      group_ranks_.in(scratch)[group] = ranks[best[0]] + (count > 1 ? ranks[best[1]] : 0);
     }
-    for (Choice& choice : chosen) choice.weight /= total;
-    if (op_.shared) choices[op_.top_k] = {routed_, shared_gate_ != nullptr ? 1 / (1 + std::exp(-scores[routed_])) : 1};
+    const std::span<int> open(groups_.in(scratch), routing.top_groups);
+    Leaders(group_ranks_.in(scratch), open.data(), routing.top_groups).offer(0, routing.groups);
+    std::ranges::sort(open);
+    return open;
+  }
+
+  void choose(const float* scores, Experts::Choice* choices, std::byte* scratch) const {
+    float* weights = weights_.in(scratch);
+    weigh(scores, weights);
+    const float* ranks = rank(scores, weights, ranks_.in(scratch));
+    const std::span<int> chosen(chosen_.in(scratch), op_.top_k);
+    Leaders leaders(ranks, chosen.data(), op_.top_k);
+    const int size = routed_ / op_.routing.groups;
+    for (const int group : open_groups(ranks, scratch)) leaders.offer(group * size, size);
+
+    float total = 0;
+    for (const int expert : chosen) total += weights[expert];
+    const int own = static_cast<int>(op_.experts.size());
+    for (const int expert : chosen) {
+      const int index = expert - op_.first_expert;
+      *choices++ = {index < own ? index : -1, weights[expert] / (op_.renormalise && total > 0 ? total : 1)};
+    }
+    if (op_.shared) *choices = {own, shared_gate_ != nullptr ? sigmoid(scores[routed_]) : 1};
   }
 
   const op::Moe& op_;
   int routed_;
-  int choices_per_row_;
-  int64_t hidden_;
-  int64_t routed_width_;
   const PackedMatrix* router_;
   const PackedMatrix* shared_gate_;
-  std::vector<PackedExpert> experts_;
+  Experts experts_;
+  int64_t scores_stride_;
   Buffer<float> scores_;  // of each routed expert, then of the shared one
-  Buffer<Choice> choices_;
-  Buffer<int> starts_, sorted_rows_;
-  Buffer<float> activations_, results_;
+  Buffer<std::byte> workspace_;
+  Local<float> weights_, ranks_, group_ranks_;
+  Local<int> groups_, chosen_;
 };
 
 std::string expert_kernel(std::string_view kernel, const op::Moe& moe, Matrix Expert::*part) {
@@ -172,32 +163,39 @@ void tally_experts(Tally& tally, const op::Moe& moe, Matrix Expert::*part) {
 
 void plan_op(Planner& planner, const Op& /*op*/, const op::Moe& moe) {
   const auto planned = std::make_shared<const Moe>(planner, moe);
-  const int64_t scores = moe.router.rows;
-  planner.add({with_formats("moe_router", {&moe.router}),
-               [=, &moe](Tally& tally, const StepShape& shape) {
-                 tally.reads(moe.input.value).multiplies(moe.router).writes(Role::router_logits, shape.rows() * scores);
-                 if (moe.shared_gate) tally.multiplies(*moe.shared_gate);
-               },
-               [planned](Frame& frame) { planned->score(frame); }});
+  const int64_t scores = moe.routed_experts();
+  const int64_t activations = planned->experts().activation_width();
+  const int64_t results = planned->experts().result_width();
+  if (!moe.scores) {
+    planner.add(
+        {.kernel = with_formats("moe_router", {&moe.router}),
+         .tally =
+             [=, &moe](Tally& tally, const StepShape& shape) {
+               tally.reads(moe.input.value).multiplies(moe.router).writes(Role::router_logits, shape.rows() * scores);
+               if (moe.shared_gate) tally.multiplies(*moe.shared_gate);
+             },
+         .run = [planned](Frame& frame) { planned->score(frame); },
+         .products = {{planned->router()}}});
+  }
   planner.add({"moe_top_k",
                [=](Tally& tally, const StepShape& shape) { tally.reads(Role::router_logits, shape.rows() * scores); },
                [planned](Frame& frame) { planned->route(frame); }});
-  planner.add({expert_kernel("moe_swiglu", moe, &Expert::gate),
+  planner.add({expert_kernel(moe.gated ? "moe_swiglu" : "moe_up", moe, &Expert::up),
                [=, &moe](Tally& tally, const StepShape& shape) {
-                 tally.reads(moe.input.value).writes(Role::activation, shape.rows() * planned->activation_width());
-                 for (const auto part : {&Expert::gate, &Expert::up}) tally_experts(tally, moe, part);
+                 tally.reads(moe.input.value).writes(Role::activation, shape.rows() * activations);
+                 if (moe.gated) tally_experts(tally, moe, &Expert::gate);
+                 tally_experts(tally, moe, &Expert::up);
                },
                [planned](Frame& frame) { planned->expand(frame); }});
   planner.add({expert_kernel("moe_down", moe, &Expert::down),
                [=, &moe](Tally& tally, const StepShape& shape) {
-                 tally.reads(Role::activation, shape.rows() * planned->activation_width());
-                 tally_experts(tally.writes(Role::linear_output, shape.rows() * planned->result_width()), moe,
-                               &Expert::down);
+                 tally.reads(Role::activation, shape.rows() * activations);
+                 tally_experts(tally.writes(Role::linear_output, shape.rows() * results), moe, &Expert::down);
                },
                [planned](Frame& frame) { planned->contract(frame); }});
   planner.add({"moe_combine",
                [=, &moe](Tally& tally, const StepShape& shape) {
-                 tally.reads(Role::linear_output, shape.rows() * planned->result_width()).writes(moe.output);
+                 tally.reads(Role::linear_output, shape.rows() * results).writes(moe.output);
                  if (moe.residual) tally.reads(*moe.residual);
                },
                [planned](Frame& frame) { planned->combine(frame); }});

@@ -13,13 +13,18 @@ constexpr int kTileRows = 6;
 #include "backends/cpu/simd/avx2.inc"
 #include "backends/cpu/simd/pair_dot.inc"
 #include "backends/cpu/simd/kernels.inc"
+#include "backends/cpu/simd/shifted_fp8.inc"
 // clang-format on
 
 SLUICE_END_TARGET
 
 }  // namespace
 
-const Kernels& avx2_kernels() { return kKernels; }
+Kernels avx2_kernels() {
+  Kernels kernels = kKernels;
+  if (__builtin_cpu_is("amd")) kernels.floats.multiply = multiply_shifting_fp8;
+  return kernels;
+}
 
 }  // namespace sluice::cpu
 

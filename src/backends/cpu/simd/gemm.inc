@@ -94,9 +94,10 @@ void multiply_tile(const Product& product, int64_t first_row, int64_t first_pane
   const float* scales = product.weights.row_scales;
   SLUICE_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
     const Floats factors = scales != nullptr ? load(scales + first_panel * kPanelRows + v * kLanes) : splat(1);
+    const Floats biases = load_or_zero(product.biases, first_panel * kPanelRows + v * kLanes);
     SLUICE_UNROLL for (int r = 0; r < kRows; ++r) {
       const int64_t at = r * stride + v * kLanes;
-      store(y + at, fma(sums[r][v], factors, addend != nullptr ? load(addend + at) : Floats{}));
+      store(y + at, fma(sums[r][v], factors, biases) + load_or_zero(addend, at));
     }
   }
 }

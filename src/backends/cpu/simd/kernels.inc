@@ -7,6 +7,7 @@
 //   load_int8, store_int8  kLanes bytes
 //   load_e4m3(column, row) kLanes of a panel's bytes, divided by kE4m3Shortfall
 //   look_up(table, codes)  for each byte, one of the table's 16
+//   gather(table, indices) for each lane, one of the table's words
 //
 // and what integers.inc needs.
 
@@ -17,14 +18,16 @@
 #include "backends/cpu/simd/integers.inc"
 #include "backends/cpu/simd/gemm.inc"
 #include "backends/cpu/simd/mixers.inc"
+#include "backends/cpu/simd/recurrence.inc"
 // clang-format on
 
 constexpr Kernels kKernels{.floats = kFloats,
                            .expand = expand<WeightFormat::f32>,
                            .integers = &kIntegers,
-                           .normalise = normalise,
-                           .gate_with_silu = gate_with<silu>,
-                           .gate_with_sigmoid = gate_with<sigmoid>,
+                           .standardise = standardise,
+                           .activate = activate,
+                           .gate_with_sigmoid = gate_with_sigmoid,
+.soft_cap = soft_cap,
                            .scale = scale,
                            .add_scaled = add_scaled,
                            .rotate = rotate,

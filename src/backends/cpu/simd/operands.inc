@@ -28,6 +28,8 @@ SLUICE_INLINE InputRow read_input(const float* x, const op::RmsNorm* norm, int c
   return {x, norm->scale.data(), 1 / std::sqrt(sum_of_squares(x, cols) / static_cast<float>(cols) + norm->eps)};
 }
 
+SLUICE_INLINE Floats load_or_zero(const float* array, int64_t index) { return array != nullptr ? load(array + index) : Floats{}; }
+
 // Writes a panel's part of a product from `sums`, which are [rows, kPanelRows].
 SLUICE_INLINE void write_panel(const Product& product, int64_t panel, int64_t first_row, int rows, const float* sums) {
   const int64_t stride = product.stride;
@@ -35,11 +37,11 @@ SLUICE_INLINE void write_panel(const Product& product, int64_t panel, int64_t fi
   float* y = product.y + corner;
   const float* addend = product.addend != nullptr ? product.addend + corner : nullptr;
   const float* scales = product.weights.row_scales + panel * kPanelRows;
-  for (int64_t r = 0; r < rows; ++r) {
-    SLUICE_UNROLL for (int i = 0; i < kPanelRows; i += kLanes) {
-      const int64_t at = r * stride + i;
-      store(y + at,
-            fma(load(sums + r * kPanelRows + i), load(scales + i), addend != nullptr ? load(addend + at) : Floats{}));
+  SLUICE_UNROLL for (int i = 0; i < kPanelRows; i += kLanes) {
+    const Floats factors = load(scales + i);
+    const Floats biases = load_or_zero(product.biases, panel * kPanelRows + i);
+    for (int64_t r = 0; r < rows; ++r) {
+      store(y + r * stride + i, fma(load(sums + r * kPanelRows + i), factors, biases) + load_or_zero(addend, r * stride + i));
     }
   }
 }
@@ -70,6 +72,13 @@ SLUICE_INLINE Floats decode(const std::byte* block, const std::byte* codes, int 
 
 SLUICE_INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 
+// The nibbles of rows [row, row + kLanes) of a plane, each below other bits.
+SLUICE_INLINE Words load_nibbles(const std::byte* plane, int64_t row) {
+  const auto word = [&](int64_t index) SLUICE_LAMBDA { return load<uint32_t>(plane + 4 * index) - Words{}; };
+  const Words words = kLanes <= 8 ? word(row / 8) : lane_indices() < 8 ? word(0) : word(1);
+  return words >> (kLanes < 8 ? row % 8 * 4 : 0) >> as<Words>((lane_indices() & 7) * 4);
+}
+
 // Of kLanes rows in one group: weight = scale * level - shift with offsets, and scale * (level - shift) without.
 struct GroupScales {
   Floats scale, shift;
@@ -96,13 +105,25 @@ class ChunkReader {
   // These two read rows [row, row + kLanes) of the panel that lies `skip` bytes further on.
 
   SLUICE_INLINE Words levels(int64_t skip, int64_t row, int quad) const {
-    const auto take = [&](Field field) SLUICE_LAMBDA {
-      const auto line = load<Words>(chunk_ + skip + int64_t{field.line(quad)} * kLineBytes + 4 * row);
+    const auto line = [&](int64_t index) SLUICE_LAMBDA { return load<Words>(chunk_ + skip + index * kLineBytes + 4 * row); };
+    const auto take = [&](Field field, Words from) SLUICE_LAMBDA {
       const int up = field.first_bit - field.shift(quad);
-      return (up >= 0 ? line << up : line >> -up) & field.mask() << field.first_bit;
+      return (up >= 0 ? from << up : from >> -up) & field.mask() << field.first_bit;
     };
-    Words codes = take(kPacking.low());
-    if constexpr (kPacking.high().bits > 0) codes |= take(kPacking.high());
+    Words codes;
+    if constexpr (kPacking.entry_cols > 0) {
+      const int entry = quad * kQuadCols / kPacking.entry_cols;
+      Words index = line(entry / 4) >> (entry % 4 * 8) & 0xFFU;
+      if constexpr (constexpr int kBits = kPacking.high_index_bits; kBits > 0) {
+        const Words high = load_nibbles(chunk_ + skip + kPacking.high_index_at(entry), row);
+        index |= high << (8 - entry * kBits % 4) & ((1U << kBits) - 1) << 8;
+      }
+      codes = take({.bits = 32 / kPacking.entry_cols}, gather(layout_.magnitudes, index)) |
+              take(kPacking.signs(), line(kPacking.lines() - 1));
+    } else {
+      codes = take(kPacking.low(), line(kPacking.low().line(quad)));
+      if constexpr (kPacking.high().bits > 0) codes |= take(kPacking.high(), line(kPacking.high().line(quad)));
+    }
     if constexpr (kPacking.looked_up) codes = look_up(layout_.levels.data(), codes);
     return codes;
   }
@@ -125,6 +146,8 @@ class ChunkReader {
     } else if constexpr (kPacking.factors == Factors::nibbles) {
       scales.scale *= to_floats(load_int8(factors) & 15);
       scales.shift *= to_floats(load_int8(factors) >> 4 & 15);
+    } else if constexpr (kPacking.factors == Factors::odd) {
+      scales.scale *= to_floats(as<Ints>(load_nibbles(factors - row, row) << 1 & 30U) + 1);
     }
     return scales;
   }

@@ -19,23 +19,130 @@ SLUICE_INLINE Floats exp(Floats x) {
 SLUICE_INLINE Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
 SLUICE_INLINE Floats silu(Floats x) { return x / (1.0F + exp(-x)); }
 
-void normalise(const float* x, const op::RmsNorm& norm, float* y) {
-  const int count = static_cast<int>(norm.scale.size());
-  const InputRow input = read_input(x, &norm, count);
-  for (int i = 0; i < count; i += kLanes) store(y + i, input.at(i));
+SLUICE_INLINE Floats tanh(Floats x) { return 1.0F - 2.0F / (1.0F + exp(x + x)); }
+SLUICE_INLINE Floats relu(Floats x) { return max(Floats{}, x); }
+
+// The first coefficient is that of the highest power.
+template <typename... Rest>
+SLUICE_INLINE Floats polynomial(Floats x, float first, Rest... rest) {
+  Floats sum = splat(first);
+  ((sum = fma(sum, x, splat(rest))), ...);
+  return sum;
 }
 
-template <Floats (*kGate)(Floats)>
-void gate_with(const float* x, const float* gates, int count, float* y) {
-  for (int i = 0; i < count; i += kLanes) store(y + i, load(x + i) * kGate(load(gates + i)));
+// With erfc from Abramowitz and Stegun, 7.1.26, which is within 1.5e-7.
+SLUICE_INLINE Floats gelu(Floats x) {
+  const Floats t = 1.0F / fma(abs(x), splat(0.3275911F * 0.70710678F), splat(1));
+  const Floats series = polynomial(t, 1.061405429F, -1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F);
+  return fma(abs(x) * -0.5F * t, series * exp(x * x * -0.5F), relu(x));
+}
+
+// ln(1 + t) is 2 atanh(t / (2 + t)).
+SLUICE_INLINE Floats softplus(Floats x) {
+  const Floats t = exp(-abs(x));
+  const Floats s = t / (2.0F + t);
+  return fma(s + s, polynomial(s * s, 1.0F / 13, 1.0F / 11, 1.0F / 9, 1.0F / 7, 1.0F / 5, 1.0F / 3, 1.0F), relu(x));
+}
+
+template <Activation kActivation>
+SLUICE_INLINE Floats gated(Floats x, Floats factor) {
+  using enum Activation;
+  if constexpr (kActivation == clamped_swiglu) {
+    x = min(splat(kSwigluLimit), x);
+    return x * sigmoid(x * kSwigluSlope) * (1.0F + min(splat(kSwigluLimit), max(splat(-kSwigluLimit), factor)));
+  }
+  if constexpr (kActivation == silu) x = cpu::silu(x);
+  if constexpr (kActivation == gelu) x = cpu::gelu(x);
+  if constexpr (kActivation == gelu_tanh) x *= sigmoid(x * polynomial(x * x, 1.59576912F * 0.044715F, 1.59576912F));
+  if constexpr (kActivation == relu) x = cpu::relu(x);
+  if constexpr (kActivation == relu2) x *= cpu::relu(x);
+  if constexpr (kActivation == tanh) x = cpu::tanh(x);
+  return x * factor;
+}
+
+// Where a vector lies in a row. The last one may have fewer elements than lanes, and reads as zero beyond them.
+template <bool kWhole>
+struct Place {
+  int first;
+  int count;
+
+  SLUICE_INLINE Floats of(const float* row) const {
+    Floats x{};
+    __builtin_memcpy(&x, row + first, kWhole ? sizeof x : sizeof(float) * count);
+    return x;
+  }
+
+  SLUICE_INLINE Floats of(const float* row, float otherwise) const { return row != nullptr ? of(row) : splat(otherwise); }
+  SLUICE_INLINE Floats only(Floats x) const { return kWhole ? x : lane_indices() < count ? x : Floats{}; }
+
+  SLUICE_INLINE void set(float* row, Floats x) const {
+    __builtin_memcpy(row + first, &x, kWhole ? sizeof x : sizeof(float) * count);
+  }
+};
+
+template <typename Body>
+SLUICE_INLINE void for_each_vector(int count, const Body& body) {
+  int first = 0;
+  for (; first + kLanes <= count; first += kLanes) body(Place<true>{first, kLanes});
+  if (first < count) [[unlikely]] body(Place<false>{first, (count - first) & (kLanes - 1)});
+}
+
+void standardise(const float* x, const Standardisation& standardisation, float* y) {
+  const Standardisation how = standardisation;
+  const auto count = static_cast<float>(how.count);
+  Floats sum{};
+  if (how.centred) for_each_vector(how.count, [&](auto at) SLUICE_LAMBDA { sum += at.of(x); });
+  const float mean = reduce<add>(sum) / count;
+  Floats squares{};
+  for_each_vector(how.count, [&](auto at) SLUICE_LAMBDA {
+    const Floats deviation = at.only(at.of(x) - mean);
+    squares = fma(deviation, deviation, squares);
+  });
+  const float factor = 1 / std::sqrt(reduce<add>(squares) / count + how.eps);
+  for_each_vector(how.count, [&](auto at) SLUICE_LAMBDA {
+    at.set(y, fma((at.of(x) - mean) * factor, at.of(how.scales), at.of(how.biases, 0)));
+  });
+}
+
+template <Activation kActivation>
+void activate_rows(const Gating& gating) {
+  const Gating g = gating;
+  for (int row = 0; row < g.rows; ++row) {
+    const float* factors = g.factors != nullptr ? g.factors + row * g.stride : nullptr;
+    for_each_vector(g.cols, [&](auto at) SLUICE_LAMBDA {
+      at.set(g.y + row * g.y_stride, gated<kActivation>(at.of(g.x + row * g.stride), at.of(factors, 1)));
+    });
+  }
+}
+
+void activate(const Gating& gating) {
+  using enum Activation;
+  switch (gating.activation) {
+    case none: return activate_rows<none>(gating);
+    case silu: return activate_rows<silu>(gating);
+    case gelu: return activate_rows<gelu>(gating);
+    case gelu_tanh: return activate_rows<gelu_tanh>(gating);
+    case relu: return activate_rows<relu>(gating);
+    case relu2: return activate_rows<relu2>(gating);
+    case tanh: return activate_rows<tanh>(gating);
+    case clamped_swiglu: return activate_rows<clamped_swiglu>(gating);
+  }
+}
+
+void gate_with_sigmoid(const float* x, const float* gates, int count, float* y) {
+  for_each_vector(count, [&](auto at) SLUICE_LAMBDA { at.set(y, at.of(x) * sigmoid(at.of(gates))); });
+}
+
+void soft_cap(float* x, float cap, int count) {
+  for_each_vector(count, [&](auto at) SLUICE_LAMBDA { at.set(x, tanh(at.of(x) * (1 / cap)) * cap); });
 }
 
 void scale(const float* x, float factor, int count, float* y) {
-  for (int i = 0; i < count; i += kLanes) store(y + i, load(x + i) * factor);
+  for_each_vector(count, [&](auto at) SLUICE_LAMBDA { at.set(y, at.of(x) * factor); });
 }
 
 void add_scaled(const float* x, float factor, int count, float* y) {
-  for (int i = 0; i < count; i += kLanes) store(y + i, fma(load(x + i), splat(factor), load(y + i)));
+  for_each_vector(count, [&](auto at) SLUICE_LAMBDA { at.set(y, fma(at.of(x), splat(factor), at.of(y))); });
 }
 
 template <typename T>
@@ -46,8 +153,9 @@ SLUICE_INLINE void rotate_pair(float* first, float* second, T cosine, T sine) {
   store(second, b * cosine + a * sine);
 }
 
-void rotate(float* x, const float* cosines, const float* sines, int pairs) {
-  int i = 0;
+void rotate(float* x, const float* cosines, const float* sines, int pairs, bool interleaved) {
+  int64_t i = 0;
+  for (; interleaved && i < pairs; ++i) rotate_pair(x + 2 * i, x + 2 * i + 1, cosines[i], sines[i]);
   for (; i + kLanes <= pairs; i += kLanes) rotate_pair(x + i, x + pairs + i, load(cosines + i), load(sines + i));
   for (; i < pairs; ++i) rotate_pair(x + i, x + pairs + i, cosines[i], sines[i]);
 }

@@ -7,7 +7,7 @@ namespace sluice::cpu {
 
 const Kernels& portable_kernels();
 const Kernels& neon_kernels();
-const Kernels& avx2_kernels();
+Kernels avx2_kernels();
 const Kernels& avx512_kernels();
 
 const FormatTable<Multiplier>& avx_vnni_integers();
