@@ -6,12 +6,13 @@ Usage: python tools/make_expected.py CHECKPOINT_FOLDER_OR_HUB_ID[:Q8_0]...
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import gguf
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from oracle import Json, Oracle, Tensors, distance
+from oracle import Json, Oracle, Tensors, distance, log_probabilities
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
@@ -51,6 +52,20 @@ def as_in_gguf(stored: Tensors, kind: str) -> Tensors:
     return stored | rounded
 
 
+class Unquantised:
+    """An Oracle for a checkpoint that transformers loads by itself."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @torch.no_grad()
+    def logprobs(self, sequences: list[list[int]], dtype: torch.dtype) -> list[torch.Tensor]:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            self.folder, dtype=dtype, experts_implementation="eager"
+        )
+        return [log_probabilities(model, tokens) for tokens in sequences]
+
+
 def score_passage(argument: str, yarn: bool = False) -> None:
     model, _, kind = argument.partition(":")
     folder = Path(
@@ -64,7 +79,8 @@ def score_passage(argument: str, yarn: bool = False) -> None:
         text = config.get("text_config", config)
         key = "rope_parameters" if "rope_parameters" in text else "rope_scaling"
         text[key] = (text.get(key) or {}) | YARN | {"original_max_position_embeddings": 256}
-    oracle = Oracle(config, as_in_gguf(stored, kind) if kind else stored)
+    converted = config["model_type"] == "kimi_linear"  # its stored names are not the model's
+    oracle: Any = Unquantised(folder) if converted else Oracle(config, as_in_gguf(stored, kind) if kind else stored)
     wide, narrow = (oracle.logprobs([tokens], dtype)[0] for dtype in (torch.float32, torch.bfloat16))
     own = round(distance(narrow, wide), 6)
     logprobs = [round(value, 5) for value in wide.tolist()]

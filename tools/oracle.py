@@ -145,6 +145,13 @@ class Oracle:
         return [row[: len(sequence) - 1] for row, sequence in zip(scores, sequences, strict=True)]
 
 
+def log_probabilities(model: Any, tokens: list[int], **inputs: Tensor) -> Tensor:
+    """Of the tokens from the second on."""
+    ids = torch.tensor(tokens)
+    logits = model(input_ids=ids[None], use_cache=False, **inputs).logits[0, :-1]
+    return logits.float().log_softmax(-1).gather(-1, ids[1:, None])[:, 0]
+
+
 def distance(logprobs: Tensor, float32: Tensor) -> float:
     """The accuracy rule allows twice the distance of transformers' own bfloat16 run."""
     return float((logprobs - float32).abs().mean())

@@ -54,24 +54,52 @@ Pooling::Dense declared_dense(const ModelFiles& module, int inputs, LoadFormat f
   return dense;
 }
 
+// The logits of a few tokens of a language model or, with `lead`, the second one's lead over the first.
+Pooling::Dense token_logits(const Source& source, const nn::LmHead& head, const std::vector<Token>& tokens, bool lead) {
+  if (head.soft_cap > 0) source.text.refuse("final_logit_softcapping", "Sluice scores only by logits that are not capped");
+  const auto [matrix, gain] = head.read(source.program);
+  Pooling::Dense dense{.bias = std::vector<float>(lead ? 1 : tokens.size())};
+  for (const Token token : tokens) std::ranges::copy(dense_row(matrix, token), std::back_inserter(dense.weights));
+  nn::multiply(dense.weights, gain);
+  for (int i = 0; lead && i < matrix.cols; ++i) dense.weights[i] = dense.weights[matrix.cols + i] - dense.weights[i];
+  dense.weights.resize(dense.bias.size() * matrix.cols);
+  return dense;
+}
+
+Token token_at(const Source& source, const Config& c, std::string_view key) {
+  const Token token = c.number(key);
+  if (token >= source.program.vocab_size()) c.refuse(key, "the model has no such token");
+  return token;
+}
+
+void score_by_logit(const Source& source, const nn::LmHead& head, const Config& module, Pooling& pooling) {
+  std::vector<Token> tokens{token_at(source, module, "true_token_id")};
+  if (module.has("false_token_id")) tokens.insert(tokens.begin(), token_at(source, module, "false_token_id"));
+  pooling.dense = {token_logits(source, head, tokens, tokens.size() == 2)};
+  pooling.labels = {"LABEL_0"};
+}
+
 // The steps that sentence-transformers takes after the model.
-void follow_modules(const ModelFiles& files, LoadFormat format, std::optional<Pooling::Rows> rows, Pooling& pooling) {
+void follow_modules(const Source& source, const Trunk& trunk, const ModelFiles& files, LoadFormat format, bool reads_rows,
+                    Pooling& pooling) {
   pooling.normalised = false;
   for (const Config& module : Config::parse_list(files.read("modules.json"), files.label("modules.json"))) {
     const std::string type = module.text("type"), path = module.text("path");
     const std::string kind = type.starts_with("sentence_transformers.") ? type.substr(type.rfind('.') + 1) : "";
-    if (path.find("..") != std::string::npos || path.starts_with('/'))
+    if (path.find("..") != std::string::npos || path.starts_with('/')) {
       module.refuse("path", "it must lie in the model's folder");
+    }
     if (kind == "Pooling") {
-      pooling.rows = rows ? *rows : declared_rows(files.config(path + "/config.json"));
-    } else if (kind == "Dense" && !pooling.normalised) {
+      if (reads_rows) pooling.rows = declared_rows(files.config(path + "/config.json"));
+    } else if (kind == "Dense" && !pooling.normalised && pooling.labels.empty()) {
       pooling.dense.push_back(declared_dense(ModelFiles(files.path() / path), pooling.width, format));
       pooling.width = static_cast<int>(pooling.dense.back().bias.size());
+    } else if (kind == "LogitScore" && trunk.head && pooling.dense.empty()) {
+      score_by_logit(source, *trunk.head, files.config(path + "/config.json"), pooling);
     } else if (kind == "Normalize") {
       pooling.normalised = true;
     } else if (kind != "Transformer" || !path.empty()) {
-      module.refuse("type",
-                    "Sluice supports only a Transformer in the model's folder, then Pooling, Dense and Normalize");
+      module.refuse("type", "Sluice supports only a Transformer in the model's folder, then Pooling, Dense and Normalize, or LogitScore");
     }
   }
 }
@@ -85,47 +113,42 @@ std::vector<std::string> labels_of(const Config& c) {
   return labels;
 }
 
-// A language model as a classifier, by vLLM's keys: its logits of a few tokens, or the second's lead over the first.
+// A language model as a classifier, by vLLM's keys.
 void classify_by_tokens(const Source& source, const nn::LmHead& head, const ModelFiles& files, Pooling& pooling) {
   const Config& c = source.top;
   const bool lead = c.choice("method", {"from_2_way_softmax", "no_post_processing"}) == "from_2_way_softmax";
   pooling.labels = c.texts("classifier_from_token");
   if (lead && pooling.labels.size() != 2) c.refuse("classifier_from_token", "it must name two tokens");
-  if (head.soft_cap > 0) c.refuse("classifier_from_token", "this model's logits are not linear");
   const Config vocabulary = files.config("tokenizer.json").child("model").child("vocab");
-  const auto [matrix, gain] = head.read(source.program);
-  Pooling::Dense dense;
-  for (const std::string& token : pooling.labels) {
-    const int id = vocabulary.number(token, matrix.rows);
-    if (id >= matrix.rows) c.refuse("classifier_from_token", token + " is not a token of this model");
-    std::ranges::copy(dense_row(matrix, id), std::back_inserter(dense.weights));
+  std::vector<Token> tokens;
+  for (const std::string& label : pooling.labels) {
+    if (!vocabulary.has(label)) c.refuse("classifier_from_token", label + " is not a token of this model");
+    tokens.push_back(token_at(source, vocabulary, label));
   }
-  nn::multiply(dense.weights, gain);
-  if (lead) {
-    for (int i = 0; i < matrix.cols; ++i) dense.weights[i] = dense.weights[matrix.cols + i] - dense.weights[i];
-    dense.weights.resize(matrix.cols);
-    pooling.labels.erase(pooling.labels.begin());
-  }
-  dense.bias.resize(pooling.labels.size());
-  pooling.dense = {std::move(dense)};
+  pooling.dense = {token_logits(source, head, tokens, lead)};
+  if (lead) pooling.labels.erase(pooling.labels.begin());
 }
 
 void classify(const Source& source, const Trunk& trunk, const ModelFiles& files, Pooling& pooling) {
-  const Config& c = source.top;
-  if (trunk.head && !c.is_empty("classifier_from_token")) {
-    classify_by_tokens(source, *trunk.head, files, pooling);
-  } else {
-    pooling.labels = labels_of(c);
-    nn::Linear classifier = trunk.classifier.value_or(nn::Linear{source.root / "score"});
-    classifier.width = static_cast<int>(pooling.labels.size());
-    pooling.dense = {on_host(classifier, pooling.width)};
+  if (trunk.head && !source.top.is_empty("classifier_from_token")) {
+    return classify_by_tokens(source, *trunk.head, files, pooling);
   }
+  pooling.labels = labels_of(source.top);
+  nn::Linear classifier = trunk.classifier.value_or(nn::Linear{source.root / "score"});
+  classifier.width = static_cast<int>(pooling.labels.size());
+  pooling.dense = {on_host(classifier, pooling.width)};
+}
+
+// What the checkpoint wants done with its labels' logits.
+void read_activation(const Config& c, const ModelFiles& files, Pooling& pooling) {
   pooling.width = static_cast<int>(pooling.labels.size());
   pooling.normalised = false;
   const std::string problem = c.text("problem_type", "");
-  const std::string older = c.text("sbert_ce_default_activation_function", "");
-  const std::string activation =
-      c.has("sentence_transformers") ? c.child("sentence_transformers").text("activation_fn", older) : older;
+  std::string activation = c.text("sbert_ce_default_activation_function", "");
+  if (c.has("sentence_transformers")) activation = c.child("sentence_transformers").text("activation_fn", activation);
+  if (constexpr std::string_view kFile = "config_sentence_transformers.json"; files.has(kFile)) {
+    activation = files.config(kFile).text("activation_fn", activation);
+  }
   pooling.independent =
       pooling.width == 1 || problem == "multi_label_classification" || activation.ends_with("Sigmoid");
   pooling.raw_scores = activation.ends_with("Identity") || problem == "regression";
@@ -144,8 +167,9 @@ Pooling record_pooling(const Source& source, const Trunk& trunk, const ModelFile
   if (source.classifies) {
     classify(source, trunk, files, pooling);
   } else if (files.has("modules.json")) {
-    follow_modules(files, format, rows, pooling);
+    follow_modules(source, trunk, files, format, !rows, pooling);
   }
+  if (!pooling.labels.empty()) read_activation(source.top, files, pooling);
   if (trunk.head) trunk.head->weights.skip();
   return pooling;
 }

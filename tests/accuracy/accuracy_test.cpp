@@ -264,14 +264,13 @@ auto cases(const Names& checkpoints, const Names& on_reference) {
   return ::testing::ValuesIn(cases);
 }
 
-Names bundled() { return {"qwen3-nvfp4a16", "qwen3_5-moe-nvfp4"}; }
-
 Names tiny() {
-  return {"qwen3-nvfp4a16", "qwen3_5-dense",   "qwen3_5-dense-nvfp4",
-          "qwen3_5-moe",    "qwen3_5-moe-fp8", "qwen3_5-moe-nvfp4"};
+  return {"qwen3-nvfp4a16",  "qwen3_5-dense",     "qwen3_5-dense-nvfp4", "qwen3_5-moe",
+          "qwen3_5-moe-fp8", "qwen3_5-moe-nvfp4", "kimi-linear"};
 }
 
-INSTANTIATE_TEST_SUITE_P(Tiny, Passage, cases(tiny(), bundled()), case_name);
+INSTANTIATE_TEST_SUITE_P(Tiny, Passage, cases(tiny(), {"qwen3-nvfp4a16", "qwen3_5-moe-nvfp4", "kimi-linear"}),
+                         case_name);
 INSTANTIATE_TEST_SUITE_P(Tiny, Greedy, cases(tiny(), tiny()), case_name);
 INSTANTIATE_TEST_SUITE_P(Gguf, Passage, cases({"qwen3_5-dense-Q8_0", "qwen3_5-moe-Q8_0"}, {"qwen3_5-dense-Q8_0"}),
                          case_name);

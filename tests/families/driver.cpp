@@ -1,11 +1,12 @@
 // families_driver MODEL BACKEND: runs the sequences of a JSON request on standard input in one step, and prints the log
-// probabilities of their tokens, or their vectors.
+// probabilities of their tokens, or their vectors. A request with "attempts" only loads the model, under each of those overrides.
 #include <iostream>
 #include <iterator>
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
 #include "backends/reference/backend.h"
+#include "base/error.h"
 #include "base/json.h"
 #include "models/model.h"
 
@@ -42,7 +43,24 @@ void add_sequence(Step& step, const std::optional<Pooling>& pooling, const std::
   for (int row = 0; !pooling && row + 1 < rows; ++row) step.readouts.push_back({slot, row, tokens[row + 1], 0});
 }
 
+// An Error's text for each, or null.
+Json attempt(const char* folder, const Backend& backend, const Json& attempts) {
+  Json errors;
+  for (const Json& overrides : attempts) {
+    std::cerr << to_text(overrides) << '\n';
+    try {
+      const Model model = load_model(folder, LoadFormat::dummy, to_text(overrides), {}, {}, {.images = true});
+      backend.plan(model.program, resolve_precision(Device::cpu, {}), {.decode_rows = 1, .readouts = 1});
+      errors.push_back(nullptr);
+    } catch (const Error& error) {
+      errors.push_back(error.what());
+    }
+  }
+  return errors;
+}
+
 Json answer(const char* folder, const Backend& backend, const Json& request) {
+  if (request.contains("attempts")) return attempt(folder, backend, request["attempts"]);
   const Purpose purpose{.images = request.contains("images"), .context = request.value("context", 0)};
   const Model model = load_model(folder, LoadFormat::safetensors, request.value("overrides", ""), {}, {}, purpose);
   const Precision precision = resolve_precision(backend.hardware().device, {});
@@ -85,7 +103,7 @@ int main(int argc, char** argv) try {
   const sluice::Json request = sluice::parse_json(std::string(std::istreambuf_iterator(std::cin), {}), "the request");
   std::cout << sluice::to_text(sluice::answer(argv[1], *sluice::backend_named(argv[2]), request));
   return 0;
-} catch (const std::exception& error) {
+} catch (const sluice::Error& error) {
   std::cerr << error.what();
   return 1;
 }

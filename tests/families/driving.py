@@ -28,18 +28,12 @@ def drive(folder, backend, **request):
         pytest.skip(run.stderr)
     if run.returncode == 1:
         raise Refused(run.stderr)
-    assert run.returncode == 0, run.stderr
+    assert run.returncode == 0, run.stderr[-1000:]
     return json.loads(run.stdout)
 
 
 def load(auto_class, folder, dtype):
     return auto_class.from_pretrained(folder, dtype=dtype, experts_implementation="eager", attn_implementation="eager")
-
-
-def log_probabilities(model, tokens, **inputs):
-    tokens = torch.tensor(tokens)
-    logits = model(input_ids=tokens[None], use_cache=False, **inputs).logits[0, :-1]
-    return logits.float().log_softmax(-1).gather(-1, tokens[1:, None])[:, 0]
 
 
 @torch.no_grad()

@@ -10,10 +10,11 @@ import shutil
 import pytest
 import torch
 from check_real_widths import VOCABULARY, Scenario, run_scenario
-from driving import DEVICE, assert_accurate, drive, load, log_probabilities
-from oracle import FP8_BLOCK, dequantised, distance
+from driving import BACKENDS, DEVICE, assert_accurate, drive, load
+from oracle import FP8_BLOCK, dequantised, distance, log_probabilities
 from safetensors.torch import load_file, save_file
 from tiny_models import TEXT, loader, save_random
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 FLAGS = f"--device {DEVICE} --skip-tokenizer-init --threads 1 --max-num-seqs 8 --kv-cache-memory-bytes 20000000".split()
 if DEVICE == "cuda":
@@ -21,7 +22,7 @@ if DEVICE == "cuda":
 SCENARIOS = [Scenario("prefill", [150, 101], 0), Scenario("decode", [5, 20, 33, 70], 50)]
 
 # The families whose projections are renamed, split or gathered.
-QUANTISED = ["mixtral", "phi3", "qwen3_next"]
+QUANTISED = ["mixtral", "phi3", "qwen3_next", "deepseek_v3"]
 PROJECTION = re.compile(r".*(_proj|_qkvz|\.w[123])\.weight")
 FP8_WEIGHTS = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [FP8_BLOCK, FP8_BLOCK]}
 
@@ -78,6 +79,28 @@ def test_the_reference_back_end_computes_what_transformers_does(family, checkpoi
     folder, tokens = checkpoint(family), torch.randint(VOCABULARY, (48,), generator=torch.manual_seed(1)).tolist()
     ours = drive(folder, "reference", sequences=[tokens])["logprobs"]
     assert_accurate(ours, "reference", lambda dtype: log_probabilities(load(loader(family), folder, dtype), tokens))
+
+
+def test_gpt_oss_with_its_experts_in_mxfp4(checkpoint, tmp_path):
+    folder = checkpoint("gpt_oss")
+    stored, plain = load_file(folder / "model.safetensors"), {}
+    for name in [name for name in stored if re.fullmatch(r".*\.experts\.\w+_proj", name)]:
+        experts, cols, rows = stored.pop(name).shape
+        blocks = stored[f"{name}_blocks"] = torch.randint(256, (experts, rows, cols // 32, 16), dtype=torch.uint8)
+        scales = stored[f"{name}_scales"] = torch.randint(117, 122, blocks.shape[:-1], dtype=torch.uint8)
+        plain[name] = convert_moe_packed_tensors(blocks, scales)
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_file(stored, tmp_path / "model.safetensors")
+
+    def compute(dtype):
+        model = load(loader("gpt_oss"), folder, dtype)
+        model.load_state_dict(plain, strict=False)
+        return log_probabilities(model, tokens)
+
+    tokens = list(range(100, 200))
+    for backend in BACKENDS:
+        assert_accurate(drive(tmp_path, backend, sequences=[tokens])["logprobs"], backend, compute)
 
 
 def test_longrope_has_its_short_factors_in_a_short_context(checkpoint):

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from driving import BACKENDS, DEVICE, Refused, assert_accurate, drive, load, log_probabilities
+from driving import BACKENDS, DEVICE, Refused, assert_accurate, drive, load
 from huggingface_hub import snapshot_download
+from oracle import log_probabilities
 from programs import DATA
 from safetensors.torch import save_file
 from tiny_models import save_random
@@ -81,10 +82,18 @@ def test_classifiers(family, backend, tmp_path):
     assert reply["labels"] == labels
 
 
-def test_a_language_model_reranks_by_its_lead_of_yes_over_no(tmp_path):
+@pytest.mark.parametrize("declared", [False, True])
+def test_a_language_model_reranks_by_its_lead_of_yes_over_no(declared, tmp_path):
     save_random("qwen3", tmp_path, tie_word_embeddings=True)
     (tmp_path / "tokenizer.json").write_text(json.dumps({"model": {"vocab": {"no": 0, "yes": 77}}}))
     overrides = {"architectures": ["Qwen3ForSequenceClassification"], "classifier_from_token": ["no", "yes"]}
+    if declared:
+        overrides = {}
+        declare(tmp_path, {}, "LogitScore")
+        (tmp_path / "2_LogitScore").mkdir()
+        (tmp_path / "2_LogitScore/config.json").write_text('{"true_token_id": 77, "false_token_id": 0}')
+        modules = json.loads((tmp_path / "modules.json").read_text())
+        (tmp_path / "modules.json").write_text(json.dumps(modules[::2]))
 
     def compute(dtype):
         model = load(transformers.AutoModelForCausalLM, tmp_path, dtype)

@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 import transformers
-from driving import BACKENDS, assert_accurate, drive, load, log_probabilities
+from driving import BACKENDS, assert_accurate, drive, load
+from oracle import log_probabilities
 from safetensors.torch import load_file, save_file
 from tiny_models import IMAGE_TOKEN, VISION, loader, save_random
 

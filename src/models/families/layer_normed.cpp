@@ -8,7 +8,7 @@ using QkNorm = nn::Attention::QkNorm;
 
 void cohere(Stack& s, const Config& c) {
   s.attention.norm = s.norm = nn::Norm::Options::layer(c, /*bias=*/false);
-  s.norms.pre_feed_forward = "";
+  s.norms.pre_feed_forward = "";  // the MLP runs beside attention
   s.attention.interleaved = true;
   if (c.flag("use_qk_norm", false)) s.attention.qk_norm = QkNorm::each_head;
   s.head.gain = static_cast<float>(c.positive("logit_scale", 0.0625));
