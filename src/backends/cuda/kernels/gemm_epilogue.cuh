@@ -168,7 +168,8 @@ class GemmEpilogue {
       uint4 parts[kBatch * kRounds];
       for (uint32_t largest = kNoSum; __any_sync(kAllLanes, largest == kNoSum);) {
 #pragma unroll
-        for (int i = 0; i < kBatch * kRounds; ++i) parts[i] = wanted(i) ? load_afresh(place(i)) : uint4{};
+        for (int i = 0; i < kBatch * kRounds; ++i)
+          parts[i] = wanted(i) ? load_afresh(reinterpret_cast<const uint4*>(place(i))) : uint4{};
         largest = 0;
 #pragma unroll
         for (const uint4& part : parts) largest = max(largest, max(max(part.x, part.y), max(part.z, part.w)));
@@ -180,15 +181,6 @@ class GemmEpilogue {
       }
     }
     return true;
-  }
-
-  static __device__ __forceinline__ uint4 load_afresh(const void* address) {
-    uint4 words;
-    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-                 : "l"(address)
-                 : "memory");
-    return words;
   }
 
   template <typename T>

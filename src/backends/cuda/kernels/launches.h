@@ -19,8 +19,8 @@
 // behind them is loading meanwhile.
 namespace sluice::cuda {
 
-using Kernel = std::variant<BeginStep, Exchange, GatherLogits, Embed, Join, Stage, ReorderInputs, Gemm, RoundInputs, RoundWeights, Route,
-                            Combine, AttentionDecode, AttentionMerge, AttentionPrepare, AttentionPrefill,
-                            AttentionStore, GdnDecode, GdnPrefill, Sample>;
+using Kernel = std::variant<BeginStep, Exchange, GatherLogits, Embed, Join, Stage, ReorderInputs, Gemm, RoundInputs,
+                            RoundWeights, Route, ActivateExperts, Experts, Combine, AttentionDecode, AttentionMerge,
+                            AttentionPrepare, AttentionPrefill, AttentionStore, GdnDecode, GdnPrefill, Sample>;
 
 }  // namespace sluice::cuda

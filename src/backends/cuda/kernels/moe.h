@@ -2,16 +2,37 @@
 
 #include "backends/cuda/kernels/gemm.h"
 #include "backends/cuda/kernels/step_view.h"
+#include "runtime/activation.h"
 
-// What a mixture of experts needs beside its GEMMs.
+// A mixture of experts is Experts and Combine for a few rows. For more it is Route, two grouped GEMMs and Combine.
 namespace sluice::cuda {
 
 struct Queue;
 
 constexpr int kMaxExperts = 512;
 constexpr int kMaxChoices = 16;  // of a row, with the shared expert
+constexpr int kMaxExpertGroups = 32;
 
 constexpr int kCounterStride = 8;  // between the experts' counters, to spread them over L2
+
+constexpr int kAbsent = -1;  // an expert of another rank
+
+// How a row chooses; see op::Moe. The shared expert, if any, is its last choice.
+struct Routing {
+  float* logits = nullptr;  // the shared expert's gate follows the experts'
+  int stride = 0;
+  int experts = 0;
+  int first_held = 0, held = 0;  // a Choice counts among these, and gives the shared expert the number `held`
+  int top_k = 0;
+  bool renormalise = false;
+  bool shared = false;
+  bool shared_gated = false;
+  bool sigmoid = false;
+  const float* bias = nullptr;
+  int groups = 1, top_groups = 1, group_best = 1;
+
+  SLUICE_PORTABLE int choices() const { return top_k + shared; }
+};
 
 // A row's choice of one expert. Its row in the experts' activations is starts[expert] + rank.
 struct Choice {
@@ -20,26 +41,78 @@ struct Choice {
   float weight;
 };
 
-// Chooses experts and lists each expert's rows. The shared expert, if any, is every row's last choice.
-struct Route {
+// Chooses experts and lists each expert's rows.
+struct Route : Routing {
   StepView step;
   int rows = 0;
-  const float* logits = nullptr;  // the shared expert's gate follows the experts'
-  int stride = 0;
-  int experts = 0;
-  int top_k = 0;
-  bool renormalise = false;
-  bool shared = false;
-  bool shared_gated = false;
-  bool shared_grouped = false;  // it runs with the others, as expert number `experts`
+  bool shared_grouped = false;  // it runs with the others
   int group_tokens = 1;
 
-  Choice* choices = nullptr;  // [rows, top_k + shared]
-  int* gather = nullptr;      // [experts + 1, rows]
-  int* starts = nullptr;      // [experts + 1]; the shared expert's rows come first
-  TokenGroup* groups = nullptr;
+  Choice* chosen = nullptr;  // [rows, choices()]
+  int* gather = nullptr;     // [held + 1, rows]
+  int* starts = nullptr;     // [held + 1]; the shared expert's rows come first
+  TokenGroup* token_groups = nullptr;
   int* group_count = nullptr;
   unsigned* counters = nullptr;  // zero between launches
+};
+
+// Between the grouped GEMMs, for experts that the first one's epilogue cannot finish.
+struct ActivateExperts {
+  StepView step;
+  int rows = 0;
+  const Choice* chosen = nullptr;  // without it, there is one expert for all rows
+  const int* starts = nullptr;
+  int choices_per_row = 1;
+  int served = 1;  // of a row's choices
+  int width = 0;
+  bool gated = false;  // gate and up alternate in `input`
+  Activation activation = Activation::none;
+  const Bf16* input = nullptr;
+  const float* biases = nullptr;
+  Bf16* output = nullptr;
+};
+
+// One of the matrices that Experts multiplies by. An item is a run of its strips, by a group of up to eight rows.
+struct alignas(16) ExpertsPhase {
+  enum Kind : uint8_t { kRouter, kSharedUp, kUp, kSharedDown, kDown, kCount };
+
+  int runs = 0;  // 0 if there is no such phase
+  int item_strips = 0;
+  int stage_tiles = 0;
+  int box_bytes = 0;
+  PackedMatrix weights;
+  const float* biases = nullptr;  // laid out as the row scales are
+};
+
+// Everything from the router to each choice's weighted output, in one launch.
+struct Experts : Routing {
+  static constexpr int kMostRows = 64, kGroupRows = 8, kWarps = 8, kMostStages = 6;
+  static constexpr int kTableBytes = 11648, kBriefBytes = 1408;  // with the padding of the input rows
+  static constexpr int kRowCounters = kMaxChoices * 4;           // of `finished`, for each row
+
+  // A warp takes one tile of a stage of the router, and a strip of an expert's.
+  static constexpr int stage_tiles_of(Packing packing) { return std::clamp(2400 / tile_bytes(packing), 1, 4); }
+
+  ExpertsPhase phases[ExpertsPhase::kCount];
+  bool gated = true;
+  Activation activation = Activation::silu;
+
+  const int* rows = nullptr;
+  const Bf16* input = nullptr;
+  Staging input_norm;
+  Bf16* hidden = nullptr;  // [group][kGroupRows]; the shared expert's groups come first
+  int hidden_stride = 0;
+  Bf16* outputs = nullptr;  // [row][choice]
+
+  // With a router phase the logits hold kNoSum before the launch, and `finished` holds zeros. Combine restores both.
+  unsigned* finished = nullptr;  // of each group, the runs of its hidden rows that are stored
+  unsigned* tickets = nullptr;   // zeroed when the step begins
+  unsigned* next_turn = nullptr;
+  Prefetch next;
+
+  int blocks = 0;
+  int stages = 0, stage_bytes = 0, window = 0;  // as in GemmTiling
+  int shared_bytes = 0;
 };
 
 // output = residual + the weighted sum of each row's experts.
@@ -48,15 +121,25 @@ struct Combine {
   int rows = 0;
   int width = 0;
   int choices_per_row = 0;
-  const Choice* choices = nullptr;
-  const int* starts = nullptr;
   const Bf16* expert_outputs = nullptr;
   const Bf16* residual = nullptr;
   Bf16* output = nullptr;
   Staging norm;
+
+  // After Route.
+  const Choice* chosen = nullptr;
+  const int* starts = nullptr;
+  const float* biases = nullptr;  // [held + 1][width]
+
+  // After Experts, whose outputs are in order and weighted: what it has left to be tidied.
+  unsigned* finished = nullptr;
+  float* logits = nullptr;
+  int logit_stride = 0;
 };
 
 void launch(const Route& arguments, const Queue& queue);
+void launch(const ActivateExperts& arguments, const Queue& queue);
+void launch(const Experts& arguments, const Queue& queue);
 void launch(const Combine& arguments, const Queue& queue);
 
 }  // namespace sluice::cuda

@@ -83,9 +83,30 @@ __device__ __forceinline__ void count_up(unsigned* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+__device__ __forceinline__ unsigned load_count(const unsigned* counter) {
+  unsigned count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 __device__ __forceinline__ void await_count(const unsigned* counter, unsigned count) {
-  for (unsigned seen = 0; seen < count;)
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  while (load_count(counter) < count) continue;
+}
+
+// For data that is its own signal, and may be read again and again.
+__device__ __forceinline__ float load_afresh(const float* address) {
+  float value;
+  asm volatile("ld.relaxed.gpu.global.f32 %0, [%1];" : "=f"(value) : "l"(address) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ uint4 load_afresh(const uint4* address) {
+  uint4 words;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(address)
+               : "memory");
+  return words;
 }
 
 // An mbarrier.

@@ -1,8 +1,7 @@
 #include <utility>
 
 #include "backends/cuda/kernels/launch.cuh"
-#include "backends/cuda/kernels/moe.h"
-#include "backends/cuda/kernels/primitives.cuh"
+#include "backends/cuda/kernels/scores.cuh"
 
 // A warp chooses one row's experts and appends the row to their lists. The last block to finish cuts the lists into
 // groups. The order within a list varies from run to run, and changes no result.
@@ -11,55 +10,6 @@ namespace {
 
 constexpr int kThreads = kMaxExperts;
 constexpr int kWarps = kThreads / 32;
-
-// One row's scores, spread over a warp. A key is a score whose last nine bits give way to the expert's number, so keys
-// differ, and one reduction finds each next best. The 14 bits of mantissa that remain are 7 more than the inputs had.
-template <int kPerLane>
-class Scores {
- public:
-  __device__ __forceinline__ void load(const Route& route, int row) {
-    const float* logits = route.logits + row * route.stride;
-    shared_logit_ = route.shared_gated ? __ldcg(logits + route.experts) : INFINITY;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) logits_[i] = expert(i) < route.experts ? __ldcg(logits + expert(i)) : -INFINITY;
-  }
-
-  // Returns this lane's choice, without its rank. The lanes up to top_k have one.
-  __device__ __forceinline__ Choice choose(const Route& route) const {
-    uint32_t keys[kPerLane];
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i)
-      keys[i] = expert(i) < route.experts ? (ordered_key(logits_[i]) | kNumber) - expert(i) : 0;
-    uint32_t previous = 0, own = 0;
-    for (int k = 0; k < route.top_k; ++k) {
-      uint32_t best[2] = {};  // the subtraction wraps, which puts keys below the previous one on top
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i) best[i % 2] = max(best[i % 2], keys[i] - previous);
-      previous += __reduce_max_sync(kAllLanes, max(best[0], best[1]));
-      if (lane_index() == k) own = previous;
-    }
-
-    const bool routed = lane_index() < route.top_k;
-    const float logit = from_ordered_key(own & ~kNumber), largest = __shfl_sync(kAllLanes, logit, 0);
-    const float weight = routed ? __expf(logit - largest) : 0;
-    float total = route.renormalise ? weight : 0;
-    if (!route.renormalise) {
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i) total += __expf(logits_[i] - largest);
-    }
-    total = lanes_sum(total);
-    const int number = min(kNumber - (own & kNumber), route.experts - 1);  // in range even if scores are NaN
-    return routed ? Choice{number, 0, __fdividef(weight, total)} : Choice{route.experts, 0, sigmoid(shared_logit_)};
-  }
-
- private:
-  static constexpr uint32_t kNumber = kMaxExperts - 1;
-
-  static __device__ __forceinline__ int expert(int i) { return lane_index() + 32 * i; }
-
-  float logits_[kPerLane];
-  float shared_logit_;
-};
 
 // Publishes the warp's writes. True in the last of `warps` to do so, which then sees the others' and has zeroed
 // `counter`.
@@ -94,8 +44,8 @@ __device__ __forceinline__ int2 exclusive_scan(int2 value, int2 (&warp_totals)[k
 // With a single row each choice is a group, and there is nothing to count.
 __device__ __forceinline__ void list_one_row(const Route& route, const Choice& choice) {
   const int lane = lane_index(), place = lane < route.top_k ? lane + route.shared : 0;
-  if (lane < route.top_k + route.shared) route.choices[lane] = choice, route.starts[choice.expert] = place;
-  if (lane < route.top_k + route.shared_grouped) route.groups[lane] = {choice.expert, place, 1, 0};
+  if (lane < route.choices()) route.chosen[lane] = choice, route.starts[choice.expert] = place;
+  if (lane < route.top_k + route.shared_grouped) route.token_groups[lane] = {choice.expert, place, 1, 0};
   if (lane == 0) *route.group_count = route.top_k + route.shared_grouped;
 }
 
@@ -106,8 +56,8 @@ __global__ void __maxnreg__(56) route_kernel(const __grid_constant__ Route route
   __shared__ uint8_t first_rows[kMaxExperts][kMostPackedInputs];
   __shared__ int2 warp_totals[kWarps];
   const int rows = __ldcg(&route.step.counts->rows), lane = lane_index();
-  const int per_row = route.top_k + route.shared;
-  const bool alone = gridDim.x == 1;
+  const int per_row = route.choices();
+  const bool alone = gridDim.x == 1, one_row = route.rows == 1 && route.held == route.experts;
   admit_successor();
   own_counters[threadIdx.x] = 0;
   __syncthreads();
@@ -120,19 +70,19 @@ __global__ void __maxnreg__(56) route_kernel(const __grid_constant__ Route route
     const Scores<kPerLane> scores = next;
     if (row + row_step < rows) next.load(route, row + row_step);
     Choice choice = scores.choose(route);
-    if (route.rows == 1) return list_one_row(route, choice);
+    if (one_row) return list_one_row(route, choice);
     choice.rank = row;
-    if (lane < route.top_k) {
+    if (lane < route.top_k && choice.expert != kAbsent) {
       choice.rank = alone ? atomicAdd(own_counters + choice.expert, 1)
                           : atomicAdd(route.counters + choice.expert * kCounterStride, 1);
       if (choice.rank < kMostPackedInputs) first_rows[choice.expert][choice.rank] = row;
     }
     if (lane < per_row) {
-      route.choices[row * per_row + lane] = choice;
-      route.gather[choice.expert * route.rows + choice.rank] = row;
+      route.chosen[row * per_row + lane] = choice;
+      if (choice.expert != kAbsent) route.gather[choice.expert * route.rows + choice.rank] = row;
     }
   }
-  if (route.rows == 1) return;
+  if (one_row) return;
   __syncthreads();
   if (!alone && !__syncthreads_or(threadIdx.x < 32 && warp_arrives_last(route.counters + 1, gridDim.x))) return;
 
@@ -146,7 +96,7 @@ __global__ void __maxnreg__(56) route_kernel(const __grid_constant__ Route route
     const int rank = index * tokens;
     TokenGroup made{expert, start + rank, min(tokens, size - rank), expert * route.rows + rank};
     if (!alone || made.count > kMostPackedInputs) return made;
-    if (expert == route.experts) {
+    if (expert == route.held) {
       made.inputs = 0x03020100 + rank * 0x01010101;
     } else if (index == 0) {
       made.inputs = load_unaligned<int>(first_rows[expert]);
@@ -156,10 +106,10 @@ __global__ void __maxnreg__(56) route_kernel(const __grid_constant__ Route route
     }
     return made;
   };
-  for (int i = threadIdx.x; i < shared_groups; i += kThreads) route.groups[i] = group(route.experts, 0, rows, i);
-  for (int i = 0; i < groups_of(count); ++i) route.groups[first_group + i] = group(threadIdx.x, first, count, i);
+  for (int i = threadIdx.x; i < shared_groups; i += kThreads) route.token_groups[i] = group(route.held, 0, rows, i);
+  for (int i = 0; i < groups_of(count); ++i) route.token_groups[first_group + i] = group(threadIdx.x, first, count, i);
   if (count > 0) route.starts[threadIdx.x] = first;
-  if (threadIdx.x == kThreads - 1) *route.group_count = first_group + groups_of(count), route.starts[route.experts] = 0;
+  if (threadIdx.x == kThreads - 1) *route.group_count = first_group + groups_of(count), route.starts[route.held] = 0;
 }
 
 }  // namespace

@@ -24,18 +24,21 @@ CUtensorMap encode(const void* base, CUtensorMapDataType type, CUtensorMapSwizzl
   return map;
 }
 
+CUtensorMap map_weights(const PackedMatrix& weights, int box_tiles, int box_strips) {
+  const int bytes = tile_bytes(weights.packing);
+  return encode(weights.tiles, CU_TENSOR_MAP_DATA_TYPE_UINT64, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{bytes / 8, 8, bytes / 8},
+                 {weights.k_tiles, bytes, box_tiles},
+                 {weights.strips, weights.strip_bytes(), box_strips},
+                 {weights.count, weights.bytes(), 1}});
+}
+
 GemmMaps make_maps(const Gemm& gemm) {
   const GemmTiling& tiling = gemm.tiling;
   GemmMaps maps{};
   for (int i = 0; i < gemm.segment_count && tiling.tensor_maps; ++i) {
-    const PackedMatrix& weights = gemm.segments[i].weights;
-    const int bytes = tile_bytes(weights.packing);
-    maps.weights[i] = encode(weights.tiles, CU_TENSOR_MAP_DATA_TYPE_UINT64, CU_TENSOR_MAP_SWIZZLE_NONE,
-                             {{bytes / 8, 8, bytes / 8},
-                              {weights.k_tiles, bytes, tiling.stage_tiles},
-                              {weights.strips, weights.strip_bytes(), gemm.segments[i].item_strips},
-                              {weights.count, weights.bytes(), 1}});
     const GemmSegment& segment = gemm.segments[i];
+    maps.weights[i] = map_weights(segment.weights, tiling.stage_tiles, segment.item_strips);
     if (!gemm.maps_output(segment)) continue;
     const int box_rows = wgmma_box_tokens(tiling.tokens), columns = gemm.output_box_columns();
     const int64_t row_bytes = 2 * segment.stride;

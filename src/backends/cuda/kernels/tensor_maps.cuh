@@ -19,8 +19,11 @@ struct Dimension {
 CUtensorMap encode(const void* base, CUtensorMapDataType type, CUtensorMapSwizzle swizzle,
                    const Dimension (&dimensions)[4]);
 
+// As [expert][strip][tile][word], for copy_box.
+CUtensorMap map_weights(const PackedMatrix& weights, int box_tiles, int box_strips);
+
 struct GemmMaps {
-  CUtensorMap weights[kMaxGemmSegments];  // [expert][strip][tile][word]
+  CUtensorMap weights[kMaxGemmSegments];
   CUtensorMap outputs[kMaxGemmSegments];  // see store_box
   CUtensorMap input;                      // [tile][row][column]
 };

@@ -52,6 +52,21 @@ bool Scheduler::multiplies_in_fp8(const Matrix& matrix, const PackedMatrix& pack
          matrix.input_rounding != InputRounding::none && asked(Role::fp8_prefill, kLeastFp8Rows);
 }
 
+// Two words that are zeroed when the step begins.
+unsigned* Scheduler::take_turn() {
+  auto* turn =
+      reinterpret_cast<unsigned*>(layout_.squares + std::get<BeginStep>(schedule_.kernels.front()).square_count++);
+  last_turn_ = turn;
+  return turn;
+}
+
+void Scheduler::add(Experts experts, const Tally& tally) {
+  fit_experts(layout_.gpu, experts, std::get_if<Gemm>(&schedule_.kernels.back()));
+  experts.next_turn = take_turn();
+  experts.tickets = experts.next_turn + 1;
+  add(sluice::format("moe_experts[{}]", name_of(experts.phases[ExpertsPhase::kUp].weights.packing)), experts, tally);
+}
+
 void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const std::string& part) {
   std::vector<std::string> formats;
   for (const PackedMatrix& segment : problem.segments) {
@@ -73,11 +88,14 @@ void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const st
   Gemm* previous = std::get_if<Gemm>(&schedule_.kernels.back());
   keep_apart(layout_.gpu, gemm, previous);
   if (previous != nullptr && leaves_memory_idle(*previous)) previous->next = prefetch_of(layout_.gpu, problem);
+  if (gemm.tiling.wgmma && std::holds_alternative<Combine>(schedule_.kernels.back())) {
+    if (auto* experts = std::get_if<Experts>(&schedule_.kernels.rbegin()[1]))
+      experts->next = prefetch_of(layout_.gpu, problem);
+  }
   if (layout_.gpu.hopper) {
-    gemm.next_turn =
-        reinterpret_cast<unsigned*>(layout_.squares + std::get<BeginStep>(schedule_.kernels.front()).square_count++);
+    gemm.turn = last_turn_;
+    gemm.next_turn = take_turn();
     gemm.arrivals = gemm.next_turn + 1;
-    gemm.turn = std::exchange(last_turn_, gemm.next_turn);
     if (gemm.just_routed || gemm.tiling.wgmma) gemm.turn = nullptr;
     if (gemm.turn != nullptr && previous == nullptr) gemm.prefetch_cycles = cycles_per_stage(layout_.gpu, gemm);
   }

@@ -179,6 +179,22 @@ void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous) {
   }
 }
 
+void fit_experts(const Gpu& gpu, Experts& experts, Gemm* previous) {
+  constexpr int kWindow = 3;  // about kBytesInFlight
+  for (const ExpertsPhase& phase : experts.phases) {
+    const int inputs = Experts::kGroupRows * phase.stage_tiles * kTileCols * 2;
+    experts.stage_bytes = std::max(experts.stage_bytes, round_up(Experts::kBriefBytes + inputs + phase.box_bytes, 128));
+  }
+  const bool overlaps = previous != nullptr && previous->reserved_bytes > 0;
+  if (overlaps) previous->idle_cycles = static_cast<int>(kLaunchSeconds * gpu.clock_hz);
+  const bool alone = previous != nullptr && previous->tiling.wgmma;
+  experts.shared_bytes = alone ? gpu.shared_bytes_per_block(1)
+                               : gpu.shared_bytes_per_block(2) + (overlaps ? -kSharedGranule : kSharedGranule);
+  experts.blocks = gpu.multiprocessors;
+  experts.stages = std::min((experts.shared_bytes - Experts::kTableBytes) / experts.stage_bytes, Experts::kMostStages);
+  experts.window = std::min(kWindow, experts.stages);
+}
+
 Prefetch prefetch_of(const Gpu& gpu, const GemmProblem& next) {
   constexpr double kRoundGap = 1.3;  // leaves slower blocks some of the bandwidth
   // Segments are packed one after the other.

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "backends/cuda/gpu.h"
-#include "backends/cuda/kernels/gemm.h"
+#include "backends/cuda/kernels/moe.h"
 
 // Chooses how a GEMM is cut up, from its shape and formats alone.
 namespace sluice::cuda {
@@ -44,6 +44,9 @@ GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem);
 // So a GEMM reserves just over half of the shared memory. One that directly follows such a GEMM takes just under half
 // instead, in order to overlap it, and finds one place on each multiprocessor because even idle blocks stay a while.
 void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous);
+
+// Sets the stages, and keeps the blocks apart in the same way.
+void fit_experts(const Gpu& gpu, Experts& experts, Gemm* previous);
 
 // What a GEMM of few rows fetches of the next one's weights as it ends, if they are large enough to matter.
 Prefetch prefetch_of(const Gpu& gpu, const GemmProblem& next);

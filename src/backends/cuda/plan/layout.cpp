@@ -72,13 +72,6 @@ Layout::Layout(const Gpu& gpu, const Program& program, const Precision& precisio
                      "soft-capped scores",
                      "attention sinks",
                      "shared caches",
-                     "given expert scores",
-                     "sigmoid routing",
-                     "selection biases",
-                     "expert groups",
-                     "expert activations",
-                     "ungated experts",
-                     "expert biases",
                  });
   page_tables = memory.per_slot<int>(pages_per_slot);
   cursors = memory.recurrent_state<Cursor>(1);

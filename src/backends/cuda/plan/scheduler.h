@@ -70,8 +70,10 @@ class Scheduler {
 
   void add(const std::string& name, const Kernel& kernel, const Tally& tally, const std::string& part = "");
   void add(Gemm gemm, GemmProblem problem, const Tally& tally, const std::string& part = "");
+  void add(Experts experts, const Tally& tally);
 
  private:
+  unsigned* take_turn();
   Staging staging_of(const Layout::NormSite& site) const;
   int64_t squares_of_pass() const;
 

@@ -223,15 +223,6 @@ class Warpgroup {
   Ring ring_;
 };
 
-// A launch's arguments miss the constant cache, line after line as the code comes to them. This takes the misses at
-// once.
-__device__ __forceinline__ void touch_arguments(const Gemm& gemm, uint32_t spare) {
-  constexpr int kLineWords = 16, kWords = sizeof(Gemm) / 4;
-  static_assert(kWords <= 12 * kLineWords);
-  at_shared<volatile int>(spare)[threadIdx.x] =
-      reinterpret_cast<const int*>(&gemm)[min(warp_index() * kLineWords, kWords - 1)];
-}
-
 template <int kTokens, int kStrips, int kWarpgroups, bool kFp8>
 __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
     wgmma_gemm_kernel(const __grid_constant__ Gemm gemm, const __grid_constant__ GemmMaps maps, uint64_t* stamp) {

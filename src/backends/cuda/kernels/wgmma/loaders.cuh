@@ -51,24 +51,6 @@ __device__ __forceinline__ void write_briefs(const Gemm& gemm, Ring briefs, uint
   post({});
 }
 
-// Between this launch's last weights and the next one's first, memory would idle. It fills L2 with pieces of the latter
-// instead, at its own pace, until the block is `done`. However many there is time for, they are spread evenly, so every
-// block of the next launch gains alike.
-__device__ __forceinline__ void prefetch_next(const Prefetch& next, Barrier done) {
-  const int64_t spacing = next.bytes / (Prefetch::kPieces * gridDim.x) / 128 * 128;
-  const std::byte* piece = next.weights + (blockIdx.x * Prefetch::kPieces + (__brev(lane_index()) >> 27)) * spacing;
-  const int bytes = min(int64_t{Prefetch::kPieceBytes}, spacing);
-  int issued = 0;
-  const long long start = clock64();
-  for (bool ended = false; !ended && issued < Prefetch::kPieces; __nanosleep(60)) {
-    ended = uniform(done.passed(0));
-    const int due =
-        uniform(static_cast<int>(clock64() - start) + (ended ? next.gap_cycles : 0)) / next.piece_cycles + 1;
-    if (lane_index() >= issued && lane_index() < due) prefetch_to_l2(piece, bytes);
-    issued = due;
-  }
-}
-
 template <int kTokens, bool kFp8>
 __device__ __forceinline__ void load_inputs(const Gemm& gemm, const GemmMaps& maps, Ring ring, int warp,
                                             uint64_t* stamp) {
