@@ -8,10 +8,12 @@ ARG SLUICE_CUDA_ARCHITECTURES=90a
 COPY . /sluice
 RUN /sluice/scripts/package
 
-# The container runtime brings the driver, which is all of CUDA that Sluice needs.
+# The container runtime brings the driver, which is all of CUDA that one GPU needs. Several need NCCL too.
 FROM ubuntu:24.04
 COPY --from=build /sluice/build/packages/*.deb /tmp/
-RUN apt-get update && apt-get install -y --no-install-recommends /tmp/*.deb && rm -rf /tmp/*.deb /var/lib/apt/lists/*
+COPY --from=build /usr/lib/*-linux-gnu/libnccl.so.2 /usr/lib/
+RUN apt-get update && apt-get install -y --no-install-recommends /tmp/*.deb openmpi-bin libzmq5 \
+    && rm -rf /tmp/*.deb /var/lib/apt/lists/*
 ENV HF_HOME=/models NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000
 ENTRYPOINT ["sluice"]
