@@ -1,7 +1,5 @@
 #include "checkpoint/hub/http.h"
 
-#include <curl/curl.h>
-#include <dlfcn.h>
 #include <strings.h>
 
 #include <algorithm>
@@ -9,31 +7,10 @@
 #include <cctype>
 #include <exception>
 
+#include "checkpoint/hub/curl.h"
+
 namespace sluice::hub {
 namespace {
-
-struct Curl {
-  Curl() { symbol<decltype(curl_global_init)>("curl_global_init")(CURL_GLOBAL_DEFAULT); }
-
-  template <typename Function>
-  Function* symbol(const char* name) const {
-    void* address = library != nullptr ? dlsym(library, name) : nullptr;
-    if (address == nullptr) fail("downloading needs libcurl.so.4; install it (apt install libcurl4) or name a folder");
-    return reinterpret_cast<Function*>(address);
-  }
-
-  void* library = dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
-  decltype(&curl_easy_init) init = symbol<decltype(curl_easy_init)>("curl_easy_init");
-  decltype(&curl_easy_cleanup) cleanup = symbol<decltype(curl_easy_cleanup)>("curl_easy_cleanup");
-  decltype(&curl_easy_setopt) set = symbol<decltype(curl_easy_setopt)>("curl_easy_setopt");
-  decltype(&curl_easy_perform) perform = symbol<decltype(curl_easy_perform)>("curl_easy_perform");
-  decltype(&curl_easy_getinfo) info = symbol<decltype(curl_easy_getinfo)>("curl_easy_getinfo");
-};
-
-const Curl& curl() {
-  static const Curl loaded;
-  return loaded;
-}
 
 // What libcurl's callbacks share during one request.
 struct Transfer {
@@ -106,17 +83,13 @@ std::string escape_url(std::string_view text, std::string_view kept) {
 
 Connection::Connection(const Settings& settings) : settings_(settings), handle_(curl().init(), curl().cleanup) {
   const auto set = [&](CURLoption option, auto value) { curl().set(handle_.get(), option, value); };
-  set(CURLOPT_USERAGENT, "sluice/" SLUICE_VERSION);
-  set(CURLOPT_NOSIGNAL, 1L);
-  set(CURLOPT_FAILONERROR, 1L);
+  set_common_options(handle_.get(), settings);
   set(CURLOPT_FOLLOWLOCATION, 1L);
   set(CURLOPT_MAXREDIRS, 10L);
   set(CURLOPT_LOW_SPEED_LIMIT, 1L);
   set(CURLOPT_BUFFERSIZE, 512L << 10);
   set(CURLOPT_HEADERFUNCTION, Transfer::on_header);
   set(CURLOPT_WRITEFUNCTION, Transfer::on_body);
-  if (!settings.ca_file.empty()) set(CURLOPT_CAINFO, settings.ca_file.c_str());
-  if (!settings.ca_folder.empty()) set(CURLOPT_CAPATH, settings.ca_folder.c_str());
   if (!settings.token.empty()) {
     set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     set(CURLOPT_XOAUTH2_BEARER, settings.token.c_str());

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "image/bitmap.h"
+
+namespace sluice::image {
+
+// Bicubic with antialiasing, rounded as torchvision rounds bytes on a CPU: in fixed point, across and then down.
+Bitmap resize(Bitmap source, int width, int height);
+
+}  // namespace sluice::image
