@@ -78,6 +78,16 @@ void sluice_cancel(sluice_reply* reply);
 /* Cancels what is unfinished. No other thread may be using the reply. Accepts NULL. */
 void sluice_free_reply(sluice_reply* reply);
 
+/* Embeds `count` texts as /v1/embeddings does, and waits. Stores the length of a vector, and the vectors, one after the
+ * other, if they fit in `capacity` floats. With a `count` of 0 it only tells that length. Of `options` it reads `json`.
+ */
+sluice_status sluice_embed(sluice_model* model, const char* const* texts, size_t count, const sluice_options* options,
+                           float* vectors, size_t capacity, size_t* dimensions);
+
+/* Scores `count` documents against a query as /score does, and waits. `scores` takes one for each, in their order. */
+sluice_status sluice_score(sluice_model* model, const char* query, const char* const* documents, size_t count,
+                           const sluice_options* options, float* scores);
+
 /* Both store the result's length, and the result if it fits in `capacity`. The text needs and gets no final zero. */
 sluice_status sluice_tokenize(sluice_model* model, const char* text, size_t length, bool add_special_tokens,
                               int32_t* tokens, size_t capacity, size_t* count);

@@ -28,6 +28,7 @@ class Service {
   explicit Service(const cli::Serve& flags);
 
   http::Handler& handler() { return router_; }
+  const Model& model() { return loaded_.engine().model(); }
   const chat::TextModel& text() const { return loaded_.text(); }
 
  private:

@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "base/base64.h"
 #include "capi/service.h"
 #include "cli/arguments.h"
 
@@ -148,6 +149,18 @@ void read_chunk(const Field& event, sluice_reply& reply) {
                  .completion_tokens = event["usage"]["completion_tokens"].int_or(0)};
 }
 
+JsonText list_of(const char* const* texts, size_t count, const char* name) {
+  JsonText list = sluice::server::array();
+  for (const char* text : span_of(texts, count, name)) list.push(required(text, name));
+  return list;
+}
+
+// The `data` of a reply that comes whole.
+Field await_data(const sluice_model& model, const char* path, JsonText body) {
+  sluice::capi::Exchange exchange(model.service, {"POST", path, {}, body.add("stream", false).text()});
+  return exchange.next().value()["data"];
+}
+
 const sluice::Tokenizer& tokenizer_of(const sluice_model* model) {
   return required(model, "model")->service->text().tokenizer();
 }
@@ -202,6 +215,38 @@ void sluice_cancel(sluice_reply* reply) {
 }
 
 void sluice_free_reply(sluice_reply* reply) { delete reply; }
+
+sluice_status sluice_embed(sluice_model* model, const char* const* texts, size_t count, const sluice_options* options,
+                           float* vectors, size_t capacity, size_t* dimensions) {
+  return guarded([&] {
+    const std::optional<sluice::Pooling>& pooling = required(model, "model")->service->model().pooling;
+    if (!pooling || !pooling->labels.empty()) reject("model", "this model gives no embeddings");
+    JsonText body = request_body(read_options(options));
+    const size_t width = Field::parse(body.text())["dimensions"].int_or(pooling->width, 1);
+    *required(dimensions, "dimensions") = width;
+    if (count == 0) return SLUICE_OK;
+    if (capacity / width < count) return report(SLUICE_TOO_SMALL, "the buffer is too small");
+    auto* next = reinterpret_cast<char*>(required(vectors, "vectors"));
+    body.add("input", list_of(texts, count, "texts")).add("messages", nullptr).add("encoding_format", "base64");
+    await_data(*model, "/v1/embeddings", body).each([&](const Field& item) {
+      next = std::ranges::copy(sluice::from_base64(item["embedding"].string()).value(), next).out;
+    });
+    return SLUICE_OK;
+  });
+}
+
+sluice_status sluice_score(sluice_model* model, const char* query, const char* const* documents, size_t count,
+                           const sluice_options* options, float* scores) {
+  return guarded([&] {
+    JsonText body = request_body(read_options(options));
+    body.add("queries", required(query, "query")).add("documents", list_of(documents, count, "documents"));
+    float* next = required(scores, "scores");
+    await_data(*required(model, "model"), "/score", body).each([&](const Field& item) {
+      *next++ = item["score"].number();
+    });
+    return SLUICE_OK;
+  });
+}
 
 sluice_status sluice_tokenize(sluice_model* model, const char* text, size_t length, bool add_special_tokens,
                               int32_t* tokens, size_t capacity, size_t* count) {

@@ -27,7 +27,11 @@ std::vector<Message> place_system_messages(const std::vector<Message>& messages,
     leading = leading && system;
     if (system && !(leading ? takes_first : takes_late)) message.role = Role::user;
     if (!placed.empty() && placed.back().role == message.role && (system || last_was_system)) {
-      placed.back().content += "\n\n" + message.content;
+      Message& merged = placed.back();
+      merged.content += "\n\n";
+      for (auto& [offset, link] : message.images)
+        merged.images.push_back({merged.content.size() + offset, std::move(link)});
+      merged.content += message.content;
     } else {
       placed.push_back(std::move(message));
     }
@@ -45,11 +49,28 @@ Json as_json(const ToolCall& call) {
   return json;
 }
 
+// A list of parts only if there are images, since many templates take nothing but a string.
+Json content_of(const Message& message) {
+  if (message.images.empty()) return message.content;
+  Json parts = Json::array();
+  size_t written = 0;
+  const auto write_up_to = [&](size_t end) {
+    if (end > written) parts.push_back({{"type", "text"}, {"text", message.content.substr(written, end - written)}});
+    written = end;
+  };
+  for (const Illustration& image : message.images) {
+    write_up_to(image.offset);
+    parts.push_back(Json::object({{"type", "image"}}));
+  }
+  write_up_to(message.content.size());
+  return parts;
+}
+
 Json as_json(const Message& message) {
   constexpr std::array kRoles{"system", "user", "assistant", "tool"};
   Json json = Json::object();
   json["role"] = kRoles[static_cast<size_t>(message.role)];
-  json["content"] = message.content;
+  json["content"] = content_of(message);
   if (message.reasoning) {
     for (const char* key : {"reasoning", "reasoning_content"}) json[key] = *message.reasoning;
   }
@@ -128,6 +149,8 @@ ChatTemplate::ChatTemplate(const ChatTemplateOptions& options)
       reasoning_(choose_reasoning_syntax(options.reasoning_parser, options.source)),
       calls_(choose_call_syntax(options.tool_call_parser, options.source + options.tool_source)) {
   if (!options.tool_source.empty()) tool_template_.emplace(parse_template(options.tool_source));
+  takes_pairs_ =
+      options.source.find("\"query\"") != std::string::npos || options.source.find("'query'") != std::string::npos;
   Json variables = Json::object();
   variables["documents"] = nullptr;
   add_arguments(variables, parse_json(options.variables, "the template's variables"));
@@ -200,6 +223,25 @@ ChatTemplate::Rendering ChatTemplate::render(const Conversation& conversation) c
     format.tools_left_out = format.tools.size() < conversation.tools.size();
   }
   return rendering;
+}
+
+std::string ChatTemplate::render_pair(const Pair& pair) const {
+  Json variables = *variables_, messages = Json::array();
+  const auto add = [&](const char* role, std::string_view text) {
+    messages.push_back({{"role", role}, {"content", text}});
+  };
+  if (pair.instruction) {
+    add("system", *pair.instruction);
+    variables["instruction"] = *pair.instruction;
+  }
+  add("query", pair.query);
+  add("document", pair.document);
+  variables["messages"] = std::move(messages);
+  try {
+    return template_.render(variables);
+  } catch (const Error& error) {
+    reject("query", "the chat template cannot render this pair: {}", error.what());
+  }
 }
 
 std::string ChatTemplate::render_text(const std::vector<Message>& messages, const Conversation& conversation) const {

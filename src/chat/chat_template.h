@@ -36,6 +36,10 @@ class ChatTemplate {
   // Throws BadRequest.
   Rendering render(const Conversation& conversation) const;
 
+  // A reranker's template has the roles `query` and `document`.
+  bool takes_pairs() const { return takes_pairs_; }
+  std::string render_pair(const Pair& pair) const;
+
   const ReasoningSyntax* reasoning() const { return reasoning_; }
 
  private:
@@ -56,6 +60,7 @@ class ChatTemplate {
   bool takes_tools_ = false;
   bool takes_first_system_message_ = false;
   bool takes_late_system_messages_ = false;
+  bool takes_pairs_ = false;
 };
 
 }  // namespace sluice::chat

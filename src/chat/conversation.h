@@ -2,7 +2,10 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
+
+#include "image/link.h"
 
 // What every dialect's request becomes. Free-form JSON is kept as text.
 namespace sluice::chat {
@@ -15,6 +18,11 @@ struct ToolCall {
   std::string arguments;  // a JSON object
 };
 
+struct Illustration {
+  size_t offset = 0;  // in the message's content
+  image::Link link;
+};
+
 struct Message {
   Role role = Role::user;
   std::string content;
@@ -22,6 +30,7 @@ struct Message {
   std::vector<ToolCall> calls;           // of an assistant
   std::string call_id;                   // the call that a tool answers
   std::string name;                      // of the speaker or the tool
+  std::vector<Illustration> images;      // in order
 };
 
 struct Tool {
@@ -57,6 +66,12 @@ struct Conversation {
   Ending ending = Ending::new_turn;
   std::string template_arguments;  // a JSON object such as {"enable_thinking": false}, or empty
   std::string chat_template;       // in place of the model's, or empty
+};
+
+// What a reranker judges.
+struct Pair {
+  std::string_view query, document;
+  std::optional<std::string> instruction;
 };
 
 }  // namespace sluice::chat

@@ -176,6 +176,7 @@ Generation::Generation(Engine& engine, const TextModel& text, std::vector<Prompt
     for (int i = 0; i < self.options.n; ++i) {
       Request request = common;
       request.prompt = prompt.tokens;
+      request.images = prompt.images;
       // The next turn parts from this prompt where its transient tokens begin, and other choices at its last token.
       request.fork_position =
           static_cast<int>(prompt.tokens.size()) - std::max(prompt.transient_tokens, self.options.n > 1 ? 1 : 0);

@@ -178,6 +178,33 @@ void refuse_if_far_too_long(const Tokenizer& tokenizer, std::string_view text, s
   }
 }
 
+std::map<std::string, std::string> read_prefixes(const ModelFiles& files) {
+  const Json config = read_object_if_present(files, "config_sentence_transformers.json");
+  const Json prompts = config.value("prompts", Json());
+  std::map<std::string, std::string> prefixes;
+  for (const auto& entry : prompts.items()) {
+    if (!entry.value().is_string() || entry.value().get<std::string>().empty()) continue;
+    prefixes[entry.key()] = entry.value();
+    if (config.value("default_prompt_name", Json()) == entry.key()) prefixes[""] = entry.value();
+  }
+  return prefixes;
+}
+
+Prompt encode_input(const Tokenizer& tokenizer, std::string_view text, std::optional<std::string_view> second,
+                    const InputOptions& options) {
+  if (!options.encoding.max_tokens) {
+    for (const std::string_view part : {text, second.value_or("")}) {
+      refuse_if_far_too_long(tokenizer, part, options.context, options.field);
+    }
+  }
+  try {
+    Encoding encoding = tokenizer.encode(text, second, options.encoding);
+    return {.tokens = std::move(encoding.tokens), .types = {encoding.types.begin(), encoding.types.end()}};
+  } catch (const Error& error) {
+    reject(options.field, "{}: {}", options.field, error.what());
+  }
+}
+
 }  // namespace
 
 void refuse_long_prompt(const char* field, int context, std::string_view request, int64_t tokens, int room) {
@@ -206,6 +233,7 @@ TextModel::TextModel(const std::filesystem::path& model, const TextOptions& opti
   if (!settings.source.empty()) template_ = std::make_unique<const ChatTemplate>(settings);
   if (options.trust_request_chat_template) for_requests_ = std::make_unique<const ChatTemplateOptions>(settings);
   reasoning_ending_ = read_reasoning_ending(options.reasoning_config, template_ ? template_->reasoning() : nullptr);
+  prefixes_ = read_prefixes(files);
   config.update(special_tokens);
   config["chat_template"] = template_ ? Json(settings.source) : Json();
   tokenizer_info_ = to_text(config);
@@ -228,9 +256,40 @@ Prompt TextModel::prompt(const Conversation& conversation, const PromptOptions& 
   }
   ChatTemplate::Rendering rendering = (own ? own : template_)->render(conversation);
   refuse_if_far_too_long(encoder, rendering.text, options.context, "messages");
+  std::vector<image::Link> links;
+  for (const Message& message : conversation.messages) {
+    for (const Illustration& image : message.images) links.push_back(image.link);
+  }
   return {.tokens = encode(encoder, rendering.text, options.add_special_tokens.value_or(false), "messages"),
           .format = std::make_shared<const ReplyFormat>(std::move(rendering.format)),
-          .transient_tokens = static_cast<int>(encoder.encode(rendering.transient, false).size())};
+          .transient_tokens = static_cast<int>(encoder.encode(rendering.transient, false).size()),
+          .links = std::move(links)};
+}
+
+Prompt TextModel::input(std::string_view text, const InputOptions& options) const {
+  return encode_input(tokenizer(options.field), text, std::nullopt, options);
+}
+
+// A template's last words ask for the verdict, so it is the document that is cut.
+Prompt TextModel::input(Pair pair, const InputOptions& options) const {
+  const Tokenizer& encoder = tokenizer(options.field);
+  if (!template_ || !template_->takes_pairs()) {
+    if (pair.instruction)
+      reject("instruction", "instruction needs a --chat-template with the roles query and document");
+    return encode_input(encoder, pair.query, pair.document, options);
+  }
+  const auto render = [&] { return encode(encoder, template_->render_pair(pair), false, options.field); };
+  std::vector<Token> tokens = render();
+  const size_t most = options.encoding.max_tokens.value_or(tokens.size());
+  for (std::string shorter; tokens.size() > most && !pair.document.empty(); tokens = render()) {
+    const std::vector<Token> own = encode(encoder, pair.document, false, options.field);
+    const size_t kept = own.size() - std::min(own.size(), tokens.size() - most);
+    shorter =
+        encoder.decode(options.encoding.truncate_left ? std::span(own).last(kept) : std::span(own).first(kept), false);
+    if (shorter.size() >= pair.document.size()) shorter.clear();
+    pair.document = shorter;
+  }
+  return {.tokens = std::move(tokens)};
 }
 
 std::string_view TextModel::reasoning_ending(const ReasoningSyntax& syntax) const {

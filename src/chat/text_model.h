@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,7 +9,7 @@
 #include <vector>
 
 #include "chat/conversation.h"
-#include "runtime/sampling.h"
+#include "engine/request.h"
 #include "text/tokenizer.h"
 
 namespace sluice::chat {
@@ -36,11 +37,21 @@ struct Prompt {
   std::vector<Token> tokens;
   std::shared_ptr<const ReplyFormat> format;  // how to find reasoning and calls in the reply; null for plain text
   int transient_tokens = 0;                   // the last ones, which the next turn's prompt will not repeat
+  std::vector<uint8_t> types;                 // of a pair's tokens
+  std::vector<image::Link> links;  // of images that have one token each, until Images::place gives them theirs
+  std::vector<PlacedImage> images;
 };
 
 struct PromptOptions {
   std::optional<bool> add_special_tokens;  // unset: to plain text, but not to a conversation
   std::optional<int> context;              // text far longer than this is refused before all of it is tokenized
+};
+
+// For an embedder or a reranker.
+struct InputOptions {
+  const char* field = "input";
+  EncodeOptions encoding;
+  int context = 0;
 };
 
 // Throws BadRequest in the words by which clients decide to shorten a conversation: OpenAI's, then Anthropic's.
@@ -66,6 +77,13 @@ class TextModel {
   Prompt prompt(std::string_view text, const PromptOptions& options = {}) const;
   Prompt prompt(const Conversation& conversation, const PromptOptions& options = {}) const;
 
+  // A text or a pair that fits the context. Both throw BadRequest.
+  Prompt input(std::string_view text, const InputOptions& options) const;
+  Prompt input(Pair pair, const InputOptions& options) const;
+
+  // What an embedder wants before each kind of text, such as "query", and under "" before any other.
+  const std::map<std::string, std::string>& prefixes() const { return prefixes_; }
+
   bool has_tokenizer() const { return tokenizer_.has_value(); }
 
   // Throws BadRequest about `field`, which is what needed the tokenizer, if there is none.
@@ -90,6 +108,7 @@ class TextModel {
   std::unique_ptr<const ChatTemplate> template_;
   std::unique_ptr<const ChatTemplateOptions> for_requests_;  // null unless their templates are trusted
   std::string reasoning_ending_;
+  std::map<std::string, std::string> prefixes_;
 };
 
 }  // namespace sluice::chat

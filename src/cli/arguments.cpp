@@ -10,6 +10,7 @@
 #include "base/env.h"
 #include "base/error.h"
 #include "cli/dotted_flags.h"
+#include "cli/purpose_flags.h"
 #include "cli/values.h"
 #include "cli/vllm_flags.h"
 
@@ -121,6 +122,30 @@ void add_device(CLI::App& app, ModelFlags& flags) {
   group.count("--pipeline-parallel-size", topology.pipeline, "Deals the layers out to N stages", kRanks);
 }
 
+void add_purpose(CLI::App& app, ModelFlags& flags) {
+  Purpose& purpose = flags.purpose;
+  using Task = Purpose::Task;
+  Group group(app, kModel);
+  group.choice("--runner", purpose.task,
+               {{"auto", Task::declared}, {"generate", Task::generate}, {"pooling", Task::embed}},
+               "pooling gives vectors instead of text [as the checkpoint declares]");
+  group.value("--convert", "auto|none|embed", "embed is the same as --runner pooling",
+              [&purpose](const std::string& text) {
+                if (text == "embed") {
+                  purpose.task = Task::embed;
+                } else if (text != "auto" && text != "none") {
+                  fail("--convert {} is not supported; use one of auto, none, embed", text);
+                }
+              });
+  group.value("--pooler-config", "JSON", R"(Such as '{"pooling_type": "MEAN"}' [the checkpoint's])",
+              [&purpose](const std::string& text) { purpose.pooling = parse_pooler_config(text); });
+  group.toggle("--language-model-only", flags.language_model_only, "Leaves the vision tower out");
+  group.value("--limit-mm-per-prompt", "JSON", R"(Such as '{"image": 4}' [999])",
+              [&flags](const std::string& text) { flags.max_images = parse_image_limit(text); });
+  group.text("--mm-processor-kwargs", "JSON", flags.engine.mm_processor_kwargs,
+             R"(Such as '{"max_pixels": 1048576}' [the checkpoint's])");
+}
+
 void add_engine(CLI::App& app, ModelFlags& flags) {
   add_source(app, flags);
   Group(app, kModel)
@@ -130,6 +155,7 @@ void add_engine(CLI::App& app, ModelFlags& flags) {
                {"gguf", LoadFormat::safetensors},
                {"dummy", LoadFormat::dummy}},
               "dummy makes up weights from config.json alone");
+  add_purpose(app, flags);
   add_device(app, flags);
 
   EngineOptions& engine = flags.engine;
@@ -199,6 +225,10 @@ void describe(CLI::App& app, Serve& serve) {
   group.texts("--allowed-origins", "ORIGIN", serve.server.allowed_origins,
               "Web pages that may call the server; * is any");
   group.texts("--allowed-hosts", "NAME", serve.server.allowed_hosts, "Host names besides loopback's; * is any");
+  group.texts("--allowed-media-domains", "HOST", serve.server.media.allowed_media_domains,
+              "The only hosts of image URLs, private ones too [all public ones]");
+  group.text("--allowed-local-media-path", "DIR", serve.server.media.allowed_local_media_path,
+             "The folder that file: URLs may name [none]");
   group.count("--max-num-queued-reqs", serve.server.max_num_queued_reqs, "Waiting and running, before a 429");
   group.count("--max-num-queued-tokens", serve.server.max_num_queued_tokens,
               "Of prompts that have no output yet, before a 429", {.most = kLargest});
@@ -367,10 +397,20 @@ void finish(const CLI::App& app, const auto& command) { require_one_model(app, c
 void finish(const CLI::App& app, Serve& serve) {
   require_one_model(app, serve.model);
   serve.server.model = serve.model.model;
+  serve.server.max_images = serve.model.max_images.value_or(serve.server.max_images);
+  serve.model.purpose.images =
+      !serve.model.language_model_only && serve.server.max_images > 0 && !serve.model.text.skip_tokenizer_init;
   if (app.count("--ssl-certfile") > 0 && serve.server.tls.certfile.empty()) fail("--ssl-certfile must not be empty");
   if (env("VLLM_BATCH_INVARIANT") == "1")
     fail("VLLM_BATCH_INVARIANT is not supported: a step's size chooses its kernels");
   if (const auto key = env("VLLM_API_KEY"); key && serve.server.api_keys.empty()) serve.server.api_keys = {*key};
+  if (const auto seconds = env("VLLM_IMAGE_FETCH_TIMEOUT")) {
+    serve.server.media.timeout =
+        std::chrono::seconds(parse_count("VLLM_IMAGE_FETCH_TIMEOUT", *seconds, {.most = 3600}));
+  }
+  const std::filesystem::path& media = serve.server.media.allowed_local_media_path;
+  if (!media.empty() && !std::filesystem::is_directory(media))
+    fail("--allowed-local-media-path {} is no folder", media.string());
 }
 
 void finish(const CLI::App& app, Complete& complete) {

@@ -25,6 +25,9 @@ struct ModelFlags {
   HubOptions hub;
   std::string hf_overrides;
   std::string quantization;
+  sluice::Purpose purpose;  // its context comes from `engine`
+  bool language_model_only = false;
+  std::optional<int> max_images;
   LoadFormat load_format = LoadFormat::safetensors;
   std::optional<Device> device;  // unset: the GPU if there is one
   int threads = 0;

@@ -88,7 +88,10 @@ Model record(const std::filesystem::path& folder, LoadFormat format, const Model
     if (!speculation.revision.empty()) hub.revision = speculation.revision;
     drafter.dflash = locate_model(speculation.model, hub);
   }
-  return load_model(folder, format, flags.hf_overrides, drafter, flags.quantization);
+  sluice::Purpose purpose = flags.purpose;
+  if (flags.world != nullptr) purpose.images = false;  // ranks run one program
+  purpose.context = flags.engine.max_model_len.value_or(0);
+  return load_model(folder, format, flags.hf_overrides, drafter, flags.quantization, purpose);
 }
 
 }  // namespace
@@ -103,6 +106,7 @@ Prepared prepare(ModelFlags flags, Purpose purpose) {
     flags.engine.speculation.method = SpeculationOptions::Method::none;
   }
   const Device device = choose_device(flags);
+  if (device != Device::cpu) flags.purpose.images = false;  // whose back end lacks the towers' ops
   Prepared prepared{.options = flags.engine};
   prepared.options.precision = precision_overrides(flags);
   prepared.precision = resolve_precision(device, prepared.options.precision);

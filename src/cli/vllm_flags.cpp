@@ -38,15 +38,12 @@ constexpr std::array kDropped{
     Dropped{.switches = "--enable-auto-tool-choice", .reason = "Sluice always looks for calls to a request's tools"},
     Dropped{.options = "--chat-template-content-format",
             .values = "auto string",
-            .reason = "templates get a message's content as one string"},
+            .reason = "templates get a message's content as one string, or as parts if it has images"},
     Dropped{.switches = "--enable-request-id-headers", .reason = "every response has an X-Request-Id"},
-    Dropped{.switches = "--language-model-only",
-            .options = "--limit-mm-per-prompt --allowed-media-domains --allowed-local-media-path --mm-encoder-tp-mode "
-                       "--mm-processor-cache-type --mm-processor-cache-gb",
-            .reason = "Sluice loads the language model alone"},
-    Dropped{.options = "--data-parallel-size",
-            .values = "1",
-            .reason = "Sluice runs on one device"},
+    Dropped{.switches = "--skip-mm-profiling --disable-mm-preprocessor-cache",
+            .options = "--mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb",
+            .reason = "Sluice sizes its caches of images by itself"},
+    Dropped{.options = "--data-parallel-size", .values = "1", .reason = "Sluice runs on one device"},
     Dropped{.options = "--cpu-offload-gb", .values = "0", .reason = "Sluice keeps all weights on the device"},
     Dropped{.options = "--dtype", .values = "auto bfloat16 bf16", .reason = "--precision sets dtypes, role by role"},
     Dropped{.options = "--mamba-ssm-cache-dtype", .values = "auto float32", .reason = "recurrent state is always f32"},
@@ -60,7 +57,6 @@ constexpr std::array kDropped{
     Dropped{.options = "--scheduling-policy",
             .values = "fcfs priority",
             .reason = "requests run by priority, then in order of arrival"},
-    Dropped{.options = "--runner", .values = "auto generate", .reason = "Sluice only generates"},
     Dropped{.options = "--tokenizer-mode", .values = "auto hf", .reason = "Sluice reads tokenizer.json"},
 };
 

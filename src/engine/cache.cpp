@@ -1,6 +1,7 @@
 #include "engine/cache.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 namespace sluice {
@@ -15,12 +16,14 @@ constexpr int kFewestBeforeTail = 1024;
 constexpr int kStepsBeforeTail = 50;
 constexpr int kChangedEndsExpected = 64;
 
+// An image that has been forgotten gets a new key, and so misses the cache.
+constexpr int kKnownImages = 1 << 16;
+
 Prefix prefix_of(const Sequence& sequence, int length) {
-  return {sequence.request.cache_salt, std::span(sequence.tokens).first(length)};
+  return {sequence.request.cache_salt, sequence.identity().first(length)};
 }
 
-// Rows that have a readout must run, whatever is cached.
-Prefix skippable(const Sequence& sequence) { return prefix_of(sequence, sequence.first_readout()); }
+Prefix skippable(const Sequence& sequence) { return prefix_of(sequence, sequence.first_needed()); }
 
 // A sequence writes to the page that a match ends in, so it gets a copy of that one.
 std::span<const int> shared_pages(const PrefixTree::Match& match) {
@@ -29,24 +32,36 @@ std::span<const int> shared_pages(const PrefixTree::Match& match) {
 
 }  // namespace
 
-Cache::Cache(const Capacity& capacity, const std::optional<PrefixCosts>& costs)
+Cache::Cache(const Capacity& capacity, const std::optional<PrefixCosts>& costs, int window)
     : enabled_(costs.has_value()),
       recurrent_(costs && costs->recurrent()),
       step_rows_(costs ? costs->step_rows : 0),
       slots_(capacity.slots),
       pages_(capacity.pages),
+      windows_(capacity.window_pages, window, enabled_),
       tree_(costs.value_or(PrefixCosts{}), slots_, pages_),
-      host_(capacity, costs.value_or(PrefixCosts{}), copies_) {
+      host_(capacity, costs.value_or(PrefixCosts{}), copies_),
+      image_keys_(kKnownImages) {
+  pages_.on_free = [this](int page) { windows_.forget(page); };
   if (capacity.host_pages + capacity.host_slots == 0) return;
   tree_.before_eviction = [this](const Prefix& prefix) { host_.keep(prefix, tree_.match(prefix)); };
 }
 
+void Cache::identify(Sequence& sequence) {
+  if (!enabled_ || sequence.request.images.empty()) return;
+  sequence.keyed_tokens = sequence.tokens;
+  for (const auto& [position, picture] : sequence.request.images) {
+    std::fill_n(sequence.keyed_tokens.begin() + position, picture->tokens(), key_of(*picture));
+  }
+}
+
 int Cache::pages_left(const Sequence& sequence, std::span<Sequence* const> leaving) {
-  const PrefixTree::Match match = tree_.match(skippable(sequence));
+  const PrefixTree::Match match = match_of(sequence);
   std::vector<PagePool::Pages> left;
   left.reserve(leaving.size());
   for (const Sequence* other : leaving) left.emplace_back(other->pages);
-  return pages_.available_if(left, shared_pages(match)) - (sequence.pages_needed() - match.length / kPageTokens);
+  const int own_pages = sequence.pages_needed() - match.length / kPageTokens;
+  return std::min(pages_.available_if(left, shared_pages(match)) - own_pages, windows_.left(sequence, leaving));
 }
 
 std::optional<Sequence::Wait> Cache::find_leader(const Sequence& sequence, std::span<Sequence* const> running) {
@@ -57,23 +72,24 @@ std::optional<Sequence::Wait> Cache::find_leader(const Sequence& sequence, std::
   for (Sequence* other : running) {
     if (other->decoding() || other->request.priority > sequence.request.priority) continue;
     if (other->request.cache_salt != wanted.salt) continue;
-    const int shared = std::min(common_length(wanted.tokens, other->tokens), other->length());
+    const int shared = std::min(common_length(wanted.tokens, other->identity()), other->length());
     if (shared <= std::max(longest, other->position)) continue;
     leader = other;
     longest = shared;
   }
-  if (leader == nullptr || longest - tree_.match(wanted).length <= kCheapTokens) return std::nullopt;
+  if (leader == nullptr || longest - resumes_at(sequence) <= kCheapTokens) return std::nullopt;
   return Sequence::Wait{leader->id, recurrent_ ? plan_snapshot(*leader, longest) : longest};
 }
 
 void Cache::start(Sequence& sequence) {
   const Prefix wanted = skippable(sequence);
-  const PrefixTree::Match match = tree_.match(wanted);
+  const PrefixTree::Match match = match_of(sequence);
   tree_.touch(match);
   host_.touch(wanted);
 
   const std::span shared = shared_pages(match);
   pages_.use(shared);
+  const std::optional<int> last_twin = windows_.resume(sequence, match.pages, match.length);
   sequence.pages.assign(shared.begin(), shared.end());
   while (std::ssize(sequence.pages) < sequence.pages_needed()) sequence.pages.push_back(take_page());
   sequence.slot = take_slot();
@@ -85,6 +101,9 @@ void Cache::start(Sequence& sequence) {
     if (match.length % kPageTokens > 0) copies_.page(match.pages[shared.size()], sequence.pages[shared.size()]);
     if (match.snapshot != kNoSlot) copies_.state(match.snapshot, sequence.slot);
   }
+  windows_.extend(sequence);
+  if (last_twin) copies_.window_page(*last_twin, windows_.twin_of(sequence.pages[shared.size()]));
+  sequence.landmarks = {sequence.position, match.known, sequence.request.fork_position, sequence.prompt_size};
   sequence.last_snapshot = sequence.position;
   if (can_snapshot()) plan_cuts(sequence, match.known);
 }
@@ -107,9 +126,19 @@ void Cache::plan_cuts(Sequence& sequence, int known) {
 }
 
 bool Cache::grow(Sequence& sequence, int spare) {
-  if (pages_.available() <= spare) return false;
+  if (pages_.available() <= spare || !windows_.grow(sequence, spare)) return false;
   sequence.pages.push_back(take_page());
   return true;
+}
+
+void Cache::assign_pages(Sequence& sequence, Step& step) {
+  windows_.extend(sequence);
+  for (int& index = sequence.assigned_pages; index < ceil_div(sequence.position, kPageTokens); ++index) {
+    const int page = sequence.pages[index];
+    step.pages.push_back({sequence.slot, index, page});
+    if (index < sequence.window_begin || index >= sequence.window_end) continue;
+    step.window_pages.push_back({sequence.slot, index, windows_.twin_of(page)});
+  }
 }
 
 void Cache::keep_chunk(Sequence& sequence) {
@@ -130,6 +159,7 @@ void Cache::keep_chunk(Sequence& sequence) {
 // The sequence's own slot becomes the snapshot. It covers every row that has been scheduled, which may be one more than
 // was needed, and so it can be kept only if the tokens of all those rows have come back.
 void Cache::release(Sequence& sequence) {
+  windows_.release(sequence);
   const int slot = std::exchange(sequence.slot, kNoSlot);
   const int known = std::min(sequence.position, static_cast<int>(sequence.tokens.size()));
   const bool snapshots = recurrent_ && known > 0 && known == sequence.position;
@@ -147,13 +177,37 @@ void Cache::reset() {
 void Cache::flush_copies(Step& step) {
   step.state_copies = std::exchange(copies_.states, {});
   step.page_copies = std::exchange(copies_.pages, {});
+  step.window_page_copies = std::exchange(copies_.window_pages, {});
 }
 
 void Cache::report(EngineStats& stats, int running) const {
   stats.used_pages = pages_.used();
   stats.cached_pages = pages_.only_kept();
+  stats.claimed_window_pages = windows_.claimed();
+  stats.held_window_pages = windows_.held();
   stats.snapshots = slots_.used() - running;
   stats.spilled_bytes = host_.bytes();
+}
+
+// A snapshot is of no use anywhere but at its own position.
+PrefixTree::Match Cache::match_of(const Sequence& sequence) {
+  PrefixTree::Match match = tree_.match(skippable(sequence));
+  const int length = windows_.resumable(match.pages, match.length);
+  if (recurrent_ && length < match.length) return {.known = match.known};
+  match.length = length;
+  return match;
+}
+
+// Keys are counted out, since a hash of a token's size could be made to collide with another user's image.
+Token Cache::key_of(const image::Picture& picture) {
+  if (const auto known = image_keys_.find(picture.digest())) return *known;
+  if (last_image_key_ == std::numeric_limits<Token>::min()) {
+    reset();
+    image_keys_ = image::Recent<Token>(kKnownImages);
+    last_image_key_ = 0;
+  }
+  image_keys_.keep(picture.digest(), std::make_shared<const Token>(--last_image_key_), 1);
+  return last_image_key_;
 }
 
 // Returns where the snapshot will be: at `position`, or at a cut shortly before it.

@@ -1,7 +1,9 @@
 #include "engine/engine.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <deque>
+#include <future>
 #include <mutex>
 #include <thread>
 #include <unordered_map>
@@ -9,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "engine/image_encoder.h"
 #include "engine/scheduler.h"
 #include "engine/sizing.h"
 
@@ -20,26 +23,34 @@ class Engine::Impl {
       : model_(std::move(model)),
         precision_(resolve_precision(device, options.precision)),
         capacity_(plan_capacity(model_, backend, precision_, options)),
+        image_bounds_(sluice::image_bounds(model_, options)),
         // A CPU has no idle core to schedule on, and a queued step would only hold back the last one's tokens.
         steps_in_flight_(device == Device::cpu ? 1 : kStepsInFlight),
-        scheduler_(capacity_, plan_scheduling(model_.program, backend, precision_, capacity_, options)),
+        encoder_(make_encoder(backend, device)),
+        scheduler_(capacity_, scheduling(backend, options)),
         executor_(backend.load(model_.program, precision_, capacity_)),
         thread_([this] { run(); }) {}
 
   ~Impl() {
     post([](Inbox& inbox) { inbox.stop = true; });
     thread_.join();
+    encoder_.reset();  // while its thread can still post
   }
 
-  RequestId submit(Request request, Listener listener) {
-    request = normalise(std::move(request), model_.program.vocab_size(), capacity_.context);
-    RequestId id = 0;
+  std::vector<RequestId> submit(std::vector<std::pair<Request, Listener>> requests) {
+    for (auto& [request, listener] : requests) {
+      check_kind(request);
+      request = normalise(std::move(request), model_.program.vocab_size(), capacity_.context);
+    }
+    std::vector<RequestId> ids;
     post([&](Inbox& inbox) {
       if (ended_) fail("{}", *ended_);
-      id = next_id_++;
-      inbox.arrivals.push_back({id, std::move(request), std::move(listener), steady_seconds()});
+      for (auto& [request, listener] : requests) {
+        inbox.arrivals.push_back(
+            {ids.emplace_back(next_id_++), std::move(request), std::move(listener), steady_seconds()});
+      }
     });
-    return id;
+    return ids;
   }
 
   void cancel(RequestId id) {
@@ -66,6 +77,7 @@ class Engine::Impl {
 
   const Model& model() const { return model_; }
   const Capacity& capacity() const { return capacity_; }
+  const std::optional<image::Bounds>& image_bounds() const { return image_bounds_; }
 
  private:
   struct Arrival {
@@ -80,15 +92,54 @@ class Engine::Impl {
     std::vector<RequestId> cancellations;
     bool reset_cache = false;
     bool stop = false;
-
-    bool empty() const { return arrivals.empty() && cancellations.empty() && !reset_cache && !stop; }
+    std::packaged_task<void()> errand;  // that needs the device to itself
   };
+
+  // A CPU's system shares the cores between the tower and the steps. On a GPU they take turns.
+  std::unique_ptr<ImageEncoder> make_encoder(const Backend& backend, Device device) {
+    if (!model_.tower || !image_bounds_) return nullptr;
+    const auto on_device = [this, device](const std::function<void()>& work) {
+      if (device == Device::cpu) return work();
+      std::future<void> done;
+      post([&](Inbox& inbox) {
+        if (ended_) fail("{}", *ended_);
+        done = (inbox.errand = std::packaged_task<void()>(work)).get_future();
+      });
+      done.get();
+    };
+    return std::make_unique<ImageEncoder>(ImageEncoder::Setting{
+        *model_.tower, backend, precision_, std::min(image_bounds_->most_tokens(), capacity_.context), on_device,
+        [this] { post([](Inbox& /*inbox*/) {}); }});
+  }
+
+  SchedulingOptions scheduling(const Backend& backend, const EngineOptions& options) {
+    SchedulingOptions scheduling = plan_scheduling(model_.program, backend, precision_, capacity_, options);
+    scheduling.encode = [this](const auto& picture) { return encoder_->encode(picture); };
+    return scheduling;
+  }
+
+  // Throws BadRequest if the request is for another kind of model.
+  void check_kind(Request& request) const {
+    if (request.pooled.has_value() != model_.pooling.has_value()) {
+      reject("model", "this model {}", model_.pooling ? "gives vectors, not text" : "gives text, not vectors");
+    }
+    const int types = model_.program.token_types();
+    if (types <= 1) request.types.clear();
+    if (std::ranges::any_of(request.types, [&](int type) { return type >= types; })) {
+      reject("prompt", "the model knows only {} token types", types);
+    }
+    const int most = image_bounds_ ? image_bounds_->most_tokens() : 0;
+    for (const PlacedImage& image : request.images) {
+      if (image.picture->tokens() > most) reject("messages", "an image may have at most {} tokens", most);
+    }
+  }
 
   template <typename Write>
   void post(const Write& write) {
     {
       const std::lock_guard lock(mutex_);
       write(inbox_);
+      has_news_ = true;
     }
     posted_.notify_one();
   }
@@ -108,8 +159,8 @@ class Engine::Impl {
   // Sleeps while there is nothing to do. Returns false when it is time to stop.
   bool read_inbox() {
     std::unique_lock lock(mutex_);
-    posted_.wait(lock, [&] { return !inbox_.empty() || !scheduler_.idle(); });
-    if (inbox_.empty()) return true;
+    posted_.wait(lock, [&] { return has_news_ || !stalled_ || errand_.valid(); });
+    if (!std::exchange(has_news_, false)) return true;
     Inbox inbox = std::exchange(inbox_, {});
     stats_.waiting += static_cast<int>(inbox.arrivals.size());
     lock.unlock();
@@ -119,6 +170,7 @@ class Engine::Impl {
       scheduler_.add(arrival.id, std::move(arrival.request), arrival.time);
     }
     for (const RequestId id : inbox.cancellations) scheduler_.cancel(id);
+    if (inbox.errand.valid()) errand_ = std::move(inbox.errand);
     if (inbox.reset_cache) scheduler_.reset_prefix_cache();
     publish();
     return !inbox.stop;
@@ -126,17 +178,32 @@ class Engine::Impl {
 
   // Waits for a step only once the next is queued behind it, so the device never waits for the host.
   void advance() {
-    if (const Step* step = scheduler_.next_step()) {
+    const bool errand_due = errand_.valid() && (stalled_ || steady_seconds() >= next_errand_at_);
+    if (errand_due && scheduler_.steps_in_flight() == 0) return run_errand();
+    const Step* step = errand_due ? nullptr : scheduler_.next_step();
+    stalled_ = scheduler_.steps_in_flight() == 0;
+    if (step != nullptr) {
       publish();
       submitted_at_.push_back(steady_seconds());
       executor_->submit(*step);
       scheduler_.supply_masks(*executor_);
       if (scheduler_.steps_in_flight() < steps_in_flight_) return;
     }
-    if (scheduler_.steps_in_flight() == 0) return;
-    scheduler_.complete(collect());
+    if (stalled_) return publish();
+    std::vector<ScoredToken> results = collect();
+    scheduler_.complete(std::move(results), model_.pooling ? executor_->take_vectors() : std::vector<float>{});
     publish();
     scheduler_.supply_masks(*executor_);
+  }
+
+  // Steps then get as much time as it took.
+  void run_errand() {
+    const double began = steady_seconds();
+    std::exchange(errand_, {})();
+    const double ended = steady_seconds();
+    busy_seconds_ += ended - began;
+    next_errand_at_ = ended + (ended - began);
+    stalled_ = false;
   }
 
   // A queued step that did not have to be waited for may have ended long ago, so none of its time counts as busy.
@@ -157,6 +224,7 @@ class Engine::Impl {
       const std::lock_guard lock(mutex_);
       stats_ = scheduler_.stats();
       stats_.busy_seconds = busy_seconds_;
+      stats_.encoded_images = encoder_ ? encoder_->encoded() : 0;
     }
     for (Delivery& delivery : scheduler_.take_deliveries()) {
       const auto listener = listeners_.find(delivery.id);
@@ -173,6 +241,7 @@ class Engine::Impl {
       ended_ = reason;
       for (Arrival& arrival : inbox_.arrivals) listeners_.emplace(arrival.id, std::move(arrival.listener));
       inbox_ = {};
+      errand_ = {};
       stats_.running = stats_.waiting = stats_.used_pages = 0;
     }
     for (const auto& [id, listener] : std::exchange(listeners_, {})) listener(last);
@@ -181,7 +250,9 @@ class Engine::Impl {
   const Model model_;
   const Precision precision_;
   const Capacity capacity_;
+  const std::optional<image::Bounds> image_bounds_;
   const int steps_in_flight_;
+  std::unique_ptr<ImageEncoder> encoder_;
 
   // The engine's thread alone uses these.
   Scheduler scheduler_;
@@ -189,11 +260,15 @@ class Engine::Impl {
   std::unordered_map<RequestId, Listener> listeners_;
   std::deque<double> submitted_at_;
   double collected_at_ = 0, busy_seconds_ = 0;
+  bool stalled_ = true;  // no step is in flight, and none could be made
+  std::packaged_task<void()> errand_;
+  double next_errand_at_ = 0;
 
   // The mutex guards these, and is never held while a listener or the executor runs.
   mutable std::mutex mutex_;
   std::condition_variable posted_;
   Inbox inbox_;
+  bool has_news_ = false;
   RequestId next_id_ = 1;
   EngineStats stats_ = scheduler_.stats();
   std::optional<std::string> ended_;
@@ -207,13 +282,20 @@ Engine::Engine(Model model, const Backend& backend, const EngineOptions& options
 Engine::~Engine() = default;
 
 RequestId Engine::submit(Request request, Listener listener) {
-  return impl_->submit(std::move(request), std::move(listener));
+  std::vector<std::pair<Request, Listener>> one;
+  one.emplace_back(std::move(request), std::move(listener));
+  return submit(std::move(one)).front();
+}
+
+std::vector<RequestId> Engine::submit(std::vector<std::pair<Request, Listener>> requests) {
+  return impl_->submit(std::move(requests));
 }
 
 void Engine::cancel(RequestId id) { impl_->cancel(id); }
 void Engine::reset_prefix_cache() { impl_->reset_prefix_cache(); }
 const Model& Engine::model() const { return impl_->model(); }
 const Capacity& Engine::capacity() const { return impl_->capacity(); }
+const std::optional<image::Bounds>& Engine::image_bounds() const { return impl_->image_bounds(); }
 EngineStats Engine::stats() const { return impl_->stats(); }
 bool Engine::healthy() const { return impl_->healthy(); }
 

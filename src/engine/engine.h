@@ -1,6 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
 
 #include "engine/options.h"
 #include "engine/request.h"
@@ -13,11 +16,15 @@ namespace sluice {
 // Serves one model on a thread of its own. Every method may be called from any thread.
 class Engine {
  public:
+  // `backend` must outlive it.
   Engine(Model model, const Backend& backend, const EngineOptions& options);
   ~Engine();  // cancels what is unfinished
 
   // Throws BadRequest if the request is invalid or can never fit, and Error once the engine has failed.
   RequestId submit(Request request, Listener listener);
+
+  // All or none, so that they can share steps from the first.
+  std::vector<RequestId> submit(std::vector<std::pair<Request, Listener>> requests);
 
   // Does nothing if the request has finished.
   void cancel(RequestId id);
@@ -27,6 +34,7 @@ class Engine {
 
   const Model& model() const;
   const Capacity& capacity() const;
+  const std::optional<image::Bounds>& image_bounds() const;  // empty if it takes no images
   EngineStats stats() const;
 
   // False for good once the executor has failed, which ends every request with FinishReason::error.

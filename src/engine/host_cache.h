@@ -11,7 +11,7 @@ namespace sluice {
 // The copies that the next step begins with. Eviction may hand a sequence the very slot or page that it was to get a
 // copy of.
 struct CopyQueue {
-  std::vector<Step::Copy> states, pages;
+  std::vector<Step::Copy> states, pages, window_pages;
 
   void state(int from, int to) {
     if (from != to) states.push_back({from, to});
@@ -19,6 +19,10 @@ struct CopyQueue {
 
   void page(int from, int to) {
     if (from != to) pages.push_back({from, to});
+  }
+
+  void window_page(int from, int to) {
+    if (from != to) window_pages.push_back({from, to});
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "engine/speculation.h"
 #include "tensor/precision.h"
@@ -19,6 +20,7 @@ struct EngineOptions {
   bool enable_prefix_caching = true;
   std::optional<int64_t> spill_bytes;  // of host memory, that the prefix cache of a GPU may grow into
   SpeculationOptions speculation;
+  std::string mm_processor_kwargs;  // a JSON object, or empty
 };
 
 }  // namespace sluice

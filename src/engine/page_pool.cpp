@@ -46,7 +46,9 @@ void PagePool::count_users(Pages pages, int change) {
 
 void PagePool::free_unheld(Pages pages) {
   for (const int page : pages) {
-    if (holds_[page].users + holds_[page].keepers == 0) pool_.give_back(page);
+    if (holds_[page].users + holds_[page].keepers > 0) continue;
+    pool_.give_back(page);
+    if (on_free) on_free(page);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -30,6 +31,8 @@ class PagePool {
 
   // What available() would be if some sequences left their pages and another used `joining`.
   int available_if(std::span<const Pages> leaving, Pages joining);
+
+  std::function<void(int page)> on_free;
 
  private:
   struct Holds {

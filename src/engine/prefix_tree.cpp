@@ -158,7 +158,7 @@ void PrefixTree::spend_subtree(Node& node) {
     Node* next = pending.back();
     pending.pop_back();
     next->spent |= next->hits < 2;
-    auto below = nodes_.lower_bound({next, 0, ""});
+    auto below = nodes_.lower_bound({next, std::numeric_limits<Token>::min(), ""});
     for (int i = 0; i < next->children; ++i, ++below) pending.push_back(&below->second);
   }
 }

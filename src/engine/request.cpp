@@ -58,10 +58,24 @@ void check_biases(const std::vector<LogitBias>& biases, int vocab_size) {
   if (std::ssize(banned) == vocab_size) reject("logit_bias", "the request bans every token");
 }
 
+void check_layout(const Request& request) {
+  if (!request.types.empty() && request.types.size() != request.prompt.size()) {
+    reject("prompt", "token types are for every token or none");
+  }
+  int end = 0;
+  for (const PlacedImage& image : request.images) {
+    if (image.position < end || image.end() > std::ssize(request.prompt)) {
+      reject("prompt", "images must be in order, and lie within the prompt");
+    }
+    end = image.end();
+  }
+}
+
 }  // namespace
 
 Request normalise(Request request, int vocab_size, int context) {
   if (request.prompt.empty()) reject("prompt", "the prompt must hold at least one token");
+  if (request.pooled) request.max_tokens = 0;
   if (request.max_tokens < 0) reject("max_tokens", "max_tokens must be 0 or more, not {}", request.max_tokens);
   if (std::ssize(request.prompt) + std::min(request.max_tokens, 1) > context) {
     reject("prompt",
@@ -70,6 +84,7 @@ Request normalise(Request request, int vocab_size, int context) {
            context, request.prompt.size());
   }
   for (const Token token : request.prompt) check_token("prompt", token, vocab_size);
+  check_layout(request);
   if (request.cache_salt.size() > kMaxSaltBytes) {
     reject("cache_salt", "cache_salt may have {} bytes, not {}", kMaxSaltBytes, request.cache_salt.size());
   }

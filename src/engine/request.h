@@ -8,13 +8,25 @@
 #include <vector>
 
 #include "engine/constraint.h"
+#include "image/picture.h"
 #include "runtime/step.h"
 
 namespace sluice {
 
 using RequestId = uint64_t;
 
-// One sequence to generate, in tokens alone.
+// Stands in a prompt for as many tokens as it has.
+struct PlacedImage {
+  int position = 0;
+  std::shared_ptr<const image::Picture> picture;
+
+  int end() const { return position + picture->tokens(); }
+};
+
+// Which vectors of a prompt's rows are wanted.
+enum class Pooled { first, mean, last, each };
+
+// One sequence to generate or to pool, in tokens alone.
 struct Request {
   std::vector<Token> prompt;
   SamplingParams sampling;
@@ -28,6 +40,9 @@ struct Request {
   std::string cache_salt;  // only requests with the same salt share prefixes
   int fork_position = 0;   // where another prompt is known to part from this one, such as the next turn of a chat
   std::shared_ptr<const Constraint> constraint;  // before any output; the engine works on a clone
+  std::vector<PlacedImage> images;               // in order
+  std::optional<Pooled> pooled;                  // in place of a reply, and only of a model that pools
+  std::vector<uint8_t> types;                    // of each token of the prompt, or none
 };
 
 // Checks a request against a model, and throws BadRequest naming the field at fault. In the result `max_tokens` fits
@@ -42,6 +57,7 @@ struct Update {
   std::vector<ScoredToken> tokens;         // a stop token is included
   std::optional<FinishReason> finish;      // set in the last update, which every request gets
   std::string error;
+  std::vector<float> vectors;  // of a pooled request, in its only update
 
   // These are the same in every update.
   int cached_tokens = 0;       // of the prompt, which were not computed

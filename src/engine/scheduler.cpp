@@ -10,6 +10,9 @@ namespace {
 // How many waiting requests that do not fit are passed over in search of one that does.
 constexpr int kLookahead = 16;
 
+// How many waiting requests may have their images encoded at a time. The results are large.
+constexpr int kMostAwaitingImages = 8;
+
 // A whole step waits for its slowest mask. A sequence whose masks took this long sits out for several times as long.
 constexpr double kSlowMaskSeconds = 0.02;
 constexpr double kRestAfterSlowMask = 8;
@@ -24,7 +27,10 @@ std::span<const Token> first_stops(const Request& request) {
 Scheduler::Scheduler(const Capacity& capacity, const SchedulingOptions& options)
     : capacity_(capacity),
       clock_(options.clock),
-      cache_(capacity, options.prefix_caching),
+      pooled_width_(options.pooled_width),
+      causal_(options.causal),
+      encode_(options.encode),
+      cache_(capacity, options.prefix_caching, options.window),
       chunks_(options.stall_limit),
       drafts_(options.speculation, options.most_drafted),
       mask_words_(mask_words(options.vocab_size)),
@@ -36,6 +42,8 @@ void Scheduler::add(RequestId id, Request request, std::optional<double> arrival
   Sequence& sequence = sequences_[id] = {.id = id, .prompt_size = static_cast<int>(request.prompt.size())};
   sequence.tokens = std::exchange(request.prompt, {});
   sequence.request = std::move(request);
+  sequence.images = ImageRows(sequence.request.images);
+  cache_.identify(sequence);
   sequence.arrived_at = arrival.value_or(clock_());
   if (sequence.fully_scheduled()) return deliver(sequence, {.finish = FinishReason::length});
   waiting_.emplace(sequence.rank(), &sequence);
@@ -56,6 +64,7 @@ const Step* Scheduler::next_step() {
   for (size_t i = running_.size(); i-- > 0;) {
     if (running_[i]->fully_scheduled() && running_[i]->unsettled == 0) release(*running_[i]);
   }
+  for (Sequence* sequence : running_) cache_.windows().slide(*sequence);
   Flight flight{.planned_at = clock_()};
   if (!grow() || !admit() || !share_rows(flight)) return nullptr;
   write_step(in_flight_.emplace_back(std::move(flight)));
@@ -90,7 +99,7 @@ void Scheduler::supply_masks(Executor& executor) {
   executor.supply_masks(std::span(masks_).first(words));
 }
 
-void Scheduler::complete(std::vector<ScoredToken> results) {
+void Scheduler::complete(std::vector<ScoredToken> results, std::span<const float> vectors) {
   const Flight& flight = in_flight_.front();
   const double began = std::max(completed_at_, flight.planned_at);
   completed_at_ = clock_();
@@ -106,6 +115,11 @@ void Scheduler::complete(std::vector<ScoredToken> results) {
     if (found == sequences_.end()) continue;
     if (reader.drafts > 0) settle(found->second, reader, run);
     receive(found->second, run);
+  }
+  for (const Pooler& pooler : flight.poolers) {
+    const std::span own = vectors.first(pooler.vectors * pooled_width_);
+    vectors = vectors.subspan(own.size());
+    if (const auto found = sequences_.find(pooler.id); found != sequences_.end()) receive(found->second, pooler, own);
   }
   const double seconds = completed_at_ - began;
   chunks_.observe_step(flight.work, seconds);
@@ -138,14 +152,18 @@ bool Scheduler::grow() {
 // Starts waiting requests by rank. One that does not fit is overtaken only while the sequences ahead of it are what
 // keeps it out, so it cannot starve. Returns false if that must wait for the step in flight.
 bool Scheduler::admit() {
-  int passed_over = 0;
+  int passed_over = 0, awaiting_images = 0;
   for (auto next = waiting_.begin(); next != waiting_.end() && passed_over < kLookahead;) {
     Sequence& sequence = *next->second;
     if (sequence.sample_in_flight()) break;  // recomputation needs the token
-    if (follows(sequence)) {
+    if (follows(sequence) || awaits_images(sequence, awaiting_images)) {
       ++next;
+    } else if (std::string error = sequence.images.error(); !error.empty()) {
+      ++next;
+      deliver(sequence, {.finish = FinishReason::error, .error = std::move(error)});
     } else if (fits_beside(sequence, running_.size())) {
       cache_.start(sequence);
+      running_prompt_tokens_ += sequence.prompt_size;
       running_.insert(running_.begin() + static_cast<ptrdiff_t>(place_of(sequence)), &sequence);
       next = waiting_.erase(next);
     } else if (preempting_makes_room(sequence)) {
@@ -170,6 +188,14 @@ bool Scheduler::follows(Sequence& sequence) {
   return sequence.wait.has_value();
 }
 
+// The tower runs only for the images that the prefix cache lacks, and meanwhile the sequence holds no memory.
+bool Scheduler::awaits_images(Sequence& sequence, int& awaiting) {
+  if (sequence.images.empty()) return false;
+  if (awaiting < kMostAwaitingImages && sequence.images.prepare(cache_.resumes_at(sequence), encode_)) return false;
+  ++awaiting;
+  return true;
+}
+
 // Whether the sequence would fit without those of a worse priority.
 bool Scheduler::preempting_makes_room(const Sequence& sequence) {
   const auto is_safe = [&](const Sequence* other) { return other->request.priority <= sequence.request.priority; };
@@ -181,7 +207,13 @@ bool Scheduler::preempting_makes_room(const Sequence& sequence) {
 // into, or the newcomer would be preempted as soon as its prompt had been read.
 bool Scheduler::fits_beside(const Sequence& sequence, size_t elders) {
   const int count = static_cast<int>(elders);
-  return count < capacity_.sequences() && cache_.pages_left(sequence, std::span(running_).subspan(elders)) >= count;
+  const std::span leaving = std::span(running_).subspan(elders);
+  if (!causal_) {  // all that run must then come whole in the next step
+    int64_t rows = running_prompt_tokens_ + sequence.prompt_size;
+    for (const Sequence* other : leaving) rows -= other->prompt_size;
+    if (rows > capacity_.rows) return false;
+  }
+  return count < capacity_.sequences() && cache_.pages_left(sequence, leaving) >= count;
 }
 
 // The number of running sequences that rank before this one.
@@ -201,6 +233,7 @@ bool Scheduler::preempt_last() {
 
 void Scheduler::release(Sequence& sequence) {
   running_.erase(running_.begin() + static_cast<ptrdiff_t>(place_of(sequence)));
+  running_prompt_tokens_ -= sequence.prompt_size;
   cache_.release(sequence);
 }
 
@@ -227,7 +260,11 @@ bool Scheduler::share_rows(Flight& flight) {
     const int spare = std::min(capacity_.rows, capacity_.readouts) - count;
     flight.load = drafts_.plan(decodes, prompts.empty() ? spare : spare / 2, !prompts.empty());
   }
-  flight.work = chunks_.plan(std::move(prompts), count + flight.load.drafts, capacity_);
+  const int decode_rows = count + flight.load.drafts;
+  const int prompt_rows = cache_.windows().prompt_rows(static_cast<int>(running_.size()));
+  Capacity room = capacity_;
+  room.rows = decode_rows + std::min(capacity_.rows - decode_rows, prompt_rows);
+  flight.work = chunks_.plan(std::move(prompts), decode_rows, room);
   return true;
 }
 
@@ -246,6 +283,11 @@ void Scheduler::write_step(Flight& flight) {
   step_.sequences.clear();
   step_.tokens.clear();
   step_.readouts.clear();
+  step_.window_pages.clear();
+  step_.features.clear();
+  step_.shifts.clear();
+  step_.types.clear();
+  step_.pools.clear();
   flight.readers.reserve(running_.size());
   for (Sequence* sequence : running_) {
     if (sequence->chunk == 1) append_chunk(*sequence, flight);
@@ -254,6 +296,9 @@ void Scheduler::write_step(Flight& flight) {
     if (sequence->chunk > 1) append_chunk(*sequence, flight);
   }
   const size_t rows = step_.tokens.size();
+  if (!step_.shifts.empty()) step_.shifts.resize(rows);
+  if (!step_.types.empty()) step_.types.resize(rows);
+  flight.features = step_.features;
   ++totals_.steps;
   totals_.step_rows += static_cast<int64_t>(rows);
   ++totals_.steps_by_rows[std::min<size_t>(std::bit_width(rows - 1), totals_.steps_by_rows.size() - 1)];
@@ -307,10 +352,25 @@ void Scheduler::append_chunk(Sequence& sequence, Flight& flight) {
     }
   }
   if (sequence.drafts.count > 0) append_drafts(sequence, flight);
-  for (int& page = sequence.assigned_pages; page < ceil_div(sequence.position, kPageTokens); ++page) {
-    step_.pages.push_back({sequence.slot, page, sequence.pages[page]});
-  }
+  if (request.pooled) append_pool(sequence, flight);
+  sequence.images.annotate(step_, step_.sequences.back().position, step_.sequences.back().rows);
+  cache_.assign_pages(sequence, step_);
   if (prefills) cache_.keep_chunk(sequence);
+}
+
+// After the sequence's chunk.
+void Scheduler::append_pool(Sequence& sequence, Flight& flight) {
+  const int start = sequence.position - sequence.chunk;
+  if (const std::span types = sequence.request.types; !types.empty()) {
+    step_.types.resize(step_.tokens.size() - sequence.chunk);
+    step_.types.insert(step_.types.end(), types.begin() + start, types.begin() + sequence.position);
+  }
+  const int rows = std::min(sequence.position - sequence.next_pooled(), sequence.pooled_wanted() - sequence.pooled);
+  if (rows <= 0) return;
+  const bool each = sequence.request.pooled == Pooled::each;
+  step_.pools.push_back({static_cast<int>(step_.sequences.size()) - 1, sequence.next_pooled() - start, rows, each});
+  sequence.pooled += rows;
+  flight.poolers.push_back({sequence.id, rows, each ? rows : 1, sequence.fully_scheduled()});
 }
 
 // After the sequence's own row. They count as accepted until they are settled.
@@ -356,12 +416,29 @@ void Scheduler::receive(Sequence& sequence, std::span<ScoredToken> run) {
   } else {
     for (size_t i = 0; i < run.size() && !update.finish; ++i) take_token(sequence, std::move(run[i]), update);
   }
-  if (first) {
-    totals_.prompt_tokens += sequence.prompt_size;
-    sequence.prefill_seconds = completed_at_ - sequence.arrived_at - sequence.queue_seconds;
-  }
+  if (first) end_prefill(sequence);
   if (!update.finish && sequence.output_size() == sequence.request.max_tokens) update.finish = FinishReason::length;
   deliver(sequence, std::move(update));
+}
+
+// A mean is made of those of the chunks.
+void Scheduler::receive(Sequence& sequence, const Pooler& pooler, std::span<const float> vectors) {
+  std::vector<float>& kept = sequence.vectors;
+  if (sequence.request.pooled == Pooled::each) {
+    kept.insert(kept.end(), vectors.begin(), vectors.end());
+  } else {
+    const float share = static_cast<float>(pooler.rows) / static_cast<float>(sequence.pooled_wanted());
+    kept.resize(vectors.size());
+    for (size_t i = 0; i < kept.size(); ++i) kept[i] += share * vectors[i];
+  }
+  if (!pooler.last) return;
+  end_prefill(sequence);
+  deliver(sequence, {.finish = FinishReason::stop, .vectors = std::move(kept)});
+}
+
+void Scheduler::end_prefill(Sequence& sequence) {
+  totals_.prompt_tokens += sequence.prompt_size;
+  sequence.prefill_seconds = completed_at_ - sequence.arrived_at - sequence.queue_seconds;
 }
 
 void Scheduler::take_token(Sequence& sequence, ScoredToken token, Update& update) {
@@ -374,6 +451,7 @@ void Scheduler::take_token(Sequence& sequence, ScoredToken token, Update& update
   // The executor accepts no draft after one of these, so where the step in flight will leave the state is known.
   if (std::ranges::binary_search(first_stops(sequence.request), token.token)) sequence.position -= sequence.unsettled;
   sequence.tokens.push_back(token.token);
+  if (!sequence.keyed_tokens.empty()) sequence.keyed_tokens.push_back(token.token);
   drafts_.observe_token(sequence);
   update.tokens.push_back(std::move(token));
   ++totals_.generated_tokens;

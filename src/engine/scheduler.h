@@ -22,6 +22,10 @@ struct SchedulingOptions {
   int vocab_size = 0;              // for masks
   int mask_helpers = 0;            // threads
   EngineClock clock = steady_seconds;
+  int window = 0;  // as in Program, like the next two
+  int pooled_width = 0;
+  bool causal = true;  // otherwise there must be no stall limit and no prefix caching
+  Encode encode;       // if requests may have images
 };
 
 struct Delivery {
@@ -47,15 +51,15 @@ class Scheduler {
 
   void reset_prefix_cache() { cache_.reset(); }
 
-  // The step to submit, valid until the next call, or null if none can be made before a result or a request arrives.
-  // At most one earlier step may be incomplete.
+  // The step to submit, valid until the next call, or null if none can be made before a result, a request or an
+  // encoding arrives. At most one earlier step may be incomplete.
   const Step* next_step();
 
   // Gives the oldest incomplete step its masks, if it still needs any. To be called after each submit and complete.
   void supply_masks(Executor& executor);
 
-  // Takes the readouts of the oldest incomplete step.
-  void complete(std::vector<ScoredToken> results);
+  // Takes the readouts of the oldest incomplete step, and the vectors of its pools.
+  void complete(std::vector<ScoredToken> results, std::span<const float> vectors = {});
 
   // What the requests have gained since the last call.
   std::vector<Delivery> take_deliveries();
@@ -74,8 +78,18 @@ class Scheduler {
     bool masked = false;
   };
 
+  // A pool of a step in flight.
+  struct Pooler {
+    RequestId id = 0;
+    int rows = 0;
+    int vectors = 0;
+    bool last = false;
+  };
+
   struct Flight {
     std::vector<Reader> readers;
+    std::vector<Pooler> poolers;
+    std::vector<Step::Features> features;  // which must outlive it
     DraftLoad load;
     int64_t work = 0;  // of its prefill
     bool needs_masks = false;
@@ -85,6 +99,7 @@ class Scheduler {
   bool grow();
   bool admit();
   bool follows(Sequence& sequence);
+  bool awaits_images(Sequence& sequence, int& awaiting);
   bool preempting_makes_room(const Sequence& sequence);
   bool fits_beside(const Sequence& sequence, size_t elders);
   size_t place_of(const Sequence& sequence) const;
@@ -96,21 +111,28 @@ class Scheduler {
   void write_step(Flight& flight);
   void introduce(Sequence& sequence, double now);
   void append_chunk(Sequence& sequence, Flight& flight);
+  void append_pool(Sequence& sequence, Flight& flight);
   void append_drafts(Sequence& sequence, Flight& flight);
 
   void settle(Sequence& sequence, const Reader& reader, std::span<const ScoredToken> run);
   void receive(Sequence& sequence, std::span<ScoredToken> run);
+  void receive(Sequence& sequence, const Pooler& pooler, std::span<const float> vectors);
+  void end_prefill(Sequence& sequence);
   void take_token(Sequence& sequence, ScoredToken token, Update& update);
   void deliver(Sequence& sequence, Update update);
 
   Capacity capacity_;
   EngineClock clock_;
+  size_t pooled_width_;
+  bool causal_;
+  Encode encode_;
   Cache cache_;
   ChunkPlanner chunks_;
   DraftPlanner drafts_;
   std::unordered_map<RequestId, Sequence> sequences_;
   std::map<std::pair<int, RequestId>, Sequence*> waiting_;  // by rank
   std::vector<Sequence*> running_;                          // by rank
+  int64_t running_prompt_tokens_ = 0;
   std::deque<Flight> in_flight_;
   double completed_at_ = 0;
   Step step_;

@@ -15,6 +15,15 @@ namespace {
 constexpr Capacity kGpuDefaults{.slots = 256, .rows = 8192, .readouts = 256, .spare_slots = 32, .drafts = 7};
 constexpr Capacity kCpuDefaults{.slots = 32, .rows = 512, .readouts = 64, .spare_slots = 8, .drafts = 7};
 
+// An encoder's inputs are short, and a step is to be full of them.
+constexpr Capacity kGpuEncoderDefaults{.slots = 1024, .rows = 16384};
+constexpr Capacity kCpuEncoderDefaults{.slots = 128, .rows = 1024};
+
+// Pages and window pages are provided in the proportion that suits sequences of this many windows. The fewest window
+// pages allow a lone prompt chunks of this many rows.
+constexpr int kWindowsOfASequence = 4;
+constexpr int kFewestWindowedRows = 1024;
+
 // A CPU shares its memory with everything else on the machine. One whole context may still exceed this.
 constexpr int64_t kCpuCacheBytes = int64_t{4} << 30;
 
@@ -98,9 +107,39 @@ void check_drafter(const Program& program, const SpeculationOptions& speculation
   }
 }
 
+// A model that pools has nothing to draft. An encoder has nothing to cache either, and needs a step for any input.
+EngineOptions suited_to(const Model& model, Device device, EngineOptions options) {
+  if (model.pooling) options.speculation.method = SpeculationOptions::Method::none;
+  if (model.program.causal()) return options;
+  const Capacity& defaults = device == Device::cpu ? kCpuEncoderDefaults : kGpuEncoderDefaults;
+  const int context = options.max_model_len.value_or(model.max_positions);
+  const int rows =
+      options.max_num_batched_tokens.value_or(std::max({defaults.rows, context, options.max_num_seqs.value_or(0)}));
+  if (rows < context) {
+    fail("this model reads an input in one step, so --max-num-batched-tokens must be at least its context of {}",
+         context);
+  }
+  options.enable_prefix_caching = false;
+  options.max_num_batched_tokens = rows;
+  options.max_num_seqs = options.max_num_seqs.value_or(std::min(defaults.slots, rows));
+  return options;
+}
+
+// A tower is loaded for the first image. Until then a CPU's memory may serve others, as that of its KV cache does.
+void add_tower(MemoryNeeds& needs, const Tower& tower, int tokens, const Backend& backend, const Precision& precision) {
+  const auto add = [&](const Program& program, const Capacity& capacity) {
+    const MemoryNeeds own = backend.memory(program, precision, capacity);
+    needs.weights += own.weights;
+    if (backend.hardware().device == Device::cpu) return;
+    needs.workspace += own.workspace + capacity.slots * own.per_slot + capacity.pages * own.per_page;
+  };
+  add(tower.blocks, tower.blocks_capacity(tokens));
+  add(tower.merger, tower.merger_capacity(tokens));
+}
+
 // States may have a third, and pages the rest.
 void add_spill_room(Capacity& capacity, const MemoryNeeds& needs, int64_t bytes) {
-  if (needs.per_page == 0) return;
+  if (needs.per_page == 0 || needs.per_window_page > 0) return;
   const int64_t slots = needs.per_slot == 0 ? 0 : bytes / 3 / needs.per_slot;
   if (needs.per_slot > 0 && slots == 0) return;
   capacity.host_slots = static_cast<int>(std::min(slots, kUnlimited / 2));
@@ -137,11 +176,19 @@ Capacity wanted_capacity(Device device, int max_positions, const EngineOptions& 
   return wanted;
 }
 
-Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware& hardware,
-                      const EngineOptions& options) {
+Capacity fit_capacity(Capacity wanted, MemoryNeeds needs, const Hardware& hardware, const EngineOptions& options,
+                      int window) {
   if (!(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1)) {
     fail("--gpu-memory-utilization must be above 0 and at most 1, not {}", options.gpu_memory_utilization);
   }
+  // The window pages of one sequence count as workspace, until the last lines.
+  const int span = WindowPages::span(window);
+  const int fewest_windows = std::min(ceil_div(wanted.context, kPageTokens), span + kFewestWindowedRows / kPageTokens);
+  const int64_t window_bytes = fewest_windows * needs.per_window_page;
+  needs.workspace += window_bytes;
+  std::optional<int64_t> fixed_bytes = options.kv_cache_memory_bytes;
+  if (fixed_bytes) *fixed_bytes -= window_bytes;
+
   const int64_t usable = usable_bytes(hardware, options);
   check_model_fits(needs, hardware, usable);
   const int64_t spare = usable - needs.weights - needs.workspace;
@@ -155,10 +202,11 @@ Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware&
   }
   const int64_t fewest_states = options.max_num_seqs ? all_states : needs.per_slot;
   const int64_t states_share = std::clamp(std::min(spare / 3, spare - needs.per_page), fewest_states, all_states);
-  const int64_t kv_room = options.kv_cache_memory_bytes.value_or(spare - states_share);
+  const int64_t kv_room = fixed_bytes.value_or(spare - states_share);
   if (kv_room < needs.per_page || kv_room > spare - fewest_states) {
-    fail("--kv-cache-memory-bytes must be between {} (one page) and {} ({}, all that is left)", needs.per_page,
-         spare - fewest_states, human_bytes(spare - fewest_states));
+    fail("--kv-cache-memory-bytes must be between {} (one page) and {} ({}, all that is left)",
+         window_bytes + needs.per_page, window_bytes + spare - fewest_states,
+         human_bytes(window_bytes + spare - fewest_states));
   }
 
   Capacity capacity = wanted;
@@ -173,7 +221,7 @@ Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware&
 
   const int64_t context_pages = ceil_div(int64_t{capacity.context}, kPageTokens);
   const int64_t context_bytes = context_pages * needs.per_page;
-  int64_t kv_bytes = options.kv_cache_memory_bytes.value_or(std::clamp(spare / 3, context_bytes, kv_room));
+  int64_t kv_bytes = fixed_bytes.value_or(std::clamp(spare / 3, context_bytes, kv_room));
   const int64_t sequences = std::min<int64_t>(wanted.sequences(), how_many(spare - kv_bytes, needs.per_slot));
   const int64_t beside_states = spare - sequences * needs.per_slot;
   if (!options.kv_cache_memory_bytes) {
@@ -182,7 +230,7 @@ Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware&
   }
   // Admission keeps a page in hand for each running sequence. More than a context for each slot would go unused.
   const int64_t most_pages = (sequences + wanted.spare_slots) * (context_pages + 1);
-  kv_bytes = std::min(kv_bytes, most_pages * needs.per_page);
+  kv_bytes = std::min(kv_bytes, most_pages * (needs.per_page + needs.per_window_page));
 
   // Snapshots lie in idle slots, and get spare ones from memory that is left over. --max-num-seqs can leave none idle,
   // so with it they may also have an eighth of the pages beyond one context.
@@ -192,6 +240,13 @@ Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware&
       static_cast<int>(std::min<int64_t>(wanted.spare_slots, how_many(snapshot_bytes, needs.per_slot)));
   capacity.slots = static_cast<int>(sequences) + capacity.spare_slots;
   kv_bytes = std::min(kv_bytes, spare - capacity.slots * needs.per_slot);
+  if (window > 0) {
+    const int64_t pages_for_each = std::clamp<int64_t>(context_pages / span, 1, kWindowsOfASequence);
+    const int64_t more = std::min({how_many(kv_bytes, needs.per_window_page + pages_for_each * needs.per_page),
+                                   how_many(kv_bytes - context_bytes, needs.per_window_page), most_pages});
+    capacity.window_pages = fewest_windows + static_cast<int>(more);
+    kv_bytes -= more * needs.per_window_page;
+  }
   capacity.pages = static_cast<int>(std::min(how_many(kv_bytes, needs.per_page), most_pages));
   if (options.enable_prefix_caching && hardware.host_bytes > 0) {
     add_spill_room(capacity, needs, options.spill_bytes.value_or(hardware.host_bytes / 10));
@@ -199,17 +254,32 @@ Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware&
   return capacity;
 }
 
+std::optional<image::Bounds> image_bounds(const Model& model, const EngineOptions& options) {
+  if (!model.tower) return std::nullopt;
+  return image::Bounds{model.tower->token_side(), model.tower->min_pixels, model.tower->max_pixels}.overridden(
+      options.mm_processor_kwargs, "--mm-processor-kwargs");
+}
+
 Capacity plan_capacity(const Model& model, const Backend& backend, const Precision& precision,
-                       const EngineOptions& options) {
-  check_drafter(model.program, options.speculation);
+                       const EngineOptions& given) {
+  check_drafter(model.program, given.speculation);
   const Hardware hardware = backend.hardware();
+  const EngineOptions options = suited_to(model, hardware.device, given);
   const Capacity wanted = wanted_capacity(hardware.device, model.max_positions, options);
-  const MemoryNeeds needs = backend.memory(model.program, precision, wanted);
-  const Capacity capacity = fit_capacity(wanted, needs, hardware, options);
+  MemoryNeeds needs = backend.memory(model.program, precision, wanted);
+  if (const auto bounds = image_bounds(model, options); bounds && model.tower) {
+    add_tower(needs, *model.tower, std::min(bounds->most_tokens(), wanted.context), backend, precision);
+  }
+  const Capacity capacity = fit_capacity(wanted, needs, hardware, options, model.program.window());
   log::info("Memory on {}: weights {}, workspace {}, KV cache {} for {} tokens, state {} for {} sequences, context {}",
             hardware.name, human_bytes(needs.weights), human_bytes(needs.workspace),
-            human_bytes(capacity.pages * needs.per_page), int64_t{capacity.pages} * kPageTokens,
-            human_bytes(capacity.slots * needs.per_slot), capacity.sequences(), capacity.context);
+            human_bytes(capacity.pages * needs.per_page + capacity.window_pages * needs.per_window_page),
+            int64_t{capacity.pages} * kPageTokens, human_bytes(capacity.slots * needs.per_slot), capacity.sequences(),
+            capacity.context);
+  if (const int window = model.program.window(); window > 0) {
+    log::info("The layers with a window of {} tokens have {} of the KV cache, for {} tokens in all", window,
+              human_bytes(capacity.window_pages * needs.per_window_page), int64_t{capacity.window_pages} * kPageTokens);
+  }
   if (capacity.context < wanted.context) {
     log::warning("The model's context of {} tokens does not fit in memory: serving {}, the longest that does",
                  wanted.context, capacity.context);
@@ -220,7 +290,7 @@ Capacity plan_capacity(const Model& model, const Backend& backend, const Precisi
 std::optional<StallLimit> plan_stall_limit(const Program& program, const Backend& backend, const Precision& precision,
                                            const Capacity& capacity) {
   const double speed = backend.hardware().flops_per_second;
-  if (speed == 0) return std::nullopt;
+  if (speed == 0 || !program.causal()) return std::nullopt;
   const int rows = std::clamp(capacity.rows, 2, 1024);
   const double at_start = flops_per_row(program, backend, precision, rows, 0);
   const double at_end = flops_per_row(program, backend, precision, rows, capacity.context);
@@ -235,13 +305,18 @@ SchedulingOptions plan_scheduling(const Program& program, const Backend& backend
   SchedulingOptions scheduling{.stall_limit = plan_stall_limit(program, backend, precision, capacity),
                                .speculation = options.speculation,
                                .most_drafted = most_drafted(program, options.speculation),
-                               .vocab_size = program.vocab_size()};
+                               .vocab_size = program.vocab_size(),
+                               .window = program.window(),
+                               .pooled_width = program.pooled_width(),
+                               .causal = program.causal()};
   if (backend.hardware().device != Device::cpu) {  // whose own threads have every core
     scheduling.mask_helpers = std::min(kMostMaskHelpers, static_cast<int>(std::thread::hardware_concurrency()) / 2);
   }
-  if (!options.enable_prefix_caching) return scheduling;
+  if (!options.enable_prefix_caching || !program.causal()) return scheduling;
   const MemoryNeeds stored = stored_bytes(program, precision);
-  PrefixCosts costs{.page_bytes = stored.per_page, .state_bytes = stored.per_slot, .shortest_spill = kShortestSpill};
+  PrefixCosts costs{.page_bytes = stored.per_page > 0 ? stored.per_page : stored.per_window_page,
+                    .state_bytes = stored.per_slot,
+                    .shortest_spill = kShortestSpill};
   if (costs.recurrent()) costs.step_rows = rows_of_a_step(program, backend, precision);
   if (scheduling.stall_limit) costs.attention_span = scheduling.stall_limit->attention_span;
   scheduling.prefix_caching = costs;

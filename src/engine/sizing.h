@@ -12,11 +12,14 @@ namespace sluice {
 Capacity wanted_capacity(Device device, int max_positions, const EngineOptions& options);
 
 // Shrinks what the options leave open until it fits, and gives the remaining memory to the KV cache. Throws Error with
-// the remedy if the model, or something that the options fix, cannot fit.
-Capacity fit_capacity(Capacity wanted, const MemoryNeeds& needs, const Hardware& hardware,
-                      const EngineOptions& options);
+// the remedy if the model, or something that the options fix, cannot fit. `window` is as Program::window.
+Capacity fit_capacity(Capacity wanted, MemoryNeeds needs, const Hardware& hardware, const EngineOptions& options,
+                      int window = 0);
 
-// Both of the above, with the memory plan logged in a line.
+// The sizes that the model's tower takes, if it has one.
+std::optional<image::Bounds> image_bounds(const Model& model, const EngineOptions& options);
+
+// Both of the first two, with room for a tower, and with the memory plan logged in a line.
 Capacity plan_capacity(const Model& model, const Backend& backend, const Precision& precision,
                        const EngineOptions& options);
 

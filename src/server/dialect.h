@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <set>
 #include <string>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include "chat/generation.h"
+#include "chat/vectors.h"
 #include "server/field.h"
 #include "server/json_text.h"
 #include "server/server.h"
@@ -22,6 +24,8 @@ struct Context {
   int vocab_size = 0;
   std::string model;
   std::string request_id;
+  bool takes_images = false;
+  const Pooling* pooling = nullptr;  // null if the model generates
 };
 
 // Writes one reply, either whole or as server-sent events.
@@ -41,7 +45,14 @@ struct Job {
   std::vector<chat::Prompt> prompts;
   chat::GenerationOptions options;
   std::unique_ptr<ReplyWriter> writer;
-  std::set<const char*> ignored;  // what agents send unasked and Sluice cannot do; the client is told
+  std::set<const char*> ignored;                 // what agents send unasked and Sluice cannot do; the client is told
+  std::function<JsonText(const Job&)> describe;  // if it is not to run: the answer, once its images are in place
+};
+
+struct VectorJob {
+  std::vector<chat::Prompt> inputs;
+  chat::VectorOptions options;
+  std::function<JsonText(std::vector<chat::Vectors::Result>& results, int64_t tokens)> write;
 };
 
 struct Failure {
@@ -55,11 +66,17 @@ Job read_completion(const Field& body, const Context& context);
 Job read_chat_completion(const Field& body, const Context& context);
 Job read_response(const Field& body, const Context& context);
 Job read_anthropic_message(const Field& body, const Context& context);
-JsonText count_anthropic_tokens(const Field& body, const Context& context);
-JsonText render_chat_completion(const Field& body, const Context& context);
+Job count_anthropic_tokens(const Field& body, const Context& context);
+Job tokenize(const Field& body, const Context& context);
+Job render_chat_completion(const Field& body, const Context& context);
 JsonText render_completion(const Field& body, const Context& context);
-JsonText tokenize(const Field& body, const Context& context);
 JsonText detokenize(const Field& body, const Context& context);
+VectorJob read_embeddings(const Field& body, const Context& context);
+VectorJob read_cohere_embeddings(const Field& body, const Context& context);
+VectorJob read_pooling(const Field& body, const Context& context);
+VectorJob read_classification(const Field& body, const Context& context);
+VectorJob read_scoring(const Field& body, const Context& context);
+VectorJob read_reranking(const Field& body, const Context& context);
 
 JsonText openai_error(const Failure& failure);
 JsonText anthropic_error(const Failure& failure);

@@ -99,7 +99,8 @@ void Metrics::record(Measure measure, double value) { histograms_[static_cast<si
 std::string Metrics::text() const {
   const EngineStats stats = engine_.stats();
   const int pages = engine_.capacity().pages;
-  const double usage = stats.used_pages / std::max<double>(pages, 1);
+  const double usage = std::max(stats.used_pages / std::max<double>(pages, 1),
+                                stats.claimed_window_pages / std::max<double>(engine_.capacity().window_pages, 1));
   std::string text;
   const auto declare = [&](std::string_view name, std::string_view type, std::string_view help) {
     text += sluice::format("# HELP vllm:{0} {2}\n# TYPE vllm:{0} {1}\n", name, type, help);
@@ -126,6 +127,7 @@ std::string Metrics::text() const {
   scalar("prefix_cache_host_bytes", stats.spilled_bytes, "Host memory that the prefix cache holds.");
   scalar("prompt_tokens_total", stats.prompt_tokens, "Prompt tokens read.");
   scalar("generation_tokens_total", stats.generated_tokens, "Tokens generated.");
+  scalar("encoded_images_total", stats.encoded_images, "Images that the vision tower has read.");
   scalar("num_preemptions_total", stats.preemptions, "Times that a request gave up its memory.");
   scalar("engine_busy_seconds_total", stats.busy_seconds, "Time for which the device has had a step to run.");
   scalar("spec_decode_num_drafts_total", stats.verifications, "Times that a request has brought drafts to a step.");
@@ -203,6 +205,33 @@ void Metrics::Observer::finish(const chat::Event& event, double seconds) {
   metrics_.record(Measure::computed_prompt, prompt - generation_.cached_tokens(event.choice));
   metrics_.record(Measure::reply, choice.tokens);
   metrics_.record(Measure::max_tokens, generation_.max_tokens(event.choice));
+}
+
+Metrics::VectorObserver::VectorObserver(Metrics& metrics, const chat::Vectors& vectors, Clock::time_point arrival)
+    : metrics_(metrics), vectors_(vectors), arrival_(arrival) {
+  metrics_.in_flight_ += vectors.inputs();
+  metrics_.queued_tokens_ += vectors.tokens();
+}
+
+Metrics::VectorObserver::~VectorObserver() {
+  metrics_.in_flight_ -= vectors_.inputs();
+  metrics_.queued_tokens_ -= vectors_.tokens();
+  const std::lock_guard lock(metrics_.mutex_);
+  metrics_.finished_[finished_ ? "stop" : "abort"] += vectors_.inputs();
+}
+
+void Metrics::VectorObserver::observe(const std::vector<chat::Vectors::Result>& results) {
+  finished_ = true;
+  const double whole = seconds(Clock::now() - arrival_);
+  const std::lock_guard lock(metrics_.mutex_);
+  for (const chat::Vectors::Result& result : results) {
+    metrics_.record(Measure::queue, result.timing.queued);
+    metrics_.record(Measure::prefill, result.timing.prefill);
+    metrics_.record(Measure::inference, result.timing.prefill);
+    metrics_.record(Measure::end_to_end, whole);
+    metrics_.record(Measure::prompt, result.tokens);
+    metrics_.record(Measure::computed_prompt, result.tokens - result.cached_tokens);
+  }
 }
 
 }  // namespace sluice::server

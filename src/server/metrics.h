@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "chat/generation.h"
+#include "chat/vectors.h"
 #include "engine/engine.h"
 
 namespace sluice::server {
@@ -44,6 +45,22 @@ class Metrics {
     std::vector<Choice> choices_;
     int64_t queued_tokens_;
     int longest_ = 0;  // tokens of any choice
+  };
+
+  // The same for Vectors, each of whose inputs counts as a request.
+  class VectorObserver {
+   public:
+    VectorObserver(Metrics& metrics, const chat::Vectors& vectors, Clock::time_point arrival);
+    VectorObserver(const VectorObserver&) = delete;
+    ~VectorObserver();
+
+    void observe(const std::vector<chat::Vectors::Result>& results);
+
+   private:
+    Metrics& metrics_;
+    const chat::Vectors& vectors_;
+    Clock::time_point arrival_;
+    bool finished_ = false;
   };
 
   Metrics(const Engine& engine, std::string_view model);

@@ -35,9 +35,10 @@ JsonText rendered(const Job& job, const chat::Prompt& prompt, const Field& body,
 
 }  // namespace
 
-JsonText render_chat_completion(const Field& body, const Context& context) {
-  const Job job = read_chat_completion(body, context);
-  return rendered(job, job.prompts.front(), body, context);
+Job render_chat_completion(const Field& body, const Context& context) {
+  Job job = read_chat_completion(body, context);
+  job.describe = [body, context](const Job& ready) { return rendered(ready, ready.prompts.front(), body, context); };
+  return job;
 }
 
 JsonText render_completion(const Field& body, const Context& context) {

@@ -50,6 +50,17 @@ std::string read_chosen_name(const Field& tool) {
   return unwrapped(tool, "function")["name"].string();
 }
 
+std::string read_image_url(const Field& part) {
+  part.refuse_if_set({"file_id"});
+  if (!part["type"].is("image")) {
+    const Field image = part["image_url"];
+    return (image.is_object() ? image["url"] : image).string();
+  }
+  const Field source = part["source"];
+  return source["type"].one_of({"base64", "url"}) == "url" ? source["url"].string()
+                                                           : "data:;base64," + source["data"].string();
+}
+
 }  // namespace
 
 chat::GenerationOptions read_generation_options(const Field& body, const Context& context) {
@@ -100,15 +111,29 @@ std::vector<std::string> read_phrases(const Field& field) {
   return stops;
 }
 
-std::string read_content(const Field& content) {
-  if (content.is_string()) return content.string();
-  std::string text;
-  content.each([&](const Field& part) {
-    if (part.is_string()) return append_part(text, part.string());
-    const bool refusal = part["type"].one_of({"text", "input_text", "output_text", "refusal"}) == "refusal";
-    append_part(text, part[refusal ? "refusal" : "text"].string());
-  });
-  return text;
+void read_content(const Field& content, chat::Message& message, const Context& context) {
+  if (content.is_string()) return read_part(content, message, context);
+  content.each([&](const Field& part) { read_part(part, message, context); });
+}
+
+void read_part(const Field& part, chat::Message& message, const Context& context) {
+  const std::string type =
+      part.is_string()
+          ? ""
+          : part["type"].one_of({"text", "input_text", "output_text", "refusal", "image_url", "input_image", "image"});
+  if (type.find("image") != std::string::npos) {
+    if (!context.takes_images) {
+      part.reject("is an image, which needs a model with a vision tower, and a server without --language-model-only");
+    }
+    message.images.push_back({message.content.size(), {read_image_url(part), part.path()}});
+    return;
+  }
+  const std::string& text = (type.empty() ? part : part[type == "refusal" ? "refusal" : "text"]).string();
+  if (!message.images.empty() && message.images.back().offset == message.content.size()) {
+    message.content += text;
+  } else {
+    append_part(message.content, text);
+  }
 }
 
 void append_part(std::string& text, const std::string& part) {
@@ -182,6 +207,7 @@ chat::PromptOptions read_prompt_options(const Field& body, const Context& contex
 chat::Prompt truncate(chat::Prompt prompt, const Field& body, const Context& context) {
   const Field limit = body["truncate_prompt_tokens"];
   if (!limit) return prompt;
+  if (!prompt.links.empty()) limit.reject("cannot be combined with images");
   int kept = limit.int_or(0, -1);
   if (kept == 0) limit.reject("must be positive, or -1 for all that fits");
   if (kept == -1) kept = context.max_model_len - 1;

@@ -18,11 +18,15 @@ std::optional<int> read_max_tokens(const Field& field, int least = 1);
 // A string or an array of them.
 std::vector<std::string> read_phrases(const Field& field);
 
-// A string, or an array of text parts, which are joined by newlines.
-std::string read_content(const Field& content);
+// Adds a string to a message, or an array of parts as any of the dialects writes them.
+void read_content(const Field& content, chat::Message& message, const Context& context);
+void read_part(const Field& part, chat::Message& message, const Context& context);
 
-// Adds a part or a block to a message's text.
+// Neighbouring parts of a text are joined by a newline.
 void append_part(std::string& text, const std::string& part);
+
+// A chat completion's messages, tools and template arguments.
+chat::Conversation read_conversation(const Field& body, const Context& context, chat::ToolChoice choice);
 
 chat::Role read_role(const Field& role);
 chat::Tool read_tool(const Field& tool, std::string_view schema_key);

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "server/page.h"
+#include "server/pooling/vector_source.h"
 #include "server/reply_source.h"
 
 namespace sluice::server {
@@ -30,17 +31,20 @@ http::Response json_response(const JsonText& json) { return {.body = json.text()
 
 }  // namespace
 
-// Has one of `report`, `translate` and `generate`.
+// Has one of `report`, `translate`, `inspect`, `generate` and `pool`.
 struct Router::Route {
   std::string_view path;
   http::Response (Router::*report)() const = nullptr;
   JsonText (*translate)(const Field&, const Context&) = nullptr;
+  Job (*inspect)(const Field&, const Context&) = nullptr;  // which is described, not run
   Job (*generate)(const Field&, const Context&) = nullptr;
+  VectorJob (*pool)(const Field&, const Context&) = nullptr;
   bool needs_key = true;
   bool anthropic = false;
   bool acts = false;  // its report changes something
 
   std::string_view method() const { return report && !acts ? "GET" : "POST"; }
+  bool queues() const { return generate || pool; }
   ErrorWriter write_error() const { return anthropic ? anthropic_error : openai_error; }
 };
 
@@ -53,11 +57,12 @@ struct Router::Arrival {
   Metrics::Clock::time_point time = Metrics::Clock::now();
 };
 
-// A request whose grammar is being compiled.
+// A request whose images are being loaded, or whose grammar is being compiled.
 struct Router::Waiting {
   Arrival arrival;
   Job job;
   std::unique_ptr<chat::Grammars::Pending> pending;
+  std::unique_ptr<image::Loader::Pending> pictures;
 };
 
 const Router::Route* Router::find_route(std::string_view path) const {
@@ -66,10 +71,19 @@ const Router::Route* Router::find_route(std::string_view path) const {
       {.path = "/v1/completions", .generate = read_completion},
       {.path = "/v1/responses", .generate = read_response},
       {.path = "/v1/messages", .generate = read_anthropic_message, .anthropic = true},
-      {.path = "/v1/messages/count_tokens", .translate = count_anthropic_tokens, .anthropic = true},
-      {.path = "/v1/chat/completions/render", .translate = render_chat_completion},
+      {.path = "/v1/messages/count_tokens", .inspect = count_anthropic_tokens, .anthropic = true},
+      {.path = "/v1/embeddings", .pool = read_embeddings},
+      {.path = "/v2/embed", .pool = read_cohere_embeddings},
+      {.path = "/pooling", .pool = read_pooling},
+      {.path = "/classify", .pool = read_classification},
+      {.path = "/score", .pool = read_scoring},
+      {.path = "/v1/score", .pool = read_scoring},
+      {.path = "/rerank", .pool = read_reranking},
+      {.path = "/v1/rerank", .pool = read_reranking},
+      {.path = "/v2/rerank", .pool = read_reranking},
+      {.path = "/tokenize", .inspect = tokenize},
+      {.path = "/v1/chat/completions/render", .inspect = render_chat_completion},
       {.path = "/v1/completions/render", .translate = render_completion},
-      {.path = "/tokenize", .translate = tokenize},
       {.path = "/detokenize", .translate = detokenize},
       {.path = "/v1/models", .report = &Router::models},
       {.path = "/tokenizer_info", .report = &Router::tokenizer_info},
@@ -97,7 +111,9 @@ Router::Router(const ServerOptions& options, const Access& access, Engine& engin
       names_(options.served_model_names.empty() ? std::vector{options.model} : options.served_model_names),
       started_(unix_time()),
       metrics_(engine, names_.front()),
-      grammars_(text, engine.model().program.vocab_size()) {}
+      grammars_(text, engine.model().program.vocab_size()) {
+  if (engine.image_bounds() && !engine.model().pooling) images_.emplace(engine, options.media, options.max_images);
+}
 
 std::optional<http::Response> Router::screen(const http::Request& request) {
   const Route* route = find_route(request.path);
@@ -122,6 +138,8 @@ http::Response Router::guarded(const Arrival& arrival, const std::function<http:
     response = work();
   } catch (const BadRequest& error) {
     response = failed(arrival.request, {400, error.what(), error.field()});
+  } catch (const image::NoRoom& error) {
+    response = failed(arrival.request, {429, sluice::format("{}. Try again shortly.", error.what())});
   } catch (const std::exception& error) {
     log::error("request {} to {} failed: {}", arrival.id, arrival.request.path, error.what());
     response = failed(arrival.request, {500, error.what()});
@@ -145,11 +163,19 @@ std::optional<Failure> Router::check(const http::Request& request, const Route* 
   if (request.method != route->method() && !(request.method == "POST" && route->path == "/ping")) {
     return Failure{405, sluice::format("{} takes {}, not {}", route->path, route->method(), request.method)};
   }
-  if (route->generate && metrics_.in_flight() >= options_.max_num_queued_reqs) {
+  if (route->generate && engine_.model().pooling) {
+    return Failure{400, "this model gives vectors, not text. Use /v1/embeddings, /rerank, /score or /classify",
+                   "model"};
+  }
+  if (route->pool && !engine_.model().pooling) {
+    return Failure{400, "this model gives text, not vectors. Serve an embedder or a reranker, or pass --runner pooling",
+                   "model"};
+  }
+  if (route->queues() && metrics_.in_flight() >= options_.max_num_queued_reqs) {
     return Failure{429, sluice::format("the queue is full at {} requests (--max-num-queued-reqs). Try again shortly.",
                                        options_.max_num_queued_reqs)};
   }
-  if (const auto most = options_.max_num_queued_tokens; route->generate && most && metrics_.queued_tokens() >= *most) {
+  if (const auto most = options_.max_num_queued_tokens; route->queues() && most && metrics_.queued_tokens() >= *most) {
     return Failure{
         429, sluice::format("the queue is full at {} tokens (--max-num-queued-tokens). Try again shortly.", *most)};
   }
@@ -178,21 +204,44 @@ http::Response Router::answer(Arrival& arrival) {
          "model"});
   }
 
+  const std::optional<Pooling>& pooling = engine_.model().pooling;
   const Context context{.text = text_,
                         .replies = options_.replies,
                         .max_model_len = engine_.capacity().context,
                         .vocab_size = engine_.model().program.vocab_size(),
                         .model = names_.front(),
-                        .request_id = arrival.id};
+                        .request_id = arrival.id,
+                        .takes_images = images_.has_value(),
+                        .pooling = pooling ? &*pooling : nullptr};
   if (route->translate) return json_response(route->translate(body, context));
+  if (route->pool) {
+    return {.source = std::make_unique<VectorSource>(route->pool(body, context), engine_, metrics_, arrival.time,
+                                                     arrival.wake)};
+  }
 
-  arrival.streamed = body["stream"].boolean_or(false);
-  Job job = route->generate(body, context);
+  arrival.streamed = route->generate && body["stream"].boolean_or(false);
+  Job job = (route->generate ? route->generate : route->inspect)(body, context);
+  if (!images_ || job.prompts.front().links.empty()) return proceed(std::move(job), arrival);
+  auto pictures = images_->load(job.prompts.front(), body["mm_processor_kwargs"].object_text(), arrival.wake);
+  return proceed_when_loaded(std::make_shared<Waiting>(Waiting{arrival, std::move(job), nullptr, std::move(pictures)}));
+}
+
+http::Response Router::proceed_when_loaded(const std::shared_ptr<Waiting>& waiting) {
+  if (const std::optional<image::Pictures> pictures = waiting->pictures->pictures()) {
+    images_.value().place(waiting->job.prompts.front(), *pictures);
+    return proceed(std::move(waiting->job), waiting->arrival);
+  }
+  return {.later = [this, waiting] { return guarded(waiting->arrival, [&] { return proceed_when_loaded(waiting); }); },
+          .later_by = std::chrono::steady_clock::now() + std::chrono::minutes(1)};
+}
+
+http::Response Router::proceed(Job job, const Arrival& arrival) {
+  if (job.describe) return json_response(job.describe(job));
   if (grammars_.find(job.prompts.front(), job.options)) return start(std::move(job), arrival);
   auto pending = grammars_.compile(job.prompts.front(), job.options, arrival.wake);
   if (!pending) {
-    return failed(request, {429, sluice::format("{} other grammars are being compiled. Try again shortly.",
-                                                grammars_.limits().at_once)});
+    return failed(arrival.request, {429, sluice::format("{} other grammars are being compiled. Try again shortly.",
+                                                        grammars_.limits().at_once)});
   }
   return start_when_compiled(std::make_shared<Waiting>(Waiting{arrival, std::move(job), std::move(pending)}));
 }

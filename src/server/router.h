@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "chat/grammars.h"
+#include "chat/images.h"
 #include "server/access.h"
 #include "server/dialect.h"
 #include "server/http.h"
@@ -34,6 +35,8 @@ class Router final : public http::Handler {
   std::optional<Failure> check(const http::Request& request, const Route* route) const;
   http::Response guarded(const Arrival& arrival, const std::function<http::Response()>& work) const;
   http::Response answer(Arrival& arrival);
+  http::Response proceed_when_loaded(const std::shared_ptr<Waiting>& waiting);
+  http::Response proceed(Job job, const Arrival& arrival);
   http::Response start_when_compiled(const std::shared_ptr<Waiting>& waiting);
   http::Response start(Job job, const Arrival& arrival);
   http::Response with_headers(http::Response response, const http::Request& request, std::string id) const;
@@ -56,6 +59,7 @@ class Router final : public http::Handler {
   int64_t started_;
   Metrics metrics_;
   chat::Grammars grammars_;
+  std::optional<chat::Images> images_;
   std::atomic<uint64_t> seeded_ = 0;  // requests that got their seed from the server's
 };
 

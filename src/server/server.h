@@ -7,6 +7,7 @@
 
 #include "chat/text_model.h"
 #include "engine/engine.h"
+#include "image/source.h"
 #include "server/tls.h"
 
 namespace sluice::server {
@@ -33,6 +34,8 @@ struct ServerOptions {
   bool enable_log_requests = false;
   std::string root_path;         // may stand before every path
   std::optional<uint64_t> seed;  // from which requests without one get theirs, in order of arrival
+  int max_images = 999;          // of a prompt
+  image::SourceOptions media;
   ReplyOptions replies;
   http::TlsOptions tls;
 };

@@ -25,6 +25,8 @@ class Chunk(ctypes.Structure):
 lib = ctypes.CDLL(FILE)
 lib.sluice_error.restype = lib.sluice_version.restype = c_char_p
 lib.sluice_chat.argtypes = (c_void_p, c_void_p, c_size_t, c_void_p, c_void_p)
+lib.sluice_embed.argtypes = (c_void_p, c_void_p, c_size_t, c_void_p, c_void_p, c_size_t, c_void_p)
+lib.sluice_score.argtypes = (c_void_p, c_char_p, c_void_p, c_size_t, c_void_p, c_void_p)
 lib.sluice_tokenize.argtypes = (c_void_p, c_char_p, c_size_t, c_bool, c_void_p, c_size_t, c_void_p)
 lib.sluice_detokenize.argtypes = (c_void_p, c_void_p, c_size_t, c_void_p, c_size_t, c_void_p)
 

@@ -9,10 +9,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_int32, c_size_t, c_void_p
 
+import httpx
 import libsluice as api
 import pytest
 from libsluice import Failure, chat, chunks, complete, joined, lib, opened
-from programs import DENSE, HYBRID, ON_CPU, ROOT, environment, sluice
+from programs import DENSE, HYBRID, IN_FLOAT32, ON_CPU, ROOT, environment, sluice
 
 
 def cases(checkpoint):
@@ -162,3 +163,29 @@ def test_the_examples_print_transformers_text(tmp_path):
     ):
         env = environment({"LD_LIBRARY_PATH": str(api.FILE.parent), "VLLM_API_KEY": "only for servers"})
         assert subprocess.check_output([*command, HYBRID, prompt, *ON_CPU], env=env, text=True) == expected + "\n"
+
+
+def test_embeddings_and_scores_are_those_of_the_endpoints(serve, model):
+    texts, pooling = ["Monday, Tuesday", "What is 17 + 8?", "A fox"], ["--runner", "pooling"]
+    with serve(DENSE, *ON_CPU, IN_FLOAT32, *pooling) as server:
+        rows = [
+            item["embedding"]
+            for item in httpx.post(f"{server.url}/v1/embeddings", json={"input": texts}).json()["data"]
+        ]
+    width, vectors, scores = c_size_t(), (ctypes.c_float * (3 * len(rows[0])))(), (ctypes.c_float * 3)()
+
+    def embed(handle, count, capacity):
+        return lib.sluice_embed(handle, api.strings(*texts), count, None, vectors, capacity, byref(width))
+
+    with opened(DENSE, *pooling) as embedder:
+        assert (embed(embedder, 0, 0), width.value) == (api.OK, len(rows[0]))
+        assert embed(embedder, 3, len(vectors) - 1) == api.TOO_SMALL
+        assert embed(embedder, 4, 2 * len(vectors)) == api.INVALID  # the fourth is NULL
+        assert embed(embedder, 3, len(vectors)) == api.OK
+        api.check(lib.sluice_score(embedder, texts[0].encode(), api.strings(*texts), 3, None, scores))
+        assert failure(complete, embedder, "Hello")[0] == api.INVALID
+    assert list(vectors) == pytest.approx([value for row in rows for value in row], abs=1e-5)
+    assert list(scores) == pytest.approx(
+        [sum(a * b for a, b in zip(rows[0], row, strict=True)) for row in rows], abs=1e-5
+    )
+    assert embed(model, 3, len(vectors)) == api.INVALID

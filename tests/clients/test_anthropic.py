@@ -116,7 +116,7 @@ def test_claude_codes_habits(http):
         ({"messages": user("7 " * CONTEXT)}, r"prompt is too long: \d+ tokens > \d+ maximum"),
         ({"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "other"}}, "tool_choice names"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, r"tools\[0\].type"),
-        ({"messages": user([{"type": "image", "source": {}}])}, r"messages\[0\].content\[0\].type"),
+        ({"messages": user([{"type": "document", "source": {}}])}, r"messages\[0\].content\[0\].type"),
         ({"output_config": {"format": {"type": "json_schema", "schema": {"not": {}}}}}, "output_config.format"),
     ],
 )

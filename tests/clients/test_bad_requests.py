@@ -80,7 +80,7 @@ MISTAKES = [
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [{"role": "system", "content": "The template wants a user."}]}, "messages"),
     (CHAT, {"messages": [{"role": "robot"}]}, "messages[0].role"),
-    (CHAT, {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "messages[0].content[0].type"),
+    (CHAT, {"messages": user([{"type": "input_audio", "input_audio": {}}])}, "messages[0].content[0].type"),
     (
         CHAT,
         {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "ping", "arguments": "{"}}]}]},

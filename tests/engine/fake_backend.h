@@ -5,7 +5,7 @@
 #include <map>
 
 #include "backends/reference/step_check.h"
-#include "fake_model.h"
+#include "tiny_model.h"
 
 namespace sluice::test {
 
@@ -14,12 +14,13 @@ class FakeExecutor final : public Executor {
  public:
   double accuracy = 0.7;  // of each draft of its drafter
 
-  FakeExecutor(const Capacity& capacity, bool recurrent, std::function<void(const Step&)> on_submit = {})
-      : check_(capacity, kFakeVocabulary, recurrent),
-        recurrent_(recurrent),
+  FakeExecutor(const Capacity& capacity, const FakeKind& kind, std::function<void(const Step&)> on_submit = {})
+      : check_(capacity, described(kind)),
+        kind_(kind),
         on_submit_(std::move(on_submit)),
         slots_(capacity.slots + capacity.host_slots),
-        cache_(size_t{kPageTokens} * (capacity.pages + capacity.host_pages)) {}
+        cache_(size_t{kPageTokens} * (capacity.pages + capacity.host_pages)),
+        window_cache_(size_t{kPageTokens} * capacity.window_pages) {}
 
   void submit(const Step& step) override {
     if (on_submit_) on_submit_(step);
@@ -56,8 +57,12 @@ class FakeExecutor final : public Executor {
   std::vector<ScoredToken> collect() override {
     std::vector<ScoredToken> results = results_.at(0);
     results_.pop_front();
+    collected_vectors_ = vectors_.front();
+    vectors_.pop_front();
     return results;
   }
+
+  std::vector<float> take_vectors() override { return std::move(collected_vectors_); }
 
   const Plan& last_plan() const override { fail("the fake has no plan"); }
   std::vector<double> last_launch_seconds() override { fail("the fake has no plan"); }
@@ -66,7 +71,7 @@ class FakeExecutor final : public Executor {
  private:
   struct Slot {
     Step::Admission seen;
-    std::map<int, int> pages;
+    std::map<int, int> pages, window_pages;
     int length = 0;
     uint64_t state = 0;
   };
@@ -75,7 +80,31 @@ class FakeExecutor final : public Executor {
     return cache_[slot.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens];
   }
 
+  Token& windowed(const Slot& slot, int position) {
+    return window_cache_[slot.window_pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens];
+  }
+
+  static Program described(const FakeKind& kind) {
+    Program program = tiny_model(kind);
+    program.drafter.emplace();
+    program.feature_width = kFakeWidth;
+    return program;
+  }
+
+  Token blended(int row) const {
+    float feature = 0;
+    for (const Step::Features& run : step_.features) {
+      const int index = row - run.first_row;
+      if (index >= 0 && index < run.rows) feature = run.values.get()[index * kFakeWidth];
+    }
+    return blend(step_.tokens[row], feature, step_.shifts.empty() ? Step::Shift{} : step_.shifts[row],
+                 step_.types.empty() ? 0 : step_.types[row]);
+  }
+
   void update_slots() {
+    for (const Step::Copy& copy : step_.window_page_copies) {
+      std::copy_n(&window_cache_.at(copy.from * kPageTokens), kPageTokens, &window_cache_.at(copy.to * kPageTokens));
+    }
     for (const Step::Copy& copy : step_.state_copies) slots_.at(copy.to).state = slots_.at(copy.from).state;
     for (const Step::Copy& copy : step_.page_copies) {
       std::copy_n(&cache_.at(copy.from * kPageTokens), kPageTokens, &cache_.at(copy.to * kPageTokens));
@@ -85,6 +114,7 @@ class FakeExecutor final : public Executor {
       slot = {.seen = admission, .length = admission.position, .state = admission.position > 0 ? slot.state : 0};
     }
     for (const Step::PageAssignment& page : step_.pages) slots_[page.slot].pages[page.index] = page.page;
+    for (const auto& page : step_.window_pages) slots_[page.slot].window_pages[page.index] = page.page;
   }
 
   FakeContext recall(const Step::Sequence& sequence) {
@@ -94,7 +124,10 @@ class FakeExecutor final : public Executor {
     }
     FakeContext context;
     while (context.length < slot.length) context.push(cached(slot, context.length));
-    if ((recurrent_ || slot.length > slot.seen.position) && context.hash != slot.state) {
+    for (int position = slot.length - 1; position > std::max(slot.length - kind_.window, -1); --position) {
+      if (windowed(slot, position) != cached(slot, position)) fail("a slot's two kinds of pages hold different tokens");
+    }
+    if ((kind_.recurrent || slot.length > slot.seen.position) && context.hash != slot.state) {
       fail("a slot's state and its pages hold different tokens");
     }
     return context;
@@ -120,6 +153,7 @@ class FakeExecutor final : public Executor {
 
   void run(std::span<const uint32_t> masks) {
     std::vector<ScoredToken>& results = results_.emplace_back();
+    std::vector<float>& vectors = vectors_.emplace_back();
     const Token* token = step_.tokens.data();
     auto readout = step_.readouts.begin();
     for (int index = 0; index < std::ssize(step_.sequences); ++index) {
@@ -128,16 +162,26 @@ class FakeExecutor final : public Executor {
       const auto stops = [&](Token which) { return std::ranges::count(slot.seen.stops, which) > 0; };
       FakeContext context = starts_[index];
       bool kept = true;
+      std::vector<float> pooled;
       for (int row = 0; row < sequence.rows; ++row, ++token) {
         if (row > 0 && sequence.drafts > 0)
           kept &= *token == results.back().token && !stops(*token) && !stops(token[-1]);
-        cached(slot, starts_[index].length + row) = *token;
-        if (kept) context.push(*token);
+        const Token input = blended(static_cast<int>(token - step_.tokens.data()));
+        cached(slot, starts_[index].length + row) = input;
+        if (kind_.window > 0) windowed(slot, starts_[index].length + row) = input;
+        if (kept) context.push(input);
+        pooled.push_back(context.pooled());
         if (readout == step_.readouts.end() || readout->sequence != index || readout->row != row) continue;
         results.push_back({kRejected});
         if (kept) results.back() = fake_readout(context, slot.seen, *readout, readout->masked ? masks.data() : nullptr);
         if (kept && readout->token == kSample) slot.seen.output.push_back(results.back().token);
         if (readout++->masked) masks = masks.subspan(Mask().size());
+      }
+      for (const Step::Pool& pool : step_.pools) {
+        if (pool.sequence != index) continue;
+        std::vector<float> own(pooled.begin() + pool.row, pooled.begin() + pool.row + pool.rows);
+        if (!pool.each) own = {std::accumulate(own.begin(), own.end(), 0.0F) / static_cast<float>(pool.rows)};
+        for (const float value : own) vectors.insert(vectors.end(), kFakeWidth, value);
       }
       check_.reject(sequence.slot, starts_[index].length + sequence.rows - context.length);
       slot.length = context.length;
@@ -146,14 +190,16 @@ class FakeExecutor final : public Executor {
   }
 
   reference::StepCheck check_;
-  bool recurrent_;
+  FakeKind kind_;
   std::function<void(const Step&)> on_submit_;
   std::vector<Slot> slots_;
-  std::vector<Token> cache_;
+  std::vector<Token> cache_, window_cache_;
   Step step_;                        // the last, with its tokens resolved
   std::vector<FakeContext> starts_;  // of its sequences
   bool awaits_masks_ = false;
   std::deque<std::vector<ScoredToken>> results_;
+  std::deque<std::vector<float>> vectors_;
+  std::vector<float> collected_vectors_;
 };
 
 // Poses as a GPU, so that an engine keeps two steps in flight.
@@ -178,7 +224,7 @@ struct FakeBackend final : Backend {
   std::unique_ptr<Executor> load(const Program& /*program*/, const Precision& /*precision*/,
                                  const Capacity& capacity) const override {
     ++loads;
-    return std::make_unique<FakeExecutor>(capacity, false, on_submit);
+    return std::make_unique<FakeExecutor>(capacity, FakeKind{}, on_submit);
   }
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
+#include <numeric>
 
 #include "base/error.h"
 #include "engine/request.h"
@@ -14,6 +16,26 @@ namespace sluice::test {
 
 constexpr int kFakeVocabulary = 97;
 using Mask = std::array<uint32_t, mask_words(kFakeVocabulary)>;
+
+constexpr int kFakeWidth = 2;  // of features and of vectors
+
+struct FakeKind {
+  bool recurrent = false;
+  int window = 0;
+  bool pools = false;
+  bool causal = true;
+};
+
+// All that a row brings, as one number, whose remainder is its token.
+inline Token blend(Token token, float feature, const Step::Shift& shift, int type) {
+  const int mix = static_cast<int>(feature) + 7 * shift[0] + 101 * shift[1] + 1009 * shift[2] + 3 * type;
+  return token + kFakeVocabulary * std::abs(mix);
+}
+
+// That of a picture whose tokens are single pixels.
+inline float fake_feature(const image::Picture& picture, int token) {
+  return 1 + static_cast<float>(picture.bitmap().bytes[size_t{image::kChannels} * token]);
+}
 
 inline uint64_t hash_of(const std::vector<Token>& tokens, uint64_t hash = 0) {
   for (const Token token : tokens) hash = random_bits(hash, token);
@@ -30,8 +52,10 @@ struct FakeContext {
 
   void push(Token token) {
     hash = random_bits(hash, token);
-    recent[length++ % recent.size()] = token;
+    recent[length++ % recent.size()] = token % kFakeVocabulary;
   }
+
+  float pooled() const { return static_cast<float>(hash % 1000); }
 };
 
 // `seen` is what the slot was admitted with, and what it has sampled since. If all is banned, the sample is any token.
@@ -92,8 +116,45 @@ class FakeConstraint final : public Constraint {
   std::vector<uint64_t> hashes_{0};
 };
 
+// The prompt's rows, and the shift of what follows, by the rule in models/tower.h.
+inline std::pair<std::vector<Token>, Step::Shift> fake_rows(const Request& request) {
+  std::vector<Token> rows;
+  int next = 0;  // rotary position
+  const auto add = [&](float feature, int y, int x) {
+    const int row = static_cast<int>(rows.size());
+    const int type = request.types.empty() ? 0 : request.types[row];
+    rows.push_back(blend(request.prompt[row], feature, {next - row, next + y - row, next + x - row}, type));
+  };
+  const auto add_text = [&](int64_t end) {
+    for (; std::ssize(rows) < end; ++next) add(0, 0, 0);
+  };
+  for (const auto& [position, picture] : request.images) {
+    add_text(position);
+    for (int i = 0; i < picture->tokens(); ++i)
+      add(fake_feature(*picture, i), i / picture->columns(), i % picture->columns());
+    next += std::max(picture->rows(), picture->columns());
+  }
+  add_text(std::ssize(request.prompt));
+  const int shift = next - static_cast<int>(rows.size());
+  return {rows, {shift, shift, shift}};
+}
+
+inline std::vector<float> fake_vectors(const std::vector<Token>& rows, Pooled pooled) {
+  FakeContext context;
+  std::vector<float> each;
+  for (const Token row : rows) {
+    context.push(row);
+    each.insert(each.end(), kFakeWidth, context.pooled());
+  }
+  if (pooled == Pooled::each) return each;
+  const float mean = std::accumulate(each.begin(), each.end(), 0.0F) / static_cast<float>(each.size());
+  return std::vector(kFakeWidth, pooled == Pooled::mean ? mean : pooled == Pooled::first ? each.front() : each.back());
+}
+
 // What the fake model answers to a normalised request, with no engine involved.
 inline Update fake_reply(const Request& request) {
+  const auto [rows, shift] = fake_rows(request);
+  if (request.pooled) return {.finish = FinishReason::stop, .vectors = fake_vectors(rows, *request.pooled)};
   Update reply{.finish = FinishReason::length};
   FakeContext context;
   for (const Token token : request.prompt) {
@@ -101,7 +162,7 @@ inline Update fake_reply(const Request& request) {
       reply.prompt_scores.push_back(
           fake_readout(context, {}, {.token = token, .top_logprobs = request.prompt_top_logprobs}));
     }
-    context.push(token);
+    context.push(rows[context.length]);
   }
   Step::Admission seen{.sampling = request.sampling, .biases = request.biases, .prompt = request.prompt};
   const std::unique_ptr<Constraint> constraint = request.constraint ? request.constraint->clone() : nullptr;
@@ -115,7 +176,7 @@ inline Update fake_reply(const Request& request) {
     reply.tokens.push_back(
         fake_readout(context, seen, {.top_logprobs = request.top_logprobs}, masked ? mask.data() : nullptr));
     const Token token = seen.output.emplace_back(reply.tokens.back().token);
-    context.push(token);
+    context.push(blend(token, 0, shift, 0));
     if (constraint) constraint->accept(token);
     if (std::ranges::count(request.stop_tokens, token) > 0) reply.finish = FinishReason::stop;
   }

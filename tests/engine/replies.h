@@ -1,6 +1,6 @@
 #pragma once
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <random>
 #include <tuple>
@@ -17,6 +17,7 @@ inline void extend(Update& reply, const Update& update) {
   reply.tokens.insert(reply.tokens.end(), update.tokens.begin(), update.tokens.end());
   reply.finish = update.finish;
   reply.error = update.error;
+  reply.vectors = update.vectors;
   reply.cached_tokens = update.cached_tokens;
   reply.queue_seconds = update.queue_seconds;
   reply.prefill_seconds = update.prefill_seconds;
@@ -35,10 +36,12 @@ inline void expect_same(const Update& reply, Update whole) {
     whole.tokens.resize(std::min(whole.tokens.size(), reply.tokens.size()));
     if (reply.tokens.empty()) whole.prompt_scores.clear();
     whole.finish = FinishReason::cancelled;
+    whole.vectors.clear();
   }
   EXPECT_EQ(reply.finish, whole.finish);
   EXPECT_EQ(comparable(reply.tokens), comparable(whole.tokens));
   EXPECT_EQ(comparable(reply.prompt_scores), comparable(whole.prompt_scores));
+  EXPECT_THAT(reply.vectors, ::testing::Pointwise(::testing::FloatNear(0.01F), whole.vectors));
 }
 
 class Dice {
@@ -52,6 +55,13 @@ class Dice {
     std::vector<Token> drawn(count);
     for (Token& token : drawn) token = between(0, vocab_size - 1);
     return drawn;
+  }
+
+  // With a pixel for each token.
+  std::shared_ptr<const image::Picture> picture(int columns, int rows) {
+    image::Bitmap bitmap{columns, rows};
+    for (uint8_t& byte : bitmap.bytes) byte = between(0, 255);
+    return std::make_shared<const image::Picture>(bitmap, image::Bounds{1, 1, 1 << 20});
   }
 
   // Any valid request, with each feature now and then.

@@ -14,9 +14,13 @@ namespace sluice::test {
 class Rig {
  public:
   explicit Rig(const Capacity& capacity, const SchedulingOptions& options = {}, std::unique_ptr<Executor> executor = {})
-      : scheduler(capacity, completed(options)), capacity_(capacity), executor_(std::move(executor)) {
+      : scheduler(capacity, completed(options)),
+        capacity_(capacity),
+        pools_(options.pooled_width > 0),
+        executor_(std::move(executor)) {
     const bool recurrent = !options.prefix_caching || options.prefix_caching->recurrent();
-    if (!executor_) executor_ = std::make_unique<FakeExecutor>(capacity, recurrent);
+    if (!executor_)
+      executor_ = std::make_unique<FakeExecutor>(capacity, FakeKind{recurrent, options.window, pools_, options.causal});
   }
 
   RequestId add(const Request& request) {
@@ -34,6 +38,7 @@ class Rig {
   // Returns the rows of each sequence of the step, if one was made.
   std::vector<int> advance() {
     std::vector<int> rows;
+    if (!encoding_.empty() && dice_.one_in(3)) finish_an_image();
     const Step* step = scheduler.next_step();
     if (step != nullptr) {
       executor_->submit(steps.emplace_back(*step));
@@ -44,7 +49,8 @@ class Rig {
     if (scheduler.steps_in_flight() > (step != nullptr && runs_ahead ? 1 : 0)) {
       now = std::max(now, ends_.front());
       ends_.pop_front();
-      scheduler.complete(executor_->collect());
+      std::vector<ScoredToken> results = executor_->collect();
+      scheduler.complete(std::move(results), pools_ ? executor_->take_vectors() : std::vector<float>{});
       scheduler.supply_masks(*executor_);
     }
     for (const Delivery& delivery : scheduler.take_deliveries()) extend(replies[delivery.id], delivery.update);
@@ -76,6 +82,8 @@ class Rig {
     while (std::ssize(requests) < count) {
       Request request = dice.request(kFakeVocabulary, capacity_.context);
       if (!requests.empty() && !dice.one_in(4)) relate(request, dice);
+      if (with_images && dice.one_in(3)) illustrate(request, dice);
+      if (pools_) request = pooled(request, dice);
       if (dice.one_in(2)) request.fork_position = dice.between(0, capacity_.context);
       if (dice.one_in(10)) request.cache_salt = "pepper";
       for (int i = dice.one_in(6) ? 3 : 1; i > 0; --i, ++request.sampling.seed) add(request);
@@ -91,6 +99,8 @@ class Rig {
   std::function<double(const Step&)> cost = [](const Step& /*step*/) { return 0.01; };
   Scheduler scheduler;
   bool runs_ahead = true;
+  bool with_images = false;
+  int encoded_images = 0;
   std::vector<Request> requests;
   std::vector<Update> replies;
   std::vector<Step> steps;
@@ -99,7 +109,41 @@ class Rig {
   SchedulingOptions completed(SchedulingOptions options) {
     options.vocab_size = kFakeVocabulary;
     options.clock = [this] { return now; };
+    options.encode = [this](const std::shared_ptr<const image::Picture>& picture) {
+      return encoding_.emplace_back(picture, std::make_shared<EncodedImage>()).second;
+    };
     return options;
+  }
+
+  void finish_an_image() {
+    const auto& [picture, encoded] = encoding_.front();
+    for (int token = 0; token < picture->tokens(); ++token) {
+      encoded->features.insert(encoded->features.end(), kFakeWidth, fake_feature(*picture, token));
+    }
+    encoded->done = true;
+    ++encoded_images;
+    encoding_.pop_front();
+  }
+
+  // Changes the pixels of the last image and no token, or adds an image.
+  static void illustrate(Request& request, Dice& dice) {
+    if (!request.images.empty() && dice.one_in(2)) {
+      auto& picture = request.images.back().picture;
+      picture = dice.picture(picture->columns(), picture->rows());
+      return;
+    }
+    const int position = (request.images.empty() ? 0 : request.images.back().end()) + dice.between(0, 40);
+    const PlacedImage image{position, dice.picture(dice.between(1, 12), dice.between(1, 8))};
+    if (image.end() <= std::ssize(request.prompt)) request.images.push_back(image);
+  }
+
+  static Request pooled(const Request& request, Dice& dice) {
+    Request pooled{.prompt = request.prompt,
+                   .priority = request.priority,
+                   .images = request.images,
+                   .pooled = static_cast<Pooled>(dice.between(0, 3))};
+    for (const Token token : request.prompt) pooled.types.push_back(token % 2);
+    return pooled;
   }
 
   void relate(Request& request, Dice& dice) const {
@@ -107,13 +151,17 @@ class Rig {
     const int earlier = dice.between(std::max(0, count - 4), count - 1);
     std::vector<Token> prompt = dice.one_in(3) ? requests[earlier].prompt : transcript(earlier);
     if (dice.one_in(3)) prompt.resize(dice.between(1, static_cast<int>(prompt.size())));
+    request.images = requests[earlier].images;
+    std::erase_if(request.images, [&](const PlacedImage& image) { return image.end() > std::ssize(prompt); });
     if (!dice.one_in(4)) prompt.insert(prompt.end(), request.prompt.begin(), request.prompt.end());
     prompt.resize(std::min<size_t>(prompt.size(), capacity_.context - 1));
     request.prompt = std::move(prompt);
   }
 
   Capacity capacity_;
+  bool pools_;
   std::unique_ptr<Executor> executor_;
+  std::deque<std::pair<std::shared_ptr<const image::Picture>, std::shared_ptr<EncodedImage>>> encoding_;
   std::deque<double> ends_;  // of the steps in flight
   Dice dice_{1};
 };

@@ -25,16 +25,16 @@ std::string read_system(const Field& system) {
 }
 
 // A tool's result is a block of the user's turn here, and a message of its own in a Conversation.
-void read_message(const Field& field, std::vector<chat::Message>& messages) {
+void read_message(const Field& field, std::vector<chat::Message>& messages, const Context& context) {
   field["role"].one_of({"user", "assistant", "system"});
   chat::Message message{.role = read_role(field["role"])};
   const Field content = field["content"];
   bool has_results = false;
   const auto read_block = [&](const Field& block) {
     const std::string& type =
-        block["type"].one_of({"text", "thinking", "redacted_thinking", "tool_use", "tool_result"});
-    if (type == "text") {
-      append_part(message.content, block["text"].string());
+        block["type"].one_of({"text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"});
+    if (type == "text" || type == "image") {
+      read_part(block, message, context);
     } else if (type == "thinking") {
       if (!message.reasoning) message.reasoning.emplace();
       append_part(*message.reasoning, block["thinking"].string());
@@ -42,9 +42,8 @@ void read_message(const Field& field, std::vector<chat::Message>& messages) {
       message.calls.push_back({block["id"].string(), block["name"].string(), read_arguments(block["input"])});
     } else if (type == "tool_result") {
       has_results = true;
-      messages.push_back({.role = chat::Role::tool,
-                          .content = read_content(block["content"]),
-                          .call_id = block["tool_use_id"].string()});
+      messages.push_back({.role = chat::Role::tool, .call_id = block["tool_use_id"].string()});
+      read_content(block["content"], messages.back(), context);
     }
   };
   if (!content || content.is_string()) {
@@ -52,7 +51,7 @@ void read_message(const Field& field, std::vector<chat::Message>& messages) {
   } else {
     content.each(read_block);
   }
-  if (!has_results || !message.content.empty()) messages.push_back(std::move(message));
+  if (!has_results || !message.content.empty() || !message.images.empty()) messages.push_back(std::move(message));
 }
 
 chat::ToolChoice read_anthropic_choice(const Field& field) {
@@ -77,7 +76,7 @@ chat::Prompt read_prompt(const Field& body, const Context& context, const chat::
     messages.push_back({chat::Role::system, std::move(system)});
   }
   if (body["messages"].size() == 0) body["messages"].reject("must not be empty");
-  body["messages"].each([&](const Field& message) { read_message(message, messages); });
+  body["messages"].each([&](const Field& message) { read_message(message, messages, context); });
   if (messages.back().role == chat::Role::assistant) conversation.ending = chat::Ending::open_turn;
 
   body["tools"].each([&](const Field& tool) {
@@ -188,8 +187,10 @@ Job read_anthropic_message(const Field& body, const Context& context) {
   return job;
 }
 
-JsonText count_anthropic_tokens(const Field& body, const Context& context) {
-  return object({{"input_tokens", read_prompt(body, context, {}).tokens.size()}});
+Job count_anthropic_tokens(const Field& body, const Context& context) {
+  return {.prompts = {read_prompt(body, context, {})}, .describe = [](const Job& job) {
+            return object({{"input_tokens", job.prompts.front().tokens.size()}});
+          }};
 }
 
 JsonText anthropic_error(const Failure& failure) {

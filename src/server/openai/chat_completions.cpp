@@ -11,12 +11,12 @@ namespace {
 
 using Kind = chat::Piece::Kind;
 
-chat::Message read_message(const Field& field) {
+chat::Message read_message(const Field& field, const Context& context) {
   field.refuse_if_set({"function_call", "audio"});
   chat::Message message{.role = read_role(field["role"]),
-                        .content = read_content(field["content"]),
                         .call_id = field["tool_call_id"].string_or(""),
                         .name = field["name"].string_or("")};
+  read_content(field["content"], message, context);
   for (const char* key : {"reasoning_content", "reasoning"}) {
     if (const Field reasoning = field[key]) message.reasoning = reasoning.string();
   }
@@ -34,20 +34,6 @@ chat::Ending read_ending(const Field& body) {
   const bool new_turn = body["add_generation_prompt"].boolean_or(!continues);
   if (continues && new_turn) open.reject("cannot be combined with add_generation_prompt");
   return continues ? chat::Ending::open_turn : new_turn ? chat::Ending::new_turn : chat::Ending::closed;
-}
-
-chat::Conversation read_conversation(const Field& body, chat::ToolChoice choice) {
-  body.refuse_if_set({"functions", "function_call"});
-  chat::Conversation conversation{.tool_choice = std::move(choice),
-                                  .ending = read_ending(body),
-                                  .template_arguments = read_template_arguments(body, body["reasoning_effort"]),
-                                  .chat_template = body["chat_template"].string_or("")};
-  body["messages"].each([&](const Field& message) { conversation.messages.push_back(read_message(message)); });
-  body["tools"].each([&](const Field& tool) {
-    if (const Field type = tool["type"]) type.one_of({"function"});
-    conversation.tools.push_back(read_tool(tool["function"], "parameters"));
-  });
-  return conversation;
 }
 
 // The last message, if the reply has the same speaker.
@@ -120,6 +106,20 @@ class ChatWriter final : public ChoicesWriter {
 
 }  // namespace
 
+chat::Conversation read_conversation(const Field& body, const Context& context, chat::ToolChoice choice) {
+  body.refuse_if_set({"functions", "function_call"});
+  chat::Conversation conversation{.tool_choice = std::move(choice),
+                                  .ending = read_ending(body),
+                                  .template_arguments = read_template_arguments(body, body["reasoning_effort"]),
+                                  .chat_template = body["chat_template"].string_or("")};
+  body["messages"].each([&](const Field& message) { conversation.messages.push_back(read_message(message, context)); });
+  body["tools"].each([&](const Field& tool) {
+    if (const Field type = tool["type"]) type.one_of({"function"});
+    conversation.tools.push_back(read_tool(tool["function"], "parameters"));
+  });
+  return conversation;
+}
+
 Job read_chat_completion(const Field& body, const Context& context) {
   body.refuse_if_set({"audio", "web_search_options"});
   body["modalities"].each([](const Field& modality) { modality.one_of({"text"}); });
@@ -134,26 +134,31 @@ Job read_chat_completion(const Field& body, const Context& context) {
   } else if (alternatives > 0) {
     top.reject("needs logprobs to be true");
   }
-  const chat::Conversation conversation = read_conversation(body, read_tool_choice(body));
+  const chat::Conversation conversation = read_conversation(body, context, read_tool_choice(body));
   job.prompts.push_back(truncate(context.text.prompt(conversation, read_prompt_options(body, context)), body, context));
   job.writer = std::make_unique<ChatWriter>(body, context, body["echo"].boolean_or(false) ? echo_of(conversation) : "");
   return job;
 }
 
-JsonText tokenize(const Field& body, const Context& context) {
+Job tokenize(const Field& body, const Context& context) {
   const chat::PromptOptions options{.add_special_tokens = read_prompt_options(body, context).add_special_tokens};
-  const chat::Prompt prompt = body["messages"]
-                                  ? context.text.prompt(read_conversation(body, {.use = chat::ToolUse::none}), options)
-                                  : context.text.prompt(body["prompt"].string(), options);
-  JsonText names;
-  if (body["return_token_strs"].boolean_or(false)) {
-    names = array();
-    for (const Token token : prompt.tokens) names.push(context.text.tokenizer().bytes(token));
-  }
-  return object({{"count", prompt.tokens.size()},
-                 {"max_model_len", context.max_model_len},
-                 {"tokens", prompt.tokens},
-                 {"token_strs", names}});
+  Job job;
+  job.prompts.push_back(
+      body["messages"] ? context.text.prompt(read_conversation(body, context, {.use = chat::ToolUse::none}), options)
+                       : context.text.prompt(body["prompt"].string(), options));
+  job.describe = [context, with_names = body["return_token_strs"].boolean_or(false)](const Job& ready) {
+    const std::vector<Token>& tokens = ready.prompts.front().tokens;
+    JsonText names;
+    if (with_names) {
+      names = array();
+      for (const Token token : tokens) names.push(context.text.tokenizer().bytes(token));
+    }
+    return object({{"count", tokens.size()},
+                   {"max_model_len", context.max_model_len},
+                   {"tokens", tokens},
+                   {"token_strs", names}});
+  };
+  return job;
 }
 
 JsonText detokenize(const Field& body, const Context& context) {

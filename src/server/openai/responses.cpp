@@ -63,7 +63,7 @@ std::string read_reasoning(const Field& item) {
 }
 
 // An assistant's reasoning, text and calls are items of their own here, and one message in a Conversation.
-void read_item(const Field& item, std::vector<chat::Message>& messages) {
+void read_item(const Field& item, std::vector<chat::Message>& messages, const Context& context) {
   const auto turn = [&]() -> chat::Message& {
     if (messages.empty() || messages.back().role != chat::Role::assistant) messages.push_back({chat::Role::assistant});
     return messages.back();
@@ -74,11 +74,12 @@ void read_item(const Field& item, std::vector<chat::Message>& messages) {
                                                       "function_call_output", "custom_tool_call_output"});
   if (type == "message") {
     const chat::Role role = read_role(item["role"]);
-    std::string content = read_content(item["content"]);
-    if (role != chat::Role::assistant) {
-      messages.push_back({role, std::move(content)});
-    } else if (!content.empty()) {
-      append_part(turn().content, content);
+    chat::Message message{role};
+    read_content(item["content"], message, context);
+    if (role != chat::Role::assistant || !message.images.empty()) {
+      messages.push_back(std::move(message));
+    } else if (!message.content.empty()) {
+      append_part(turn().content, message.content);
     }
   } else if (type == "reasoning") {
     const std::string text = read_reasoning(item);
@@ -86,8 +87,8 @@ void read_item(const Field& item, std::vector<chat::Message>& messages) {
     std::optional<std::string>& reasoning = turn().reasoning;
     append_part(reasoning ? *reasoning : reasoning.emplace(), text);
   } else if (type.ends_with("_output")) {
-    messages.push_back(
-        {.role = chat::Role::tool, .content = read_content(item["output"]), .call_id = item["call_id"].string()});
+    messages.push_back({.role = chat::Role::tool, .call_id = item["call_id"].string()});
+    read_content(item["output"], messages.back(), context);
   } else {
     turn().calls.push_back({.id = item["call_id"].string(),
                             .name = qualified(item["namespace"].string_or(""), item["name"].string()),
@@ -279,7 +280,7 @@ Job read_response(const Field& body, const Context& context) {
   if (input.is_string()) {
     conversation.messages.push_back({chat::Role::user, input.string()});
   } else {
-    input.each([&](const Field& item) { read_item(item, conversation.messages); });
+    input.each([&](const Field& item) { read_item(item, conversation.messages, context); });
   }
   ToolOrigins origins;
   read_tools(body["tools"], "", conversation, origins, job);
