@@ -112,7 +112,9 @@ Matrix columns_of(const Matrix& matrix, int first, int count) {
   return excerpt(matrix, format("{}[:, {}:{}]", matrix.name, first, first + count),
                  {.format = WeightFormat::f32, .rows = matrix.rows, .cols = count}, 0,
                  [=](const Matrix& whole, int row, std::byte* codes, std::byte* /*scales*/) {
-                   memcpy(codes, &dense_row(whole, row)[first], count * sizeof(float));
+                   std::vector<float> weights = dense_row(whole, row);
+                   weights.resize(first + count);
+                   memcpy(codes, &weights[first], count * sizeof(float));
                  });
 }
 

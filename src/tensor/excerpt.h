@@ -5,7 +5,7 @@
 // Matrices that are made from another as a back end packs them. Calling these reads nothing.
 namespace sluice {
 
-// Some columns, with their exact values.
+// Some columns, with their exact values. Those past the matrix's end are zeros.
 Matrix columns_of(const Matrix& matrix, int first, int count);
 
 // The same product, as floats whose column c multiplies element (*order)[c] of the input, or c without an order.

@@ -1,8 +1,9 @@
 #pragma once
 
-#include <map>
+#include <array>
 
 #include "backends/cuda/device/handles.h"
+#include "backends/cuda/device/host_slabs.h"
 #include "backends/cuda/plan/memory.h"
 
 namespace sluice::cuda {
@@ -12,23 +13,21 @@ class Copier {
  public:
   Copier(const DeviceMemory& memory, const Capacity& capacity);
 
-  // In one launch, unless there are hundreds.
+  // In one launch, unless there are very many.
   void copy(const Step& step, cudaStream_t stream);
 
  private:
-  // Slots or pages.
+  // Slots, or the pages of a pool.
   struct Kind {
-    int on_device = 0, on_host = 0;
-    int64_t bytes = 0;
-    std::map<int64_t, PinnedArray<std::byte>> slabs;  // by their first entry
+    int on_device;
+    HostSlabs on_host;
 
-    std::byte* host_entry(int index);
     CacheCopy resolve(const Step::Copy& copy);
   };
 
   int array_count_;
   DeviceArray<CacheArray> arrays_;
-  Kind states_, pages_;
+  std::array<Kind, kCacheKinds> kinds_;
 };
 
 }  // namespace sluice::cuda

@@ -21,6 +21,8 @@ struct Mailbox {
   PinnedArray<Token> decoded_tokens;
   PinnedBuffer<Patch> patches;
   PinnedBuffer<uint32_t> masks;
+  PinnedBuffer<float> features, vectors;
+  std::span<const float> pooled;  // within `vectors`
   Event drafted = make_event(), done = make_event();
   std::vector<int> top_logprobs;  // of each readout
 };
@@ -34,7 +36,10 @@ struct Runnable {
 
 // A step with masks stops twice: once the model has its tokens, and before the model's logits are sampled.
 size_t after_drafts(const Schedule& schedule) {
-  const auto embeds = [](const Kernel& kernel) { return std::holds_alternative<Embed>(kernel); };
+  const auto embeds = [](const Kernel& kernel) {
+    const Embed* embed = std::get_if<Embed>(&kernel);
+    return embed != nullptr && embed->by == Embed::By::token;
+  };
   return schedule.kernels.rend() - std::find_if(schedule.kernels.rbegin(), schedule.kernels.rend(), embeds);
 }
 
@@ -43,6 +48,11 @@ size_t before_sampling(const Schedule& schedule) {
     return std::holds_alternative<Sample>(kernel) && !std::get<Sample>(kernel).drafting;
   };
   return std::ranges::find_if(schedule.kernels, samples) - schedule.kernels.begin();
+}
+
+bool records_end(const Kernel& kernel) {
+  return std::holds_alternative<Sample>(kernel) || std::holds_alternative<AttentionStore>(kernel) ||
+         std::holds_alternative<Pool>(kernel);
 }
 
 class CudaExecutor : public Executor {
@@ -74,7 +84,7 @@ class CudaExecutor : public Executor {
 
     last_ = &runnable_for(shape_of(step));
     const Schedule& schedule = last_->schedule;
-    counts_ = schedule.step.write(step, mailbox.inbox.get());
+    counts_ = schedule.step.write(step, mailbox.inbox.get(), host_vectors(step, mailbox));
     awaited_masks_ = std::ranges::count(step.readouts, true, &Step::Readout::masked);
     if (awaited_masks_ == 0) return run(0, schedule.kernels.size(), mailbox.done);
     run(0, after_drafts(schedule), mailbox.drafted);
@@ -115,6 +125,11 @@ class CudaExecutor : public Executor {
     return tokens;
   }
 
+  std::vector<float> take_vectors() override {
+    const std::span pooled = mailboxes_[(collected_ - 1) % kStepsInFlight].pooled;
+    return {pooled.begin(), pooled.end()};
+  }
+
   const Plan& last_plan() const override { return last_->schedule.plan; }
 
   // A launch's time runs from its predecessor's end to its own, so the times add up to the step's although they
@@ -124,8 +139,7 @@ class CudaExecutor : public Executor {
     std::vector<uint64_t> stamps(kernels.size() + 1);
     check(cudaMemcpy(stamps.data(), stamps_.get(), stamps.size() * sizeof(uint64_t), cudaMemcpyDeviceToHost),
           "reading times");
-    if (!std::holds_alternative<Sample>(kernels.back()) && !std::holds_alternative<AttentionStore>(kernels.back()))
-      stamps.back() = stamps[kernels.size() - 1];  // no end is recorded
+    if (!records_end(kernels.back())) stamps.back() = stamps[kernels.size() - 1];
     std::vector<double> seconds;
     for (size_t i = 0; i < kernels.size(); ++i)
       seconds.push_back(1e-9 * static_cast<int64_t>(stamps[i + 1] - stamps[i]));
@@ -167,6 +181,20 @@ class CudaExecutor : public Executor {
       check(cudaGraphLaunch(graph.get(), stream_.get()), "starting a step");
     }
     if (event) check(cudaEventRecord(event.get(), stream_.get()), "starting a step");
+  }
+
+  // Each element crosses the bus once, so kernels use pinned memory directly.
+  HostVectors host_vectors(const Step& step, Mailbox& mailbox) const {
+    const size_t width = layout_.step_needs.feature_width;
+    size_t features = 0, pooled = 0;
+    for (const Step::Features& run : step.features) features += run.rows * width;
+    for (const Step::Pool& pool : step.pools)
+      pooled += size_t{1} * (pool.each ? pool.rows : 1) * layout_.step_needs.pooled_width;
+    float* next = mailbox.features.room_for(features);
+    const HostVectors vectors{next, mailbox.vectors.room_for(pooled)};
+    for (const Step::Features& run : step.features) next = std::copy_n(run.values.get(), run.rows * width, next);
+    mailbox.pooled = {vectors.pooled, pooled};
+    return vectors;
   }
 
   void update_slots(const Step& step, Mailbox& mailbox) {

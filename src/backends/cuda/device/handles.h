@@ -56,12 +56,16 @@ PinnedArray<T> allocate_pinned(size_t count) {
 template <typename T>
 class PinnedBuffer {
  public:
-  const T* hold(std::span<const T> values) {
-    if (values.size() > capacity_) {
-      capacity_ = std::max<size_t>(2 * values.size(), 1 << 16);
+  T* room_for(size_t count) {
+    if (count > capacity_) {
+      capacity_ = std::max({count, 2 * capacity_, size_t{1} << 16});
       array_ = allocate_pinned<T>(capacity_);
     }
-    std::ranges::copy(values, array_.get());
+    return array_.get();
+  }
+
+  const T* hold(std::span<const T> values) {
+    std::ranges::copy(values, room_for(values.size()));
     return array_.get();
   }
 

@@ -12,28 +12,47 @@ namespace sluice::cuda {
 
 enum CachePart { kKeys, kValues };
 
-// Where things lie in a layer's activations and cache.
-template <int kDim>
+__device__ __forceinline__ int64_t page_of(const AttentionLayer& layer, int slot, int position) {
+  return __ldg(layer.page_tables + slot * layer.pages_per_slot + position / kPageTokens);
+}
+
+__device__ __forceinline__ std::byte* cached_latent(const AttentionLayer& layer, int slot, int position) {
+  const int64_t row = page_of(layer, slot, position) * kPageTokens + position % kPageTokens;
+  return layer.cache + row * (layer.fp8_cache ? kLatentKeyDim : 2 * kLatentKeyDim);
+}
+
+__device__ __forceinline__ int first_visible(const AttentionLayer& layer, int position) {
+  return max(layer.first_key, layer.window > 0 ? position + 1 - layer.window : 0);
+}
+
+// Where things lie in a layer's activations and cache. Here and below, kDim is the padded size of a head, and kPlain
+// stands for AttentionLayer::plain.
+template <int kDim, bool kPlain = false>
 struct AttentionAddresses {
   const AttentionLayer& layer;
 
+  __device__ int dim() const { return kPlain ? kDim : layer.shape.head_dim; }
+  __device__ bool stores() const { return kPlain || layer.stores; }
+
   __device__ const Bf16* query(int row, int head) const {
-    const int per_head = layer.shape.gated ? 2 : 1;
-    return layer.qkv +
-           (int64_t{row} * (per_head * layer.shape.heads + 2 * layer.shape.kv_heads) + per_head * head) * kDim;
+    const int per_head = layer.shape.gated ? 2 : 1, others = stores() ? 2 * layer.shape.kv_heads : 0;
+    return layer.qkv + (int64_t{row} * (per_head * layer.shape.heads + others) + per_head * head) * dim();
   }
 
-  __device__ const Bf16* gate(int row, int head) const { return query(row, head) + kDim; }
+  __device__ const Bf16* gate(int row, int head) const { return query(row, head) + dim(); }
 
   __device__ const Bf16* fresh(CachePart part, int row, int kv_head) const {
-    return query(row, layer.shape.heads) + (part * layer.shape.kv_heads + kv_head) * kDim;
+    return query(row, layer.shape.heads) + (part * layer.shape.kv_heads + kv_head) * dim();
   }
 
-  __device__ int64_t head_offset(int row, int head) const { return (int64_t{row} * layer.shape.heads + head) * kDim; }
+  __device__ int64_t padded_offset(int row, int head) const { return (int64_t{row} * layer.shape.heads + head) * kDim; }
+  __device__ Bf16* output(int row, int head) const {
+    return layer.output + (int64_t{row} * layer.shape.heads + head) * dim();
+  }
 
   __device__ std::byte* cached(CachePart part, int slot, int position, int kv_head) const {
-    const int64_t page = __ldg(layer.page_tables + slot * layer.pages_per_slot + position / kPageTokens);
-    const int64_t row = ((page * layer.shape.kv_heads + kv_head) * 2 + part) * kPageTokens + position % kPageTokens;
+    const int64_t row = ((page_of(layer, slot, position) * layer.shape.kv_heads + kv_head) * 2 + part) * kPageTokens +
+                        position % kPageTokens;
     return layer.cache + row * (layer.fp8_cache ? kDim : 2 * kDim);
   }
 };
@@ -54,14 +73,23 @@ __device__ __forceinline__ uint4 widen_fp8(uint2 words) {
   return {widen_fp8(words.x, 0), widen_fp8(words.x, 1), widen_fp8(words.y, 0), widen_fp8(words.y, 1)};
 }
 
-// Fills `turns` with the cosine and sine of each frequency. The angle is rounded to f32, as in transformers.
-__device__ __forceinline__ void compute_turns(float2* turns, const AttentionLayer& layer, int position,
+// Fills `turns` with the cosine and sine of each frequency, for one of the step's rows. The angle is rounded to f32,
+// as in transformers.
+__device__ __forceinline__ void compute_turns(float2* turns, const AttentionLayer& layer, int row, int position,
                                               int thread = threadIdx.x, int threads = blockDim.x) {
   constexpr double kTwoPi = 6.283185307179586;
 #pragma unroll 1
   for (int j = thread; j < layer.frequency_count; j += threads) {
-    const double angle = static_cast<float>(position) * __ldg(layer.frequencies + j);
-    __sincosf(static_cast<float>(angle - kTwoPi * rint(angle * (1 / kTwoPi))), &turns[j].y, &turns[j].x);
+    int shift = 0;
+    if (layer.axes) {  // all three are asked for at once, without waiting for the axis
+      const int* shifts = layer.step.extras[row].shifts;
+      const int axis = __ldg(layer.axes + j), time = __ldcg(shifts), y = __ldcg(shifts + 1), x = __ldcg(shifts + 2);
+      shift = axis == 0 ? time : axis == 1 ? y : x;
+    }
+    const double angle = static_cast<float>(position + shift) * __ldg(layer.frequencies + j);
+    float2 turn;
+    __sincosf(static_cast<float>(angle - kTwoPi * rint(angle * (1 / kTwoPi))), &turn.y, &turn.x);
+    turns[j] = {turn.x * layer.rotary_gain, turn.y * layer.rotary_gain};
   }
 }
 
@@ -73,9 +101,12 @@ struct HeadVector {
 
   static __device__ __forceinline__ int dimension(int i) { return 64 * i + 2 * lane_index(); }
 
-  __device__ __forceinline__ void load(const Bf16* source) {
+  static __device__ __forceinline__ bool within(int i, int dim) { return dim == kDim || dimension(i) < dim; }
+
+  // Loads are padded from `dim` on.
+  __device__ __forceinline__ void load(const Bf16* source, int dim) {
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) pairs[i] = unpack_bf16(load_pair(source + dimension(i)));
+    for (int i = 0; i < kPairs; ++i) pairs[i] = unpack_bf16(within(i, dim) ? load_pair(source + dimension(i)) : 0);
   }
 
   __device__ __forceinline__ void load_shared(const Bf16* source) {
@@ -83,9 +114,10 @@ struct HeadVector {
     for (int i = 0; i < kPairs; ++i) pairs[i] = unpack_bf16(*reinterpret_cast<const uint32_t*>(source + dimension(i)));
   }
 
-  __device__ __forceinline__ void load(const float* source) {
+  __device__ __forceinline__ void load(const float* source, int dim = kDim) {
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) pairs[i] = *reinterpret_cast<const float2*>(source + dimension(i));
+    for (int i = 0; i < kPairs; ++i)
+      pairs[i] = within(i, dim) ? *reinterpret_cast<const float2*>(source + dimension(i)) : float2{};
   }
 
   __device__ __forceinline__ void store(Bf16* target) const {
@@ -105,8 +137,8 @@ struct HeadVector {
     return lanes_sum(sum);
   }
 
-  __device__ __forceinline__ void normalise(const HeadVector& scale, float eps) {
-    const float factor = fast_rsqrt(dot(*this) / kDim + eps);
+  __device__ __forceinline__ void normalise(const HeadVector& scale, float eps, int dim) {
+    const float factor = fast_rsqrt(dot(*this) / dim + eps);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       pairs[i] = {pairs[i].x * factor * scale.pairs[i].x, pairs[i].y * factor * scale.pairs[i].y};
@@ -114,7 +146,16 @@ struct HeadVector {
   }
 
   // `exchange` is shared memory that this warp has to itself: the dimensions that turn, rounded up to 64.
-  __device__ __forceinline__ void rotate(const float2* turns, int count, float* exchange) {
+  __device__ __forceinline__ void rotate(const float2* turns, int count, bool interleaved, float* exchange) {
+    if (interleaved) {
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        if (dimension(i) >= 2 * count) break;
+        const float2 x = pairs[i], turn = turns[dimension(i) / 2];
+        pairs[i] = {x.x * turn.x - x.y * turn.y, x.y * turn.x + x.x * turn.y};
+      }
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       if (64 * i < 2 * count) *reinterpret_cast<float2*>(exchange + dimension(i)) = pairs[i];
@@ -151,27 +192,43 @@ struct HeadVector {
   }
 };
 
-// The norms and the rotation of queries and keys.
-template <int kDim>
+// What happens to queries, keys and values before they meet.
+template <int kDim, bool kPlain>
 class HeadTransform {
  public:
   __device__ __forceinline__ HeadTransform(const AttentionLayer& layer, const float2* turns)
       : layer_(layer), turns_(turns) {
-    if (layer.q_norm) q_scale_.load(layer.q_norm);
-    if (layer.k_norm) k_scale_.load(layer.k_norm);
+    if (layer.q_norm) q_scale_.load(layer.q_norm, dim());
+    if (layer.k_norm) k_scale_.load(layer.k_norm, dim());
   }
 
-  __device__ __forceinline__ void query(HeadVector<kDim>& head, float* exchange) const {
-    if (layer_.q_norm) head.normalise(q_scale_, layer_.q_eps);
-    head.rotate(turns_, layer_.frequency_count, exchange);
+  __device__ __forceinline__ void query(HeadVector<kDim>& head, int position, float* exchange) const {
+    if (layer_.q_norm) head.normalise(q_scale_, layer_.q_eps, dim());
+    rotate(head, exchange);
+    if (kPlain || layer_.growth_period == 0) return;
+    const float growth = 1 + layer_.growth_slope * __logf(1 + position / layer_.growth_period);
+#pragma unroll
+    for (float2& pair : head.pairs) pair = {pair.x * growth, pair.y * growth};
   }
 
-  __device__ __forceinline__ void key(HeadVector<kDim>& head, float* exchange) const {
-    if (layer_.k_norm) head.normalise(k_scale_, layer_.k_eps);
-    head.rotate(turns_, layer_.frequency_count, exchange);
+  __device__ __forceinline__ void for_cache(CachePart part, HeadVector<kDim>& head, float* exchange) const {
+    if (part == kKeys) {
+      if (layer_.k_norm) head.normalise(k_scale_, layer_.k_eps, dim());
+      rotate(head, exchange);
+    } else if (!kPlain && layer_.v_norm) {
+      HeadVector<kDim> scale;
+      scale.load(layer_.v_norm, dim());
+      head.normalise(scale, layer_.v_eps, dim());
+    }
   }
 
  private:
+  __device__ __forceinline__ int dim() const { return AttentionAddresses<kDim, kPlain>{layer_}.dim(); }
+
+  __device__ __forceinline__ void rotate(HeadVector<kDim>& head, float* exchange) const {
+    head.rotate(turns_, layer_.frequency_count, !kPlain && layer_.interleaved, exchange);
+  }
+
   const AttentionLayer& layer_;
   const float2* turns_;
   HeadVector<kDim> q_scale_ = {}, k_scale_ = {};  // left undefined, they would hold registers all through a loop
@@ -189,9 +246,77 @@ __device__ __forceinline__ float value_factor(const AttentionLayer& layer) {
 // Finite, so that the difference of two such scores is a number.
 constexpr float kLowestScore = -1e30F;
 
-template <typename Body>
+// Applies the soft cap, if there is one, to tiles of products. Returns what then takes the place of score_factor.
+template <int kTiles>
+__device__ __forceinline__ float cap_scores(const AttentionLayer& layer, float (&scores)[kTiles][4]) {
+  if (layer.soft_cap == 0) return score_factor(layer);
+  const float outer = layer.soft_cap * kLog2E, inner = __fdividef(score_factor(layer), outer);
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i)
+    asm("tanh.approx.f32 %0, %1;" : "=f"(scores[i / 4][i % 4]) : "f"(scores[i / 4][i % 4] * inner));
+  return outer;
+}
+
+// In one of a thread's two rows of C, keeps the columns from `first` to `last`, counted from the thread's first.
+template <int kTiles>
+__device__ __forceinline__ void hide_scores(float (&scores)[kTiles][4], int half, int first, int last) {
+#pragma unroll
+  for (int i = 0; i < 2 * kTiles; ++i) {
+    if (const int column = i / 2 * 8 + i % 2; column < first || column > last)
+      scores[i / 2][2 * half + i % 2] = -INFINITY;
+  }
+}
+
+// What a head's sink adds to a sum of weights that are relative to `largest`.
+__device__ __forceinline__ float sink_weight(const AttentionLayer& layer, int head, float largest) {
+  return layer.sinks ? fast_exp2(kLog2E * __ldg(layer.sinks + head) - largest) : 0;
+}
+
+// The online softmax of a thread's two rows of C.
+struct RowSoftmax {
+  float largest[2] = {kLowestScore, kLowestScore};
+  float total[2] = {};
+  float correction[2];  // of the sums so far
+
+  // Turns scores into weights.
+  template <int kTiles>
+  __device__ __forceinline__ void weigh(float (&scores)[kTiles][4], float factor) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float next = -INFINITY;
+#pragma unroll
+      for (int n = 0; n < kTiles; ++n) next = fmaxf(next, fmaxf(scores[n][2 * half], scores[n][2 * half + 1]));
+      next = lanes_max<1, 4>(next) * factor;
+      // Weights may exceed 1 by a little, which spares the sums nearly all corrections (FlashAttention-4).
+      constexpr float kSlack = 8;
+      if (next < largest[half] + kSlack) next = largest[half];
+      correction[half] = fast_exp2(largest[half] - next);
+      largest[half] = next;
+      total[half] *= correction[half];
+#pragma unroll
+      for (int i = 0; i < 2 * kTiles; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = fast_exp2(fmaf(score, factor, -next));
+        total[half] += score;
+      }
+    }
+  }
+
+  __device__ __forceinline__ bool corrects() const {
+    return __any_sync(kAllLanes, correction[0] != 1 || correction[1] != 1);
+  }
+
+  template <int kTiles>
+  __device__ __forceinline__ void correct(float (&sums)[kTiles][4]) const {
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) sums[i / 4][i % 4] *= correction[i / 2 % 2];
+  }
+};
+
+// Calls `body` with kDim, which is 256 at most unless kWider lists more.
+template <int... kWider, typename Body>
 void dispatch_head_dim(const AttentionLayer& layer, Body body) {
-  dispatch<64, 128, 256>(layer.shape.head_dim, body);
+  dispatch<64, 128, 256, kWider...>(padded_dim(layer.shape.head_dim), body);
 }
 
 }  // namespace sluice::cuda

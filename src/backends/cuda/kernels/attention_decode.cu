@@ -78,29 +78,30 @@ struct SharedLayout {
   }
 };
 
-__device__ __forceinline__ int first_visible(const AttentionLayer& layer, int position) {
-  return max(layer.first_key, layer.window > 0 ? position + 1 - layer.window : 0);
-}
-
 // A KeyRange at its sequence's true position.
 struct Work : KeyRange {
-  int cached;  // keys
-  bool last;
+  int cached;  // keys, when the step began
+  bool last;   // it takes the step's own slice
 
-  __device__ __forceinline__ Work(const AttentionLayer& layer, int index)
+  // Unless the layer `stores`, an earlier one has put the step's keys in the cache.
+  __device__ __forceinline__ Work(const AttentionLayer& layer, int index, bool stores)
       : KeyRange(load_struct(layer.step.key_ranges + index)) {
     cached = position_of(layer.step, sequence.slot, offset);
-    last = end == kAll;
+    last = stores && end == kAll;
     begin = max(begin, first_visible(layer, cached + first_row) / kSliceKeys * kSliceKeys);
-    end = min(end, cached);
+    end = min(end, cached + (stores ? 0 : own_keys(layer)));
+  }
+
+  __device__ __forceinline__ int own_keys(const AttentionLayer& layer) const {
+    return layer.causal ? first_row + rows : sequence.rows;
   }
 };
 
-template <typename Body>
+template <bool kPlain, typename Body>
 __device__ __forceinline__ void for_each_range(const AttentionLayer& layer, Body body) {
   int index = blockIdx.y;
   do {
-    const Work work(layer, index);
+    const Work work(layer, index, kPlain || layer.stores);
     if (work.rows == 0) return;
     body(work, index == blockIdx.y);
     index = work.next;
@@ -112,12 +113,12 @@ __device__ __forceinline__ int block_kv_head(const AttentionLayer& layer) {
 }
 
 // Slices are copied whole. What lies past the sequence's end may be anything, even NaN.
-template <int kDim, bool kFp8>
+template <int kDim, bool kFp8, bool kPlain>
 __device__ __forceinline__ void stream_cache(const AttentionDecode& layer, const CUtensorMap& map, Ring ring) {
   using Keys = Slice<kDim, kFp8>;
   constexpr int kPartBytes = kPageTokens * Keys::kKeyBytes;
   const AttentionAddresses<kDim> at{layer};
-  for_each_range(layer, [&](const Work& work, bool) {
+  for_each_range<kPlain>(layer, [&](const Work& work, bool) {
     for (int key = work.begin; key < work.end; key += kSliceKeys, ring.advance()) {
       const std::byte* source = at.cached(kKeys, work.sequence.slot, key, block_kv_head(layer));
       ring.await_free();
@@ -159,17 +160,19 @@ class Softmax {
   }
 
   // Takes the slice's keys [first, end).
-  __device__ __forceinline__ void add(const Keys& slice, int first, int end, float factor) {
+  template <bool kPlain>
+  __device__ __forceinline__ void add(const AttentionLayer& layer, const Keys& slice, int first, int end) {
     Fragment fragments[kFragments];
     slice.template load<kKeys>(fragments, warp_ % 2);
     const float4 own = score(fragments);
     slice.template load<kValues>(fragments, warp_ % 2);
     const float4 other = swap(own);
-    float weights[4] = {own.x + other.x, own.y + other.y, own.z + other.z, own.w + other.w};
+    float scores[1][4] = {{own.x + other.x, own.y + other.y, own.z + other.z, own.w + other.w}}, weights[4];
+    const float factor = kPlain ? score_factor(layer) : cap_scores(layer, scores);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int key = lane_index() / 4 + i / 2 * 8;
-      weights[i] = key >= first && key < end ? weights[i] * factor : -INFINITY;
+      weights[i] = key >= first && key < end ? scores[0][i] * factor : -INFINITY;
     }
     float correction[2];
 #pragma unroll
@@ -256,7 +259,7 @@ class Softmax {
 };
 
 // One of the warps that attend, for one range. The `ways` teams of a row take its slices in turn.
-template <int kDim, bool kFp8>
+template <int kDim, bool kFp8, bool kPlain>
 class RangeWarp {
  public:
   using Shared = SharedLayout<kDim, kFp8>;
@@ -295,12 +298,10 @@ class RangeWarp {
       const int key = cached ? work_.begin + i * kSliceKeys : work_.cached;
       if (cached) ring.await_full();  // even for another's slice, so that no warp can be a phase ahead
       if (live() && (i & ways() - 1) == member_ / 2) {
-        softmax.add(cached ? Keys{ring.data(), kSliceKeys} : own_slice(),
-                    first_visible(layer_, work_.cached + own_row()) - key,
-                    cached          ? work_.end - key
-                    : layer_.causal ? own_row() + 1
-                                    : own_keys(),
-                    score_factor(layer_));
+        const int own = layer_.causal ? own_row() + 1 : own_keys();
+        const int end = at_.stores() ? work_.end : min(work_.end, work_.cached + own);
+        softmax.template add<kPlain>(layer_, cached ? Keys{ring.data(), kSliceKeys} : own_slice(),
+                                     first_visible(layer_, work_.cached + own_row()) - key, cached ? end - key : own);
       } else {
         synchronise_team(warp_ / 2);  // racecheck loses track of warps that pass unequal numbers of barriers
       }
@@ -333,32 +334,33 @@ class RangeWarp {
     return {shared_address(memory_ + shared_.own_slice), own_keys()};
   }
 
-  __device__ __forceinline__ int own_keys() const {
-    return layer_.causal ? work_.first_row + work_.rows : work_.sequence.rows;
-  }
+  __device__ __forceinline__ int own_keys() const { return work_.own_keys(layer_); }
   __device__ __forceinline__ float2* turns() const {
     return array<float2>(shared_.turns) + warp_ * layer_.frequency_count;
   }
 
   // Norms and rotates this warp's share of its row's queries, key and value.
   __device__ __forceinline__ void prepare(bool first, uint64_t* stamp) const {
-    const HeadTransform<kDim> transform(layer_, turns());
+    const HeadTransform<kDim, kPlain> transform(layer_, turns());
     const int kv_head = block_kv_head(layer_), row = own_row();
-    compute_turns(turns(), layer_, work_.cached + row, lane_index(), 32);
+    compute_turns(turns(), layer_, work_.sequence.first_row + row, work_.cached + row, lane_index(), 32);
+    __syncwarp();
     std::byte* place = writes_cache_ ? at_.cached(kKeys, work_.sequence.slot, work_.cached + row, kv_head) : nullptr;
     if (first) await_predecessor(stamp);
 
 #pragma unroll 1
     for (int head = member_; head < kDecodeHeads; head += members()) {
       const Bf16* source = at_.query(work_.sequence.first_row + row, first_head_ + min(head, heads_ - 1));
-      if (lane_index() < kDim / 8)
-        copy_async(shared_address(query(row_, head) + 8 * lane_index()), source + 8 * lane_index(), head < heads_);
+      const int column = 8 * lane_index();
+      const bool within = kPlain || column < at_.dim();
+      if (column < kDim)
+        copy_async(shared_address(query(row_, head) + column), source + (within ? column : 0), head < heads_ && within);
     }
     if (work_.last && member_ >= members() - 2) {
       const CachePart part = member_ % 2 == 1 ? kKeys : kValues;
       HeadVector<kDim> vector;
-      vector.load(at_.fresh(part, work_.sequence.first_row + row, kv_head));
-      if (part == kKeys) transform.key(vector, exchange());
+      vector.load(at_.fresh(part, work_.sequence.first_row + row, kv_head), at_.dim());
+      transform.for_cache(part, vector, exchange());
       file(part, row, vector, place);
     }
     await_all_copies();
@@ -368,22 +370,24 @@ class RangeWarp {
     for (int head = member_; head < heads_; head += members()) {
       HeadVector<kDim> vector;
       vector.load_shared(query(row_, head));
-      transform.query(vector, exchange());
+      transform.query(vector, work_.cached + row, exchange());
       vector.store(query(row_, head));
     }
   }
 
   // The sequence's other rows have ranges of their own, which write them to the cache.
   __device__ __forceinline__ void file_other_rows() const {
-    const HeadTransform<kDim> transform(layer_, turns());
+    const HeadTransform<kDim, kPlain> transform(layer_, turns());
 #pragma unroll 1
     for (int other = warp_; other < own_keys() - work_.rows; other += kWarps) {
       const int row = other < work_.first_row ? other : other + work_.rows;
       HeadVector<kDim> key, value;
-      key.load(at_.fresh(kKeys, work_.sequence.first_row + row, block_kv_head(layer_)));
-      value.load(at_.fresh(kValues, work_.sequence.first_row + row, block_kv_head(layer_)));
-      compute_turns(turns(), layer_, work_.cached + row, lane_index(), 32);
-      transform.key(key, exchange());
+      key.load(at_.fresh(kKeys, work_.sequence.first_row + row, block_kv_head(layer_)), at_.dim());
+      value.load(at_.fresh(kValues, work_.sequence.first_row + row, block_kv_head(layer_)), at_.dim());
+      compute_turns(turns(), layer_, work_.sequence.first_row + row, work_.cached + row, lane_index(), 32);
+      __syncwarp();
+      transform.for_cache(kKeys, key, exchange());
+      transform.for_cache(kValues, value, exchange());
       file(kKeys, row, key, nullptr);
       file(kValues, row, value, nullptr);
     }
@@ -441,7 +445,7 @@ class RangeWarp {
   }
 
   const AttentionDecode& layer_;
-  AttentionAddresses<kDim> at_;
+  AttentionAddresses<kDim, kPlain> at_;
   std::byte* memory_;
   const Shared& shared_;
   const Work& work_;
@@ -453,7 +457,7 @@ class RangeWarp {
 };
 
 // 104 registers leave room for a GEMM's block on the same multiprocessor.
-template <int kDim, bool kFp8>
+template <int kDim, bool kFp8, bool kPlain>
 __global__ void __maxnreg__(104)
     attention_decode_kernel(const __grid_constant__ AttentionDecode layer, const __grid_constant__ CUtensorMap map,
                             const __grid_constant__ SharedLayout<kDim, kFp8> shared, int stages, uint64_t* stamp) {
@@ -462,9 +466,9 @@ __global__ void __maxnreg__(104)
   Ring ring(memory, stages, Slice<kDim, kFp8>::bytes(kSliceKeys));
   if (layer.tensor_map && threadIdx.x == 0) prefetch_map(map);
   ring.initialise(kWarps, layer.tensor_map ? 1 : 32);
-  if (warp_index() == kWarps) return stream_cache<kDim, kFp8>(layer, map, ring);
-  for_each_range(layer, [&](const Work& work, bool first) {
-    RangeWarp<kDim, kFp8>(layer, memory, shared, work).run(ring, first, stamp);
+  if (warp_index() == kWarps) return stream_cache<kDim, kFp8, kPlain>(layer, map, ring);
+  for_each_range<kPlain>(layer, [&](const Work& work, bool first) {
+    RangeWarp<kDim, kFp8, kPlain>(layer, memory, shared, work).run(ring, first, stamp);
   });
 }
 
@@ -484,8 +488,10 @@ void launch_decode(const AttentionDecode& layer, const Queue& queue) {
   const int stages = std::min((layer.shared_bytes - Shared(layer, 0).end) / Keys::bytes(kSliceKeys), kMaxStages);
   const Shared shared(layer, stages);
   const dim3 blocks(layer.shape.kv_heads * head_groups(layer.shape), layer.parallel_ranges);
-  enqueue<attention_decode_kernel<kDim, kFp8>>(queue, {blocks, 32 * (kWarps + 1), shared.end}, layer, map, shared,
-                                               stages);
+  dispatch<false, true>(layer.plain(), [&](auto plain) {
+    enqueue<attention_decode_kernel<kDim, kFp8, plain.value>>(queue, {blocks, 32 * (kWarps + 1), shared.end}, layer,
+                                                              map, shared, stages);
+  });
 }
 
 }  // namespace

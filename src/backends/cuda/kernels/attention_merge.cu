@@ -49,8 +49,11 @@ __global__ void __maxnreg__(64) attention_merge_kernel(const __grid_constant__ A
   if (row >= __ldcg(&layer.step.counts->decode_rows)) return;
   int partial = (ranges.first + threadIdx.y * ranges.stride) * layer.shape.heads + head;
   const int stride = kWays * ranges.stride * layer.shape.heads;
+  if (layer.sinks) prefetch_line(layer.sinks + head);
   await_predecessor(stamp);
-  const uint2 gates = layer.shape.gated ? __ldcg(reinterpret_cast<const uint2*>(at.gate(row, head) + column)) : uint2{};
+  const bool within = column < at.dim();
+  const uint2 gates =
+      layer.shape.gated && within ? __ldcg(reinterpret_cast<const uint2*>(at.gate(row, head) + column)) : uint2{};
 
   Partial all = Partial::none();
 #pragma unroll 1
@@ -73,11 +76,12 @@ __global__ void __maxnreg__(64) attention_merge_kernel(const __grid_constant__ A
     all.join<kWays - 1>([&](int i) { return of_ways[(i + 1) * blockDim.x + threadIdx.x]; });
   }
 
-  float4 result = all.sum * __fdividef(value_factor(layer), all.statistics.y);
+  float4 result =
+      all.sum * __fdividef(value_factor(layer), all.statistics.y + sink_weight(layer, head, all.statistics.x));
   if (const float4 x = unpack_bf16(gates); layer.shape.gated) {
     result = {result.x * sigmoid(x.x), result.y * sigmoid(x.y), result.z * sigmoid(x.z), result.w * sigmoid(x.w)};
   }
-  store_four(layer.output + at.head_offset(row, head) + column, result);
+  if (within) store_four(at.output(row, head) + column, result);
 }
 
 }  // namespace
@@ -85,7 +89,7 @@ __global__ void __maxnreg__(64) attention_merge_kernel(const __grid_constant__ A
 void launch(const AttentionMerge& layer, const Queue& queue) {
   int ways = 1;
   while (ways < 8 && ways * kBatch < layer.usual_ranges) ways *= 2;
-  dispatch_head_dim(layer, [&](auto dim) {
+  dispatch_head_dim<kWideDim>(layer, [&](auto dim) {
     dispatch<1, 2, 4, 8>(ways, [&](auto ways) {
       const int along = std::min(dim.value / 4, kThreads / ways.value);
       enqueue<attention_merge_kernel<dim.value, ways.value>>(

@@ -1,47 +1,13 @@
 #include "backends/cuda/kernels/attention.cuh"
 
-// Causal attention for prompt chunks, after FlashAttention-3 (Shah et al., arXiv 2407.08608). A block takes one tile of
+// Attention for prompt chunks, after FlashAttention-3 (Shah et al., arXiv 2407.08608). A block takes one tile of
 // one head's queries. One warpgroup copies pages of keys and values; the others each take 64 queries, and drift apart
 // so that one's softmax hides behind the other's products.
 namespace sluice::cuda {
 namespace {
 
-constexpr int kPrepareWarps = 8;
-
-// A block prepares one row.
-template <int kDim>
-__global__ void __launch_bounds__(32 * kPrepareWarps)
-    attention_prepare_kernel(const __grid_constant__ AttentionPrepare layer, uint64_t* stamp) {
-  __shared__ float2 turns[kDim / 2];
-  __shared__ __align__(8) float exchange[kPrepareWarps][kDim];
-  const AttentionAddresses<kDim> at{layer};
-  const int warp = warp_index(), index = __ldcg(&layer.step.counts->decode_rows) + blockIdx.x;
-  const Row row = load_struct(layer.step.rows + index);
-  const int position = position_of(layer.step, row);
-  const HeadTransform<kDim> transform(layer, turns);
-  compute_turns(turns, layer, position);
-  __syncthreads();
-  await_predecessor(stamp);
-
-  const int heads = layer.shape.heads, kv_heads = layer.shape.kv_heads, vectors = heads + 2 * kv_heads;
-  const auto source = [&](int i) { return i < heads ? at.query(index, i) : at.fresh(kKeys, index, i - heads); };
-  HeadVector<kDim> next;
-  if (warp < vectors) next.load(source(warp));
-  for (int i = warp; i < vectors; i += kPrepareWarps) {
-    HeadVector<kDim> head = next;
-    if (i + kPrepareWarps < vectors) next.load(source(i + kPrepareWarps));
-    if (i < heads) {
-      transform.query(head, exchange[warp]);
-      head.store(layer.queries + at.head_offset(index, i));
-    } else {
-      const CachePart part = i < heads + kv_heads ? kKeys : kValues;
-      if (part == kKeys) transform.key(head, exchange[warp]);
-      head.cache(layer, part, at.cached(part, row.slot, position, (i - heads) % kv_heads));
-    }
-  }
-}
-
-template <int kDim, bool kWgmma>
+// Here kPlain also means that the mask is the causal one, and that there are no sinks.
+template <int kDim, bool kWgmma, bool kPlain>
 class PrefillBlock {
  public:
   static constexpr int kRows = query_tile_rows(kWgmma);
@@ -77,7 +43,13 @@ class PrefillBlock {
   static constexpr int kPanels = kDim / 64;
   static constexpr int kKeyPanelBytes = kPageTokens * kPanelRowBytes, kQueryPanelBytes = kRows * kPanelRowBytes;
 
-  __device__ __forceinline__ int end() const { return tile_.position + tile_.rows; }
+  // Of the keys.
+  __device__ __forceinline__ int begin() const {
+    return kPlain ? 0 : first_visible(layer_, tile_.position) / kPageTokens * kPageTokens;
+  }
+  __device__ __forceinline__ int end() const {
+    return tile_.position + tile_.rows + (kPlain || layer_.causal ? 0 : tile_.after);
+  }
 
   // Rows past the end are zeroed, since a weight of zero would not cancel a NaN that a page's last owner left.
   __device__ __forceinline__ void load() {
@@ -93,16 +65,16 @@ class PrefillBlock {
         }
       }
     };
-    copy_rows(queries_, kRows, layer_.queries + at_.head_offset(tile_.first_row, blockIdx.x), layer_.shape.heads * kDim,
-              tile_.rows);
+    copy_rows(queries_, kRows, layer_.queries + at_.padded_offset(tile_.first_row, blockIdx.x),
+              layer_.shape.heads * kDim, tile_.rows);
     if (layer_.fp8_cache) await_all_copies();
 
     const int kv_head = blockIdx.x / (layer_.shape.heads / layer_.shape.kv_heads);
     // Keys run one page ahead of values.
-    const int units = 2 * ceil_div(end(), kPageTokens);
+    const int units = 2 * ceil_div(end() - begin(), kPageTokens);
     for (int unit = 0; unit < units; ++unit) {
       const bool values = unit == units - 1 || (unit > 0 && unit % 2 == 0);
-      const int key = (values ? (unit - 1) / 2 : (unit + 1) / 2) * kPageTokens;
+      const int key = begin() + (values ? (unit - 1) / 2 : (unit + 1) / 2) * kPageTokens;
       const std::byte* source = at_.cached(values ? kValues : kKeys, tile_.slot, key, kv_head);
       ring_.await_free();
       if (layer_.fp8_cache) {
@@ -140,13 +112,6 @@ class PrefillBlock {
   using Scores = float[8][4];
   using Sums = float[kDim / 8][4];
 
-  // Of a thread's two rows.
-  struct Softmax {
-    float largest[2] = {kLowestScore, kLowestScore};
-    float total[2] = {};
-    float correction[2];  // of the sums so far
-  };
-
   struct Page {
     uint32_t data;
     Barrier free;
@@ -178,34 +143,19 @@ class PrefillBlock {
   }
 
   // Turns the scores of the keys from `key` on into weights.
-  __device__ __forceinline__ void weigh(Scores& scores, Softmax& softmax, int key, float factor) const {
-    const int first = tile_.position + 16 * warp_index();
-    if (key + kPageTokens > first) {
-      const int visible = first + lane_index() / 4 - key - lane_index() % 4 * 2;
+  __device__ __forceinline__ void weigh(Scores& scores, RowSoftmax& softmax, int key, float factor) const {
+    if (!kPlain) factor = cap_scores(layer_, scores);
+    const int first = tile_.position + 16 * warp_index(), own_key = key + lane_index() % 4 * 2;
+    const bool causal = kPlain || layer_.causal;
+    if (key + kPageTokens > (causal ? first : end()) || (!kPlain && key < first_visible(layer_, first + 15))) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) {
-        if (i / 4 * 8 + i % 2 - i / 2 % 2 * 8 > visible) scores[i / 4][i % 4] = -INFINITY;
+      for (int half = 0; half < 2; ++half) {
+        const int position = first + lane_index() / 4 + 8 * half;
+        hide_scores(scores, half, kPlain ? 0 : first_visible(layer_, position) - own_key,
+                    (causal ? position : end() - 1) - own_key);
       }
     }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float next = -INFINITY;
-#pragma unroll
-      for (int n = 0; n < 8; ++n) next = fmaxf(next, fmaxf(scores[n][2 * half], scores[n][2 * half + 1]));
-      next = lanes_max<1, 4>(next) * factor;
-      // Weights may exceed 1 by a little, which spares the sums nearly all corrections (FlashAttention-4).
-      constexpr float kSlack = 8;
-      if (next < softmax.largest[half] + kSlack) next = softmax.largest[half];
-      softmax.correction[half] = fast_exp2(softmax.largest[half] - next);
-      softmax.largest[half] = next;
-      softmax.total[half] *= softmax.correction[half];
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        float& score = scores[i / 2][2 * half + i % 2];
-        score = fast_exp2(fmaf(score, factor, -next));
-        softmax.total[half] += score;
-      }
-    }
+    softmax.weigh(scores, factor);
   }
 
   // A page's softmax hides behind the product with the values of the page before.
@@ -213,7 +163,7 @@ class PrefillBlock {
     const float factor = score_factor(layer_);
     Sums sums = {};
     Scores scores;
-    Softmax softmax;
+    RowSoftmax softmax;
     Fragment weights[4];
     const auto keep_weights = [&] {
 #pragma unroll
@@ -227,12 +177,12 @@ class PrefillBlock {
     Core::template await<0>();
     Core::settle(scores);
     first.free.arrive_as_warp();
-    weigh(scores, softmax, 0, factor);
+    weigh(scores, softmax, begin(), factor);
     keep_weights();
 
     const int last_key = uniform(end());
 #pragma unroll 1
-    for (int key = kPageTokens; key < last_key; key += kPageTokens) {
+    for (int key = (kPlain ? 0 : uniform(begin())) + kPageTokens; key < last_key; key += kPageTokens) {
       const Page keys = take_page(), values = take_page();
       Core::see_shared_writes();
       start_scores(scores, keys.data);
@@ -242,11 +192,10 @@ class PrefillBlock {
       keys.free.arrive_as_warp();
       weigh(scores, softmax, key, factor);
       Core::settle(scores);
-      if (__any_sync(kAllLanes, softmax.correction[0] != 1 || softmax.correction[1] != 1)) {
+      if (softmax.corrects()) {
         Core::template await<0>();
         Core::settle(sums);
-#pragma unroll
-        for (int i = 0; i < kDim / 2; ++i) sums[i / 4][i % 4] *= softmax.correction[i / 2 % 2];
+        softmax.correct(sums);
       }
       Core::template await<0>();
       Core::settle(sums);
@@ -259,18 +208,19 @@ class PrefillBlock {
     start_sums(sums, weights, last.data);
     Core::template await<0>();
     Core::settle(sums);
-    store(sums, softmax.total);
+    store(sums, softmax);
   }
 
   // The results pass through the place of the warp's queries, so that gates and outputs move in whole lines.
-  __device__ __forceinline__ void store(const float (&sums)[kDim / 8][4], const float (&total)[2]) const {
+  __device__ __forceinline__ void store(const float (&sums)[kDim / 8][4], const RowSoftmax& softmax) const {
     const int first = 16 * warp_index(), lane = lane_index();
     const auto place = [&](int row, int piece) {
       return queries_ + piece / 8 * kQueryPanelBytes + first * kPanelRowBytes + panel_offset(row, piece % 8);
     };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float scale = value_factor(layer_) / lanes_sum<1, 4>(total[half]);
+      const float sink = kPlain ? 0 : sink_weight(layer_, blockIdx.x, softmax.largest[half]);
+      const float scale = value_factor(layer_) / (lanes_sum<1, 4>(softmax.total[half]) + sink);
 #pragma unroll
       for (int n = 0; n < kDim / 8; ++n) {
         *at_shared<uint32_t>(place(lane / 4 + 8 * half, n) + lane % 4 * 4) =
@@ -280,7 +230,8 @@ class PrefillBlock {
     __syncwarp();
 
     constexpr int kPieces = kDim / 8, kRoundRows = 32 / kPieces, kRounds = 16 / kRoundRows;
-    const int own_row = lane / kPieces, piece = lane % kPieces, rows = tile_.rows - first - own_row;
+    const int own_row = lane / kPieces, piece = lane % kPieces;
+    const int rows = kPlain || 8 * piece < at_.dim() ? tile_.rows - first - own_row : 0;
     const int index = tile_.first_row + first + own_row;
     uint4 gates[kRounds];
 #pragma unroll
@@ -298,13 +249,12 @@ class PrefillBlock {
       };
       if (layer_.shape.gated)
         x = {gated(x.x, gates[i].x), gated(x.y, gates[i].y), gated(x.z, gates[i].z), gated(x.w, gates[i].w)};
-      if (i * kRoundRows < rows)
-        reinterpret_cast<uint4*>(layer_.output + at_.head_offset(index + i * kRoundRows, blockIdx.x))[piece] = x;
+      if (i * kRoundRows < rows) reinterpret_cast<uint4*>(at_.output(index + i * kRoundRows, blockIdx.x))[piece] = x;
     }
   }
 
   const AttentionPrefill& layer_;
-  AttentionAddresses<kDim> at_;
+  AttentionAddresses<kDim, kPlain> at_;
   uint32_t queries_;
   Ring ring_;
   RowSpan tile_;
@@ -319,21 +269,17 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
 
 }  // namespace
 
-void launch(const AttentionPrepare& layer, const Queue& queue) {
-  dispatch_head_dim(layer, [&](auto dim) {
-    enqueue<attention_prepare_kernel<dim.value>>(
-        queue, {dim3(queue.counts.rows - queue.counts.decode_rows), 32 * kPrepareWarps}, layer);
-  });
-}
-
 void launch(const AttentionPrefill& layer, const Queue& queue) {
+  const bool plain = layer.plain() && layer.causal && layer.window == 0 && layer.first_key == 0 && !layer.sinks;
   dispatch_head_dim(layer, [&](auto dim) {
     dispatch<false, true>(layer.wgmma, [&](auto wgmma) {
-      using Block = PrefillBlock<dim.value, wgmma.value>;
-      const int stages = std::min((layer.shared_bytes - Block::kFixedBytes) / Block::kPageBytes, Block::kMaxStages);
-      const Grid grid{dim3(layer.shape.heads, queue.counts.query_tiles), Block::kThreads,
-                      Block::kFixedBytes + stages * Block::kPageBytes};
-      enqueue<attention_prefill_kernel<Block>>(queue, grid, layer, stages);
+      dispatch<false, true>(plain, [&](auto plain) {
+        using Block = PrefillBlock<dim.value, wgmma.value, plain.value>;
+        const int stages = std::min((layer.shared_bytes - Block::kFixedBytes) / Block::kPageBytes, Block::kMaxStages);
+        const Grid grid{dim3(layer.shape.heads, queue.counts.query_tiles), Block::kThreads,
+                        Block::kFixedBytes + stages * Block::kPageBytes};
+        enqueue<attention_prefill_kernel<Block>>(queue, grid, layer, stages);
+      });
     });
   });
 }

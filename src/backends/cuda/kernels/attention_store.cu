@@ -15,16 +15,16 @@ __global__ void __launch_bounds__(32 * kWarps)
   const AttentionAddresses<kDim> at{layer};
   const Row row = load_struct(layer.step.rows + blockIdx.x);
   const int position = position_of(layer.step, row), kv_heads = layer.shape.kv_heads;
-  const HeadTransform<kDim> transform(layer, turns);
-  compute_turns(turns, layer, position);
+  const HeadTransform<kDim, false> transform(layer, turns);
+  compute_turns(turns, layer, blockIdx.x, position);
   __syncthreads();
   await_predecessor(stamp);
 
   for (int i = warp_index(); i < 2 * kv_heads; i += kWarps) {
     const CachePart part = i < kv_heads ? kKeys : kValues;
     HeadVector<kDim> head;
-    head.load(layer.kv + (int64_t{blockIdx.x} * 2 * kv_heads + i) * kDim);
-    if (part == kKeys) transform.key(head, exchange[warp_index()]);
+    head.load(layer.kv + (int64_t{blockIdx.x} * 2 * kv_heads + i) * at.dim(), at.dim());
+    transform.for_cache(part, head, exchange[warp_index()]);
     head.cache(layer, part, at.cached(part, row.slot, position, i % kv_heads));
   }
   record_time(stamp + 1);
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(32 * kWarps)
 }  // namespace
 
 void launch(const AttentionStore& layer, const Queue& queue) {
-  dispatch_head_dim(layer, [&](auto dim) {
+  dispatch_head_dim<kWideDim>(layer, [&](auto dim) {
     enqueue<attention_store_kernel<dim.value>>(queue, {dim3(layer.rows), 32 * kWarps}, layer);
   });
 }

@@ -12,7 +12,7 @@ constexpr int kWordsInFlight = 4;
 __global__ void copy_kernel(const CacheArray* arrays, const __grid_constant__ CopyBatch batch) {
   constexpr int kStride = kBlocksPerArray * kThreads;
   const CacheArray array = arrays[blockIdx.y];
-  const CopyList& list = array.paged ? batch.pages : batch.states;
+  const CopyList& list = batch.lists[array.kind];
   const int words = array.entry_bytes / sizeof(uint4);
   for (int c = 0; c < list.count; ++c) {
     const CacheCopy& copy = list.copies[c];

@@ -5,11 +5,13 @@
 
 namespace sluice::cuda {
 
-// One array of a layer, with an entry for each slot or for each page.
+enum CacheKind : uint8_t { kSlots, kPages, kWindowPages, kCacheKinds };
+
+// One array of a layer, with an entry for each slot or for each page of a pool.
 struct CacheArray {
   std::byte* base = nullptr;
   int entry_bytes = 0;  // a multiple of 16
-  bool paged = false;
+  CacheKind kind = kSlots;
   int64_t host_offset = 0;  // of its entry, among those of a slot or a page that lies in host memory
 };
 
@@ -22,14 +24,14 @@ struct CacheCopy {
 
 // Copies that travel as a kernel's arguments, of which there may be 4 KiB.
 struct CopyList {
-  static constexpr int kMost = 120;
+  static constexpr int kMost = 80;
 
   int count = 0;
   CacheCopy copies[kMost];
 };
 
 struct CopyBatch {
-  CopyList states, pages;
+  CopyList lists[kCacheKinds];
 };
 
 }  // namespace sluice::cuda

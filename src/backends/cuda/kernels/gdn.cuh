@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cuda/kernels/fours.cuh"
 #include "backends/cuda/kernels/gdn.h"
 #include "backends/cuda/kernels/launch.cuh"
 #include "backends/cuda/kernels/tensor_core.cuh"
@@ -26,7 +27,16 @@ struct GdnHead {
   __device__ int64_t of(int owner) const { return int64_t{owner} * layer.shape.value_heads + head; }
 
   __device__ float* state(int slot) const { return layer.states + of(slot) * kGdnDim * kGdnDim; }
-  __device__ float* log(int slot) const { return layer.logs + of(slot) * layer.log_entries * kGdnLogFloats; }
+
+  __device__ float* log(int slot, bool per_channel) const {
+    return layer.logs + of(slot) * layer.log_entries * gdn_log_floats(per_channel);
+  }
+
+  __device__ float load_beta(int row) const {
+    return sigmoid(load(layer.gates + int64_t{row} * layer.gates_stride + head));
+  }
+
+  __device__ const Bf16* channel_gates(int row) const { return layer.channel_gates + of(row) * kGdnDim; }
 
   __device__ float2 load_gates(int row) const {
     const Bf16* b = layer.gates + int64_t{row} * layer.gates_stride + head;
@@ -37,6 +47,11 @@ struct GdnHead {
 __device__ __forceinline__ float log_decay(float a, float dt_bias, float rate) {
   const float x = a + dt_bias;
   return -rate * (x > 20 ? x : log1pf(__expf(x)));
+}
+
+// What the normalised output is multiplied by. KDA's gate is a plain sigmoid.
+__device__ __forceinline__ float4 output_gate(const GdnLayer& layer, float4 scale, float4 z) {
+  return scale * each_of(z, [&](float x) { return sigmoid(x) * (layer.channel_gates ? 1 : x); });
 }
 
 __device__ __forceinline__ Bf16* history_at(const GdnLayer& layer, int slot, int place) {

@@ -3,15 +3,17 @@
 #include "backends/cuda/kernels/gemm.h"
 #include "backends/cuda/kernels/step_view.h"
 
-// The gated delta net.
+// The gated delta net, and Kimi delta attention (arXiv 2510.26692) as its form with a decay for each key channel.
 namespace sluice::cuda {
 
 struct Queue;
 
 constexpr int kGdnDim = 128;
 constexpr int kGdnConvWidth = 4;
-constexpr int kGdnLogFloats = 2 * kGdnDim + 4;  // an update: k, u, then its decay
 constexpr int kGdnLongestLog = kMaxRunRows;
+
+// An update: k, u, then its decay, or that of each key channel.
+constexpr int gdn_log_floats(bool per_channel) { return 2 * kGdnDim + (per_channel ? kGdnDim : 4); }
 
 // Drafts fill a log faster, and mostly the checkpoint is what costs.
 constexpr int gdn_log_entries(int drafts) { return drafts > 0 ? kGdnLongestLog : 8; }
@@ -30,6 +32,7 @@ struct GdnLayer {
   const Bf16* qkv = nullptr;
   const Bf16* gates = nullptr;
   int gates_stride = 0;
+  const Bf16* channel_gates = nullptr;  // [row][head][key], if each key channel has its own decay
   const std::byte* z = nullptr;
   bool wide = false;  // z and the recurrence's output are f32
   Bf16* output = nullptr;
@@ -44,7 +47,7 @@ struct GdnLayer {
   int log_entries = 0;
   Bf16* history = nullptr;  // [slot][position % history_rows][channel], before the convolution
   float* states = nullptr;  // [slot][head][value][key]
-  float* logs = nullptr;    // [slot][head][log_entries][kGdnLogFloats]
+  float* logs = nullptr;    // [slot][head][log_entries][gdn_log_floats]
 };
 
 constexpr int kGdnMostItems = 64;
@@ -56,7 +59,7 @@ struct GdnDecode : GdnLayer {
 };
 
 // See gdn_chunks.cuh.
-constexpr int kGdnChunkKeyBytes = 2 * kChunkRows * kGdnDim * 2;
+constexpr int gdn_chunk_key_bytes(bool per_channel) { return (per_channel ? 3 : 2) * kChunkRows * kGdnDim * 2; }
 constexpr int kGdnChunkMixerBytes = 2 * kChunkRows * (kChunkRows * 2 + 4);
 
 // The three passes of the chunked form.

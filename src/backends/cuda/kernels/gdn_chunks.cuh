@@ -9,7 +9,8 @@
 //   U = T (V - diag(exp G) K S^T)      O = diag(exp G) Q S^T + P U      S = exp(G_last) S + U^T diag(D[last]) K
 //
 // T and P do not depend on S, so `solve` makes them for all chunks at once, and `scan` is left with five products.
-// What the one hands the other is already laid out as panels.
+// What the one hands the other is already laid out as panels. With a decay for each key channel, G is a vector, and
+// `solve` hands over Q and K with their decays applied.
 namespace sluice::cuda {
 
 constexpr int kChunkPanelBytes = kChunkRows * kPanelRowBytes;
@@ -19,15 +20,23 @@ struct ChunkKeys {
   std::byte queries[2][kChunkPanelBytes], keys[2][kChunkPanelBytes];
 };
 
+struct DecayedChunkKeys {
+  ChunkKeys from_start;
+  std::byte to_end[2][kChunkPanelBytes];
+};
+
+template <bool kPerChannel>
+using ChunkKeysOf = std::conditional_t<kPerChannel, DecayedChunkKeys, ChunkKeys>;
+
 // Of a chunk and a value head.
 struct ChunkMixers {
   std::byte solver[kChunkPanelBytes];     // T^T
   std::byte attention[kChunkPanelBytes];  // P
-  float from_start[kChunkRows];           // exp G
-  float to_end[kChunkRows];               // D[last]
+  float decays[2 * kChunkRows];           // exp G, then D[last]; or exp G_last of each channel
 };
 
-static_assert(sizeof(ChunkKeys) == kGdnChunkKeyBytes && sizeof(ChunkMixers) == kGdnChunkMixerBytes);
+static_assert(sizeof(ChunkKeys) == gdn_chunk_key_bytes(false) && sizeof(DecayedChunkKeys) == gdn_chunk_key_bytes(true));
+static_assert(sizeof(ChunkMixers) == kGdnChunkMixerBytes);
 
 void launch_gdn_solve(const GdnPrefill& layer, const Queue& queue);
 

@@ -11,12 +11,17 @@ constexpr int kThreads = 256;
 constexpr int kConvolvers = 3 * kGdnDim / 2;  // threads, of two channels each
 constexpr int kGroupRows = 4;                 // whose keys and queries fill the narrow side of one product
 
+template <bool kChannels>
 struct Shared {
-  float log[kGdnLongestLog][kGdnLogFloats];
-  Bf16 keys_and_queries[2 * kMaxRunRows][kGdnDim + 16];  // of each row in turn, not normalised
-  float values[kMaxRunRows][kGdnDim + 8];                // replaced by the outputs
-  float4 output_gates[kMaxRunRows][kGdnDim / 4];         // silu(z) times the norm's scale
-  float2 gates[kMaxRunRows];                             // beta and the decay
+  static constexpr bool kPerChannel = kChannels;
+  static constexpr int kLogFloats = gdn_log_floats(kPerChannel);
+
+  float log[kGdnLongestLog][kLogFloats];
+  Bf16 keys_and_queries[2 * kMaxRunRows][kGdnDim + 16];        // of each row in turn, not normalised
+  float values[kMaxRunRows][kGdnDim + 8];                      // replaced by the outputs
+  float4 output_gates[kMaxRunRows][kGdnDim / 4];               // the gate times the norm's scale
+  float2 gates[kMaxRunRows];                                   // beta and the head's decay
+  float4 decays[kPerChannel ? kMaxRunRows * kGdnDim / 4 : 1];  // [row][key]
 };
 
 // The first of a lane's two values.
@@ -58,8 +63,16 @@ class State {
     for (int i = 0; i < 64; ++i) tiles_[i / 4][i % 4] *= factor;
   }
 
+  __device__ __forceinline__ void scale_keys(const float4* factors) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float4 four = factors[i / 2 * 4 + lane_index() % 4];
+      at(i, 0) *= four.x, at(i, 1) *= four.y, at(i, 2) *= four.z, at(i, 3) *= four.w;
+    }
+  }
+
   // Adds four updates u k^T, of which a lane gives number t. `pair(i)` is its keys i and i + 1, which are exact in
-  // bf16.
+  // tf32.
   template <typename Pair>
   __device__ __forceinline__ void add(float2 u, Pair pair) {
     const uint32_t a0 = to_tf32(u.x), a1 = to_tf32(u.y);
@@ -102,13 +115,33 @@ class State {
   float tiles_[16][4];
 };
 
-__device__ __forceinline__ void replay(State& state, const Shared& shared, int logged) {
+// Multiplies each logged key by the decays that followed it, and the state by all of them.
+__device__ __forceinline__ void decay_channels(State& state, Shared<true>& shared, int logged) {
+  if (const int key = threadIdx.x; key < kGdnDim) {
+    float later = 1;
+    for (int i = logged - 1; i >= 0; --i) {
+      shared.log[i][key] = __uint_as_float(to_tf32(shared.log[i][key] * later));
+      later *= shared.log[i][2 * kGdnDim + key];
+    }
+    shared.log[0][2 * kGdnDim + key] = later;
+  }
+  __syncthreads();
+  state.scale_keys(reinterpret_cast<const float4*>(shared.log[0] + 2 * kGdnDim));
+}
+
+template <typename Shared>
+__device__ __forceinline__ void replay(State& state, Shared& shared, int logged) {
   const int lane = lane_index();
-  float decay_from = lane < logged ? shared.log[lane][2 * kGdnDim] : 1;  // becomes the product from this update on
+  float decay_from = 1;  // becomes the product of the head's decays from this update on
+  if constexpr (Shared::kPerChannel) {
+    decay_channels(state, shared, logged);
+  } else {
+    if (lane < logged) decay_from = shared.log[lane][2 * kGdnDim];
 #pragma unroll
-  for (int distance = 1; distance < kGdnLongestLog; distance *= 2)
-    decay_from *= __shfl_down_sync(kAllLanes, decay_from, distance);
-  state.scale(__shfl_sync(kAllLanes, decay_from, 0));
+    for (int distance = 1; distance < kGdnLongestLog; distance *= 2)
+      decay_from *= __shfl_down_sync(kAllLanes, decay_from, distance);
+    state.scale(__shfl_sync(kAllLanes, decay_from, 0));
+  }
 #pragma unroll 1
   for (int first = 0; first < logged; first += 4) {
     const int index = first + lane % 4;
@@ -137,6 +170,7 @@ class Convolver {
   }
 
   // Fills in the rows' queries, keys and values, and the keys of their entries in the log.
+  template <typename Shared>
   __device__ __forceinline__ void run(Shared& shared, float* entries) {
     const int channels = layer_.shape.channels(), column = threadIdx.x % 64 * 2;
 #pragma unroll 1
@@ -157,7 +191,8 @@ class Convolver {
         } else {
           const uint32_t pair = pack_bf16(x.x, x.y);
           *reinterpret_cast<uint32_t*>(&shared.keys_and_queries[2 * row + (part_ == kQuery)][column]) = pair;
-          if (part_ == kKey) *reinterpret_cast<float2*>(entries + row * kGdnLogFloats + column) = unpack_bf16(pair);
+          if (part_ == kKey)
+            *reinterpret_cast<float2*>(entries + row * Shared::kLogFloats + column) = unpack_bf16(pair);
         }
       }
     }
@@ -183,8 +218,9 @@ class Convolver {
 };
 
 // Rows [first, first + kGroupRows) of those below `rows`, of which a lane has number t. Each row's update corrects what
-// the later ones recall from the state, which advances only if more rows follow.
-__device__ __forceinline__ void recur(State& state, Shared& shared, int first, int rows, float* entries) {
+// the later ones recall from the state, which advances only if `more` rows follow.
+template <typename Shared>
+__device__ __forceinline__ void recur(State& state, Shared& shared, int first, int rows, bool more, float* entries) {
   const int g = lane_index() / 4, t = lane_index() % 4, row = min(first + t, rows - 1);
   float recalled[4], products[4];  // by the row's key, then by its query
   state.multiply(shared.keys_and_queries[min(2 * first + g, 2 * rows - 1)], recalled, products);
@@ -214,9 +250,9 @@ __device__ __forceinline__ void recur(State& state, Shared& shared, int first, i
   __syncwarp();
   if (first + t < rows) {
     *value = {recalled[1] * q_factor, recalled[3] * q_factor};
-    *reinterpret_cast<float2*>(entries + row * kGdnLogFloats + kGdnDim + lane_value()) = u;
+    *reinterpret_cast<float2*>(entries + row * Shared::kLogFloats + kGdnDim + lane_value()) = u;
   }
-  if (first + kGroupRows >= rows) return;
+  if (!more) return;
   state.scale(decay_of_all);
   state.add({u.x * decay_after, u.y * decay_after}, [&](int key) {
     return unpack_bf16(*reinterpret_cast<const uint32_t*>(&shared.keys_and_queries[2 * row][key]));
@@ -224,6 +260,7 @@ __device__ __forceinline__ void recur(State& state, Shared& shared, int first, i
 }
 
 // By one warp.
+template <typename Shared>
 __device__ __forceinline__ void gate_outputs(const GdnHead& at, const DecodeSpan& span, float4 scale, Shared& shared) {
 #pragma unroll 1
   for (int first = 0; first < span.rows; first += kGroupRows) {
@@ -239,10 +276,25 @@ __device__ __forceinline__ void gate_outputs(const GdnHead& at, const DecodeSpan
 #pragma unroll
     for (int i = 0; i < kGroupRows; ++i) {
       if (first + i >= span.rows) break;
-      shared.output_gates[first + i][lane_index()] = {scale.x * silu(z[i].x), scale.y * silu(z[i].y),
-                                                      scale.z * silu(z[i].z), scale.w * silu(z[i].w)};
+      shared.output_gates[first + i][lane_index()] = output_gate(at.layer, scale, z[i]);
     }
   }
+}
+
+// By one warp, with four channels in each lane.
+__device__ __forceinline__ void gate_channels(const GdnHead& at, const DecodeSpan& span, float rate,
+                                              Shared<true>& shared, float* entries) {
+  const int lane = lane_index();
+  const float4 bias = __ldg(reinterpret_cast<const float4*>(at.layer.dt_bias + at.head * kGdnDim) + lane);
+  const float beta = at.load_beta(span.first_row + min(lane, span.rows - 1));
+#pragma unroll 1
+  for (int row = 0; row < span.rows; ++row, entries += shared.kLogFloats) {
+    const float4 a = load_four(at.channel_gates(span.first_row + row) + 4 * lane);
+    const float4 decays{__expf(log_decay(a.x, bias.x, rate)), __expf(log_decay(a.y, bias.y, rate)),
+                        __expf(log_decay(a.z, bias.z, rate)), __expf(log_decay(a.w, bias.w, rate))};
+    shared.decays[row * kGdnDim / 4 + lane] = reinterpret_cast<float4*>(entries + 2 * kGdnDim)[lane] = decays;
+  }
+  if (lane < span.rows) shared.gates[lane] = {beta, 1};
 }
 
 // One head of one sequence.
@@ -259,16 +311,17 @@ __device__ __forceinline__ Item find_item(const GdnDecode& layer, const DecodeSp
   return {span, head, __ldcg(&run.position), __ldcg(&run.folded)};
 }
 
+template <typename Shared>
 __device__ __forceinline__ void request_log(const GdnDecode& layer, const Item& item, Shared& shared) {
-  const float* log = GdnHead{layer, item.head}.log(item.span.slot);
+  const float* log = GdnHead{layer, item.head}.log(item.span.slot, Shared::kPerChannel);
 #pragma unroll 1
-  for (int i = fresh_thread_index(); i < item.logged() * kGdnLogFloats / 4; i += kThreads)
+  for (int i = fresh_thread_index(); i < item.logged() * Shared::kLogFloats / 4; i += kThreads)
     copy_async(shared_address(shared.log) + 16 * i, log + 4 * i);
 }
 
 // Takes an item whose log has been requested. `source` loads its checkpoint, and hears when that and the log are used
 // up.
-template <typename Source>
+template <typename Shared, typename Source>
 __device__ __forceinline__ void decode(const GdnDecode& layer, const Item& item, Shared& shared, Source& source,
                                        uint64_t* stamp) {
   const GdnHead at{layer, item.head};
@@ -286,23 +339,35 @@ __device__ __forceinline__ void decode(const GdnDecode& layer, const Item& item,
   replay(state, shared, item.logged());
   const bool folds = gdn_folds(item.logged(), span.rows, layer.log_entries);
   if (folds) state.store(at.state(span.slot));  // no other launch of this step reads it
-  float* entries = at.log(span.slot) + (folds ? 0 : item.logged()) * kGdnLogFloats;
+  float* entries = at.log(span.slot, Shared::kPerChannel) + (folds ? 0 : item.logged()) * Shared::kLogFloats;
   if (stamp) await_predecessor(stamp);
 
   if (thread < kConvolvers) {
     convolver.run(shared, entries);
   } else if (thread < kConvolvers + 32) {
     gate_outputs(at, span, norm_scale, shared);
+  } else if constexpr (Shared::kPerChannel) {
+    gate_channels(at, span, rate, shared, entries);
   } else if (const int row = lane_index(); row < span.rows) {
     const float2 gates = at.load_gates(span.first_row + row);
     const float decay = __expf(log_decay(gates.y, dt_bias, rate));
     shared.gates[row] = {sigmoid(gates.x), decay};
-    *reinterpret_cast<float4*>(entries + row * kGdnLogFloats + 2 * kGdnDim) = {decay};
+    *reinterpret_cast<float4*>(entries + row * Shared::kLogFloats + 2 * kGdnDim) = {decay};
   }
   __syncthreads();
   source.log_taken();
+  if constexpr (Shared::kPerChannel) {
+    // The channels' decays do not factor out of a product of keys, so rows go one at a time.
 #pragma unroll 1
-  for (int first = 0; first < span.rows; first += kGroupRows) recur(state, shared, first, span.rows, entries);
+    for (int row = 0; row < span.rows; ++row) {
+      state.scale_keys(shared.decays + row * kGdnDim / 4);
+      recur(state, shared, row, row + 1, row + 1 < span.rows, entries);
+    }
+  } else {
+#pragma unroll 1
+    for (int first = 0; first < span.rows; first += kGroupRows)
+      recur(state, shared, first, span.rows, first + kGroupRows < span.rows, entries);
+  }
   __syncthreads();
 
   for (int row = thread / 32; row < span.rows; row += kThreads / 32) {
@@ -323,8 +388,10 @@ struct DirectSource {
 };
 
 // A block for each item. 112 registers leave room for a GEMM's block on the same multiprocessor.
+template <typename Shared>
 __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDecode layer, uint64_t* stamp) {
-  __shared__ __align__(16) Shared shared;
+  extern __shared__ __align__(128) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
   admit_successor();
   const DecodeSpan span = load_struct(layer.step.decodes + blockIdx.y);
   if (blockIdx.y >= __ldcg(&layer.step.counts->decodes)) return;
@@ -336,7 +403,7 @@ __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDe
 
 struct StreamShared {
   float checkpoint[kGdnDim * kGdnDim];
-  Shared rest;
+  Shared<false> rest;
   uint64_t landed;
   Item items[kGdnMostItems];
 };
@@ -402,7 +469,11 @@ __global__ void __maxnreg__(128) gdn_stream_kernel(const __grid_constant__ GdnDe
 void launch(const GdnDecode& layer, const Queue& queue) {
   if (layer.streaming_blocks > 0)
     return enqueue<gdn_stream_kernel>(queue, {dim3(layer.streaming_blocks), kThreads, sizeof(StreamShared)}, layer);
-  enqueue<gdn_decode_kernel>(queue, {dim3(layer.shape.value_heads, layer.sequences), kThreads}, layer);
+  dispatch<false, true>(layer.channel_gates != nullptr, [&](auto per_channel) {
+    using Memory = Shared<per_channel.value>;
+    enqueue<gdn_decode_kernel<Memory>>(
+        queue, {dim3(layer.shape.value_heads, layer.sequences), kThreads, sizeof(Memory)}, layer);
+  });
 }
 
 }  // namespace sluice::cuda

@@ -9,8 +9,9 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kFeeders = 256;
 
+template <bool kPerChannel>
 struct alignas(1024) ScanStage {
-  ChunkKeys keys;
+  ChunkKeysOf<kPerChannel> keys;
   std::byte values[kChunkPanelBytes];  // and afterwards the outputs
   ChunkMixers mixers;
 };
@@ -18,13 +19,16 @@ struct alignas(1024) ScanStage {
 // A block carries half of one head's state through a sequence, each warp 16 values by all keys. Everything is
 // transposed, so that each product's result is the next one's A and never leaves the registers. The chain of products
 // is bound by latency, so eight more warps fetch the next chunks, convolve their values and store their outputs.
-template <typename Core>
+template <typename Core, bool kPerChannel>
 class Scan {
  public:
+  using Stage = ScanStage<kPerChannel>;
+  using Keys = ChunkKeysOf<kPerChannel>;
+
   __device__ __forceinline__ Scan(const GdnPrefill& layer, std::byte* shared, int stages)
       : layer_(layer),
         at_{layer, static_cast<int>(blockIdx.y)},
-        ring_(shared, stages, sizeof(ScanStage)),
+        ring_(shared, stages, sizeof(Stage)),
         sequence_(load_struct(layer.step.prefills + blockIdx.z)),
         first_chunk_(__ldcg(layer.step.first_chunks + blockIdx.z)),
         first_value_(blockIdx.x * 64 + warp_index() * 16) {
@@ -60,7 +64,7 @@ class Scan {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint32_t place =
-            ring_.data() + offsetof(ScanStage, values) + panel_offset(first + i, quad / 2) + quad % 2 * 8;
+            ring_.data() + offsetof(Stage, values) + panel_offset(first + i, quad / 2) + quad % 2 * 8;
         const uint2 outputs = std::exchange(*at_shared<uint2>(place), packed[i]);
         if (first + i < done_rows) *reinterpret_cast<uint2*>(output + i * stride) = outputs;
       }
@@ -97,9 +101,9 @@ class Scan {
     return {first_row(chunk), rows(chunk), sequence_.slot, sequence_.position + chunk * kChunkRows, chunk * kChunkRows};
   }
 
-  __device__ __forceinline__ const ChunkKeys* keys(int chunk) const {
+  __device__ __forceinline__ const Keys* keys(int chunk) const {
     const int key_heads = layer_.shape.key_heads;
-    return reinterpret_cast<const ChunkKeys*>(layer_.keys) + (first_chunk_ + chunk) * key_heads +
+    return reinterpret_cast<const Keys*>(layer_.keys) + (first_chunk_ + chunk) * key_heads +
            at_.channel(kQuery) / kGdnDim;
   }
 
@@ -128,18 +132,18 @@ class Scan {
       even = pair.x, odd = pair.y;
     });
     for (int j = 0; j < sequence_.position - folded; ++j) {
-      const float* entry = at_.log(sequence_.slot) + j * kGdnLogFloats;
+      const float* entry = at_.log(sequence_.slot, kPerChannel) + j * gdn_log_floats(kPerChannel);
       const float *keys = entry + 2 * t(), *updates = entry + kGdnDim + value(0);
       for_each_state_pair([&](float& even, float& odd, int value, int key) {
-        even = even * entry[2 * kGdnDim] + updates[value] * keys[key];
-        odd = odd * entry[2 * kGdnDim] + updates[value] * keys[key + 1];
+        even = even * entry[2 * kGdnDim + (kPerChannel ? 2 * t() + key : 0)] + updates[value] * keys[key];
+        odd = odd * entry[2 * kGdnDim + (kPerChannel ? 2 * t() + key + 1 : 0)] + updates[value] * keys[key + 1];
       });
     }
   }
 
   // The two blocks of a head share the work.
   __device__ __forceinline__ void prefetch(int chunk, int channel) const {
-    constexpr int kKeyLines = sizeof(ChunkKeys) / 256, kMixerLines = sizeof(ChunkMixers) / 256;
+    constexpr int kKeyLines = sizeof(Keys) / 256, kMixerLines = sizeof(ChunkMixers) / 256;
     const int line = feeder();
     if (line < kKeyLines) {
       prefetch_line(reinterpret_cast<const std::byte*>(keys(chunk)) + 128 * (blockIdx.x * kKeyLines + line));
@@ -151,7 +155,7 @@ class Scan {
       prefetch_line(layer_.qkv + int64_t{first_row(chunk) + line} * layer_.shape.channels() + channel);
   }
 
-  __device__ __forceinline__ void fetch(const ChunkKeys* keys, const ChunkMixers* mixers) const {
+  __device__ __forceinline__ void fetch(const Keys* keys, const ChunkMixers* mixers) const {
     const int thread = kFeeders - 1 - feeder();
     if (kBulk && thread > 0) return;
     const auto copy = [&](int offset, const auto* source) {
@@ -163,8 +167,8 @@ class Scan {
       }
     };
     if (kBulk) ring_.full(kFetched).expect(sizeof *keys + sizeof *mixers);
-    copy(offsetof(ScanStage, keys), keys);
-    copy(offsetof(ScanStage, mixers), mixers);
+    copy(offsetof(Stage, keys), keys);
+    copy(offsetof(Stage, mixers), mixers);
     if (!kBulk) ring_.full(kFetched).arrive_after_copies();
   }
 
@@ -177,12 +181,13 @@ class Scan {
   // Each batch of products is started as early as it can be, so that most arithmetic hides behind one.
   __device__ __forceinline__ void advance(int chunk) {
     const uint32_t stage = ring_.data(), queries = stage, keys = stage + offsetof(ChunkKeys, keys);
-    const uint32_t mixers = stage + offsetof(ScanStage, mixers);
-    const float2* from_start = at_shared<float2>(mixers + offsetof(ChunkMixers, from_start)) + t();
-    const float2* to_end = at_shared<float2>(mixers + offsetof(ChunkMixers, to_end)) + t();
-    const auto scale_columns = [](float(&c)[8][4], const float2* factors) {
+    const uint32_t mixers = stage + offsetof(Stage, mixers);
+    const float* decays = at_shared<float>(mixers + offsetof(ChunkMixers, decays));
+    const float2 *from_start = reinterpret_cast<const float2*>(decays) + t(), *to_end = from_start + kChunkRows / 2;
+    const auto scale_columns = [](auto& c, const float2* factors) {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) c[i / 4][i % 4] *= i % 2 ? factors[i / 4 * 4].y : factors[i / 4 * 4].x;
+      for (int i = 0; i < sizeof c / sizeof(float); ++i)
+        c[i / 4][i % 4] *= i % 2 ? factors[i / 4 * 4].y : factors[i / 4 * 4].x;
     };
 
     float recalled[8][4], outputs[8][4];
@@ -203,8 +208,8 @@ class Scan {
       Core::template multiply<8>(outputs, state[step], queries + step / 4 * kChunkPanelBytes, step % 4, step > 0);
     Core::commit();
     const int lane = lane_index();
-    const uint32_t own_values = stage + offsetof(ScanStage, values) +
-                                panel_offset(lane / 16 * 8 + lane % 8, first_value_ % 64 / 8 + lane / 8 % 2);
+    const uint32_t own_values =
+        stage + offsetof(Stage, values) + panel_offset(lane / 16 * 8 + lane % 8, first_value_ % 64 / 8 + lane / 8 % 2);
     Fragment values[4];
 #pragma unroll
     for (int step = 0; step < 4; ++step) load_matrices<true>(values[step], own_values + step * 2048);
@@ -214,7 +219,7 @@ class Scan {
     Fragment errors[4];
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
-      const float2 v = unpack_bf16(values[i / 4][i % 4]), decay = from_start[i / 2 * 4];
+      const float2 v = unpack_bf16(values[i / 4][i % 4]), decay = kPerChannel ? float2{1, 1} : from_start[i / 2 * 4];
       const float* r = recalled[i / 2] + i % 2 * 2;
       errors[i / 4][i % 4] = pack_bf16(v.x - decay.x * r[0], v.y - decay.y * r[1]);
     }
@@ -226,10 +231,14 @@ class Scan {
     Core::commit();
     Core::template await<1>();
     Core::settle(outputs);
-    scale_columns(outputs, from_start);
-    const float chunk_decay = *at_shared<float>(mixers + offsetof(ChunkMixers, from_start) + 4 * (kChunkRows - 1));
+    if constexpr (kPerChannel) {
+      scale_columns(state_, from_start);
+    } else {
+      scale_columns(outputs, from_start);
+      const float chunk_decay = decays[kChunkRows - 1];
 #pragma unroll
-    for (int i = 0; i < 64; ++i) state_[i / 4][i % 4] *= chunk_decay;
+      for (int i = 0; i < 64; ++i) state_[i / 4][i % 4] *= chunk_decay;
+    }
     Core::settle(outputs), Core::settle(state_);
     Core::template await<0>();
     Core::settle(updates);
@@ -242,12 +251,13 @@ class Scan {
     for (int step = 0; step < 4; ++step)
       Core::template multiply<8>(outputs, plain[step], mixers + offsetof(ChunkMixers, attention), step);
     Core::commit();
-    scale_columns(updates, to_end);
+    if constexpr (!kPerChannel) scale_columns(updates, to_end);
     to_fragments(decayed, updates);
     Core::settle(decayed);
+    const uint32_t last_keys = kPerChannel ? stage + offsetof(DecayedChunkKeys, to_end) : keys;
     Core::begin();
 #pragma unroll
-    for (int step = 0; step < 4; ++step) Core::template multiply_rows<16>(state_, decayed[step], keys, step);
+    for (int step = 0; step < 4; ++step) Core::template multiply_rows<16>(state_, decayed[step], last_keys, step);
     Core::commit();
     Core::template await<1>();
     Core::settle(outputs);
@@ -284,11 +294,11 @@ class Scan {
   float state_[16][4];
 };
 
-template <typename Core>
+template <typename Core, bool kPerChannel>
 __global__ void __launch_bounds__(kThreads + kFeeders, 1)
     scan_kernel(const __grid_constant__ GdnPrefill layer, int stages, uint64_t* stamp) {
   extern __shared__ __align__(1024) std::byte shared[];
-  Scan<Core> scan(layer, shared, stages);
+  Scan<Core, kPerChannel> scan(layer, shared, stages);
   if (warp_index() < kThreads / 32) {
     take_registers();
     scan.run(stamp);
@@ -322,8 +332,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const float4 y = x[i] * rsqrtf(lanes_sum(dot(x[i], x[i])) / kGdnDim + layer.eps);
-      store_four(layer.output + index(i), {y.x * scale.x * silu(z[i].x), y.y * scale.y * silu(z[i].y),
-                                           y.z * scale.z * silu(z[i].z), y.w * scale.w * silu(z[i].w)});
+      store_four(layer.output + index(i), y * output_gate(layer, scale, z[i]));
     }
   }
 
@@ -336,18 +345,22 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+template <bool kPerChannel>
+void launch_scan(const GdnPrefill& layer, const Queue& queue) {
+  constexpr int kStageBytes = sizeof(ScanStage<kPerChannel>) + Ring::kBarrierBytes;
+  const int stages = layer.shared_bytes / kStageBytes;
+  const Grid grid{dim3(2, layer.shape.value_heads, queue.counts.prefills), kThreads + kFeeders, stages * kStageBytes};
+  layer.wgmma ? enqueue<scan_kernel<GroupCore, kPerChannel>>(queue, grid, layer, stages)
+              : enqueue<scan_kernel<WarpCore, kPerChannel>>(queue, grid, layer, stages);
+}
+
 }  // namespace
 
 void launch(const GdnPrefill& layer, const Queue& queue) {
   const Grid per_head_and_chunk{dim3(layer.shape.value_heads, queue.counts.chunks), kThreads};
-  constexpr int kStageBytes = sizeof(ScanStage) + Ring::kBarrierBytes;
-  const int stages = layer.shared_bytes / kStageBytes;
-  const Grid scan{dim3(2, layer.shape.value_heads, queue.counts.prefills), kThreads + kFeeders, stages * kStageBytes};
   switch (layer.pass) {
     case GdnPrefill::Pass::solve: return launch_gdn_solve(layer, queue);
-    case GdnPrefill::Pass::scan:
-      return layer.wgmma ? enqueue<scan_kernel<GroupCore>>(queue, scan, layer, stages)
-                         : enqueue<scan_kernel<WarpCore>>(queue, scan, layer, stages);
+    case GdnPrefill::Pass::scan: return (layer.channel_gates ? launch_scan<true> : launch_scan<false>)(layer, queue);
     case GdnPrefill::Pass::normalise: return enqueue<normalise_kernel>(queue, per_head_and_chunk, layer);
   }
 }

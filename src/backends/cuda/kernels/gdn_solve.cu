@@ -1,6 +1,6 @@
 #include <cuda_fp16.h>
 
-#include "backends/cuda/kernels/gdn_chunks.cuh"
+#include "backends/cuda/kernels/gdn_channel_decays.cuh"
 
 // A block takes one chunk of one key head: it convolves and normalises q and k, multiplies them once, and makes the
 // ChunkMixers of each value head that reads them. A warp has 16 rows.
@@ -52,12 +52,13 @@ __device__ __forceinline__ void to_f16_fragment(Fragment& a, const float (*c)[4]
   for (int i = 0; i < 4; ++i) a[i] = pack_f16(sign * c[i / 2][i % 2 * 2], sign * c[i / 2][i % 2 * 2 + 1]);
 }
 
+template <bool kPerChannel>
 class Solver {
  public:
   __device__ __forceinline__ Solver(const GdnPrefill& layer, std::byte* shared)
       : layer_(layer),
         chunk_(load_struct(layer.step.chunks + blockIdx.y)),
-        heads_(layer.shape.value_heads / layer.shape.key_heads),
+        heads_(kPerChannel ? 1 : layer.shape.value_heads / layer.shape.key_heads),
         shared_(shared),
         warp_(warp_index()) {}
 
@@ -66,11 +67,15 @@ class Solver {
     __syncthreads();
     Rows kk = {}, qk = {};
     const uint32_t queries = shared_address(shared_), keys = queries + offsetof(ChunkKeys, keys);
+    if (kPerChannel) {
+      channel_decays().multiply(kk, qk, queries, warp_);
+    } else {
 #pragma unroll
-    for (int step = 0; step < 8; ++step) {
-      const int panel = step / 4 * kChunkPanelBytes;
-      WarpCore::multiply_panels(kk, keys + panel, keys + panel, step % 4);
-      WarpCore::multiply_panels(qk, queries + panel, keys + panel, step % 4);
+      for (int step = 0; step < 8; ++step) {
+        const int panel = step / 4 * kChunkPanelBytes;
+        WarpCore::multiply_panels(kk, keys + panel, keys + panel, step % 4);
+        WarpCore::multiply_panels(qk, queries + panel, keys + panel, step % 4);
+      }
     }
     __syncthreads();
 #pragma unroll 1
@@ -84,6 +89,9 @@ class Solver {
   __device__ __forceinline__ Scratch& scratch() const { return *reinterpret_cast<Scratch*>(shared_); }
   __device__ __forceinline__ ChunkGates& gates(int head) const {
     return reinterpret_cast<ChunkGates*>(shared_ + sizeof(ChunkKeys))[head];
+  }
+  __device__ __forceinline__ ChannelDecays& channel_decays() const {
+    return reinterpret_cast<ChannelDecays&>(gates(1));
   }
   __device__ __forceinline__ ChunkMixers& mixers(int head) const {
     return reinterpret_cast<ChunkMixers*>(layer_.mixers)[at(head).of(blockIdx.y)];
@@ -103,9 +111,13 @@ class Solver {
     await_predecessor(stamp);
     Conv::Inputs inputs;
     conv.load(inputs, chunk_, kBlock * warp_);
-    for (int head = warp_; head < heads_; head += 4) sum_decays(head);
+    if constexpr (kPerChannel) {
+      sum_channel_decays();
+    } else {
+      for (int head = warp_; head < heads_; head += 4) sum_decays(head);
+    }
 
-    std::byte* stored = layer_.keys + (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * sizeof(ChunkKeys);
+    std::byte* stored = layer_.keys + (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * gdn_chunk_key_bytes(kPerChannel);
 #pragma unroll
     for (int i = 0; i < kBlock; ++i) {
       float x[8], squares = 0;
@@ -118,8 +130,26 @@ class Solver {
       const int offset =
           lane_index() / 8 * kChunkPanelBytes + panel_offset(i, piece % 8) + warp_ * kBlock * kPanelRowBytes;
       *reinterpret_cast<uint4*>(shared_ + offset) = packed;
-      *reinterpret_cast<uint4*>(stored + offset) = packed;
+      uint4* place = reinterpret_cast<uint4*>(stored + offset);
+      if constexpr (kPerChannel) {
+        const ChannelDecays& decays = channel_decays();
+        *place = decays.decayed<false>(x, scale, kBlock * warp_ + i, 8 * piece);
+        if (part == kKey)
+          place[2 * kChunkPanelBytes / 16] = decays.decayed<true>(x, scale, kBlock * warp_ + i, 8 * piece);
+      } else {
+        *place = packed;
+      }
     }
+  }
+
+  // The products will have their decays, which leaves the head none.
+  __device__ __forceinline__ void sum_channel_decays() const {
+    if (const int row = threadIdx.x; row < kChunkRows) {
+      gates(0).betas[row] = row < chunk_.rows ? at(0).load_beta(chunk_.first_row + row) : 0;
+      gates(0).log2_decays[row] = 0;
+    }
+    mixers(0).decays[threadIdx.x] = channel_decays().fill(at(0), chunk_);
+    __syncthreads();
   }
 
   // Rows past the chunk's end neither decay nor update the state.
@@ -145,8 +175,8 @@ class Solver {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       gates(head).log2_decays[first + i] = sums[i];
-      mixers(head).from_start[first + i] = fast_exp2(sums[i]);
-      mixers(head).to_end[first + i] = fast_exp2(last - sums[i]);
+      mixers(head).decays[first + i] = fast_exp2(sums[i]);
+      mixers(head).decays[kChunkRows + first + i] = fast_exp2(last - sums[i]);
     }
   }
 
@@ -243,16 +273,20 @@ class Solver {
   int warp_;
 };
 
+template <bool kPerChannel>
 __global__ void __launch_bounds__(kThreads, 3) solve_kernel(const __grid_constant__ GdnPrefill layer, uint64_t* stamp) {
   extern __shared__ __align__(1024) std::byte shared[];
-  Solver(layer, shared).run(stamp);
+  Solver<kPerChannel>(layer, shared).run(stamp);
 }
 
 }  // namespace
 
 void launch_gdn_solve(const GdnPrefill& layer, const Queue& queue) {
   const int bytes = sizeof(ChunkKeys) + layer.shape.value_heads / layer.shape.key_heads * sizeof(ChunkGates);
-  enqueue<solve_kernel>(queue, {dim3(layer.shape.key_heads, queue.counts.chunks), kThreads, bytes}, layer);
+  Grid grid{dim3(layer.shape.key_heads, queue.counts.chunks), kThreads, bytes};
+  if (!layer.channel_gates) return enqueue<solve_kernel<false>>(queue, grid, layer);
+  grid.shared_bytes += sizeof(ChannelDecays);
+  enqueue<solve_kernel<true>>(queue, grid, layer);
 }
 
 }  // namespace sluice::cuda

@@ -7,7 +7,10 @@
 #include "backends/cuda/kernels/collective.h"
 #include "backends/cuda/kernels/gdn.h"
 #include "backends/cuda/kernels/gemm.h"
+#include "backends/cuda/kernels/latent.h"
+#include "backends/cuda/kernels/mamba.h"
 #include "backends/cuda/kernels/moe.h"
+#include "backends/cuda/kernels/norm.h"
 #include "backends/cuda/kernels/rows.h"
 #include "backends/cuda/kernels/sample.h"
 
@@ -21,6 +24,7 @@ namespace sluice::cuda {
 
 using Kernel = std::variant<BeginStep, Exchange, GatherLogits, Embed, Join, Stage, ReorderInputs, Gemm, RoundInputs,
                             RoundWeights, Route, ActivateExperts, Experts, Combine, AttentionDecode, AttentionMerge,
-                            AttentionPrepare, AttentionPrefill, AttentionStore, GdnDecode, GdnPrefill, Sample>;
+                            AttentionPrepare, AttentionPrefill, AttentionStore, GdnDecode, GdnPrefill, Norm, Pool,
+                            AttentionWide, Latent, Mamba, Sample>;
 
 }  // namespace sluice::cuda

@@ -18,13 +18,24 @@ __global__ void __launch_bounds__(kRowThreads)
     embed_kernel(const __grid_constant__ Embed embed, Token* decoded_tokens, uint64_t* stamp) {
   await_predecessor(stamp);
   const Row row = load_struct(embed.step.rows + blockIdx.x);
-  const RowWriter writer(embed.step, embed.table.k_tiles * kTileCols, embed.norm);
+  const RowExtras extras = embed.step.extras ? load_struct(embed.step.extras + blockIdx.x) : RowExtras{};
+  const RowWriter writer(embed.step, embed.width, embed.norm);
   float4 x = {};
   if (writer.live()) {
-    const Token token = token_of(embed.step, row);
-    if (decoded_tokens && first_column() == 0 && blockIdx.x < __ldcg(&embed.step.counts->decode_rows))
-      decoded_tokens[blockIdx.x] = token;
-    x = embedding_at(embed.table, token, first_column());
+    using By = Embed::By;
+    const int index = embed.by == By::token      ? token_of(embed.step, row)
+                      : embed.by == By::position ? position_of(embed.step, row)
+                                                 : extras.type;
+    if (embed.by == By::token && decoded_tokens && first_column() == 0 &&
+        blockIdx.x < __ldcg(&embed.step.counts->decode_rows))
+      decoded_tokens[blockIdx.x] = index;
+    if (extras.features && embed.first_feature >= 0) {
+      x = __ldcv(reinterpret_cast<const float4*>(extras.features + embed.first_feature + first_column()));
+    } else if (embed.by != By::nothing) {
+      x = embedding_at(embed.table, min(index, embed.table.strips * kStripRows - 1),
+                       first_column());  // drafts may overshoot
+    }
+    if (embed.residual) accumulate(x, 1, load_four(embed.residual + writer.offset()));
   }
   writer.write(embed.output, x);
 }
@@ -132,7 +143,7 @@ __global__ void __launch_bounds__(kRowThreads)
 }  // namespace
 
 void launch(const Embed& embed, const Queue& queue) {
-  enqueue<embed_kernel>(queue, row_grid(embed.rows, embed.table.k_tiles * kTileCols), embed, queue.decoded_tokens);
+  enqueue<embed_kernel>(queue, row_grid(embed.rows, embed.width), embed, queue.decoded_tokens);
 }
 
 void launch(const Join& join, const Queue& queue) {

@@ -8,10 +8,26 @@ namespace sluice::cuda {
 
 struct Queue;
 
+// A row of some width for each of the step's.
+struct RowArray {
+  std::byte* data = nullptr;
+  int stride = 0;     // a multiple of 4
+  bool wide = false;  // f32 instead of bf16
+
+  RowArray from(int64_t column) const { return {data + column * (wide ? 4 : 2), stride, wide}; }
+};
+
+// op::Embed and op::Features.
 struct Embed {
+  enum class By : uint8_t { token, position, type, nothing };
+
   StepView step;
   int rows = 0;
+  int width = 0;
+  By by = By::token;
   PackedMatrix table;
+  int first_feature = -1;  // unless it is negative, a row with features takes those from this one on instead
+  const Bf16* residual = nullptr;
   Bf16* output = nullptr;
   Staging norm;
 };
@@ -54,6 +70,16 @@ struct ReorderInputs {
   Bf16* output = nullptr;
 };
 
+// One source of op::Pool.
+struct Pool {
+  StepView step;
+  int rows = 0;
+  int width = 0;
+  int first = 0;  // of its columns in a vector
+  RowArray source;
+};
+
+void launch(const Pool& arguments, const Queue& queue);
 void launch(const Embed& arguments, const Queue& queue);
 void launch(const Join& arguments, const Queue& queue);
 void launch(const Stage& arguments, const Queue& queue);

@@ -11,7 +11,7 @@ struct StepCounts {
   int prefills = 0;
   int chunks = 0;
   int query_tiles = 0;
-  int key_ranges = 0;
+  int pools = 0;
 };
 
 }  // namespace sluice::cuda

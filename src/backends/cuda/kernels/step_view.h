@@ -49,6 +49,13 @@ struct Row {
   int offset;  // from the Run's position
 };
 
+// What few programs want to know of a row.
+struct RowExtras {
+  const float* features;  // in pinned memory, if it has any
+  int shifts[3];
+  int type;
+};
+
 // The rows of a sequence that decodes.
 struct DecodeSpan {
   int first_row;
@@ -96,6 +103,12 @@ struct ReadoutTask {
   int mask;
 };
 
+// The mean of some rows.
+struct PoolTask {
+  int first_row, rows;
+  float* vector;  // in pinned memory
+};
+
 constexpr int kChunkRows = 64;  // of the chunked delta rule
 
 // The rows of the model, or those of one pass of the drafter.
@@ -106,12 +119,16 @@ struct StepView {
   DecodeSpan* decodes;
   KeyRange* key_ranges;
   RangeList* range_lists;
+  KeyRange* window_key_ranges;  // these two share out only the keys within a window
+  RangeList* window_range_lists;
   RowSpan* prefills;     // whole sequences
   int* first_chunks;     // of each prefill
   RowSpan* chunks;       // of kChunkRows
   RowSpan* query_tiles;  // longest context first
   ReadoutTask* readouts;
   int* readout_rows;
+  RowExtras* extras;  // null unless the program reads them
+  PoolTask* pools;
 };
 
 // A change to what the device remembers between steps, such as an entry of a page table.

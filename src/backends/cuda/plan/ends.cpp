@@ -5,16 +5,53 @@
 
 namespace sluice::cuda {
 
-OpPlanner place(const op::Embed& embed, Layout& layout) {
-  const PackedMatrix table = layout.memory.pack({{&embed.table}}, {.widen = true});
-  return [&embed, table](Scheduler& scheduler) {
+namespace {
+
+template <typename Kind>
+OpPlanner place_rows(const Kind& kind, Embed placed, Layout& layout) {
+  placed.width = layout.stride(kind.output);
+  placed.residual = kind.residual ? layout.address(*kind.residual) : nullptr;
+  placed.output = layout.address(kind.output);
+  return [&kind, placed](Scheduler& scheduler) {
     Tally tally = scheduler.tally().runs(scheduler.op());
-    const Embed kernel{.step = scheduler.step(),
-                       .rows = scheduler.bucket().rows(),
-                       .table = table,
-                       .output = scheduler.address(embed.output),
-                       .norm = scheduler.staging_of(embed.output, tally)};
-    scheduler.add("embed", kernel, tally);
+    Embed kernel = placed;
+    kernel.step = scheduler.step();
+    kernel.rows = scheduler.bucket().rows();
+    kernel.norm = scheduler.staging_of(kind.output, tally);
+    scheduler.add(kernel.by == Embed::By::nothing ? "features" : "embed", kernel, tally);
+  };
+}
+
+}  // namespace
+
+OpPlanner place(const op::Embed& embed, Layout& layout) {
+  using By = op::Embed::By;
+  layout.step_needs.extras |= embed.by == By::type;
+  const bool starts = &embed == std::get_if<op::Embed>(&layout.program.ops.front().kind);
+  return place_rows(embed,
+                    {.by = embed.by == By::token      ? Embed::By::token
+                           : embed.by == By::position ? Embed::By::position
+                                                      : Embed::By::type,
+                     .table = layout.memory.pack({{&embed.table}}, {.widen = true, .padded = true}),
+                     .first_feature = starts ? 0 : -1},
+                    layout);
+}
+
+OpPlanner place(const op::Features& features, Layout& layout) {
+  if (features.first % 4 != 0) lacks("features that start at column {}, only at multiples of 4", features.first);
+  return place_rows(features, {.by = Embed::By::nothing, .first_feature = features.first}, layout);
+}
+
+OpPlanner place(const op::Pool& pool, Layout& /*layout*/) {
+  return [&pool](Scheduler& scheduler) {
+    int first = 0;
+    for (const Value source : pool.sources) {
+      const int width = scheduler.layout().program.info(source).width;
+      scheduler.add("pool",
+                    Pool{scheduler.step(), scheduler.bucket().rows(), width, first, scheduler.layout().rows_of(source)},
+                    scheduler.tally().reads(source));
+      first += width;
+    }
   };
 }
 
@@ -62,6 +99,20 @@ OpPlanner place(const op::Head& head, Layout& layout) {
     scheduler.add(gemm, {{weights}, static_cast<int>(readouts)}, scheduler.tally().runs(scheduler.op()));
     const int64_t logit_count = int64_t{scheduler.shape().readouts} * vocab_size;
     if (gather) scheduler.add("all_gather", *gather, scheduler.tally().writes(Role::logits, logit_count));
+
+    if (head.soft_cap > 0) {
+      const RowArray rows{logits, stride, wide};
+      scheduler.add("soft_cap",
+                    Norm{.count = &scheduler.step().counts->readouts,
+                         .rows = static_cast<int>(readouts),
+                         .width = vocab_size,
+                         .source = rows,
+                         .output = rows,
+                         .activation = Activation::tanh,
+                         .inner_gain = 1 / head.soft_cap,
+                         .outer_gain = head.soft_cap},
+                    scheduler.tally().reads(Role::logits, logit_count).writes(Role::logits, logit_count));
+    }
 
     Sample sample{.step = scheduler.step(),
                   .readouts = static_cast<int>(readouts),

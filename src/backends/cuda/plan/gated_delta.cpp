@@ -1,5 +1,4 @@
-#include "backends/cuda/plan/scheduler.h"
-#include "base/error.h"
+#include "backends/cuda/plan/recurrence.h"
 
 namespace sluice::cuda {
 namespace {
@@ -7,17 +6,16 @@ namespace {
 constexpr int64_t kStateFloats = int64_t{kGdnDim} * kGdnDim;
 
 void plan_decode(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& scheduler) {
-  // Averaged over a period of the log, were every draft accepted.
-  const int64_t heads = layer.shape.value_heads, rows = scheduler.shape().decode_rows;
-  const int64_t read = scheduler.shape().decodes() * (kStateFloats + kGdnLogFloats * layer.log_entries / 2);
-  const int64_t written = rows * (kStateFloats / layer.log_entries + kGdnLogFloats);
+  const bool per_channel = layer.channel_gates != nullptr;
   Tally tally = scheduler.decode_tally();
   tally.reads(delta.qkv).reads(delta.z).reads(delta.gates).convolves(delta).writes(delta.output);
-  tally.reads(Role::ssm_state, heads * read).writes(Role::ssm_state, heads * written);
+  if (per_channel) tally.reads(delta.decays);
+  tally_logged_state(delta, gdn_log_floats(per_channel), scheduler, tally);
   const Gpu& gpu = scheduler.layout().gpu;
   const int sequences = scheduler.bucket().decodes, items = sequences * layer.shape.value_heads;
   const int wave = 2 * gpu.multiprocessors;
-  const int streaming_blocks = gpu.hopper && items > wave ? round_up(ceil_div(items, kGdnMostItems), wave) : 0;
+  const int streaming_blocks =
+      gpu.hopper && !per_channel && items > wave ? round_up(ceil_div(items, kGdnMostItems), wave) : 0;
   scheduler.add("gdn_decode_packed", GdnDecode{layer, sequences, streaming_blocks}, tally);
 }
 
@@ -27,7 +25,8 @@ void plan_prefill(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler&
   GdnPrefill kernel{layer};
   kernel.wgmma = scheduler.layout().gpu.hopper;
   kernel.shared_bytes = scheduler.layout().gpu.shared_bytes_per_block(1);
-  kernel.keys = scheduler.scratch<std::byte>(chunks * layer.shape.key_heads * kGdnChunkKeyBytes);
+  kernel.keys = scheduler.scratch<std::byte>(chunks * layer.shape.key_heads *
+                                             gdn_chunk_key_bytes(layer.channel_gates != nullptr));
   kernel.mixers = scheduler.scratch<std::byte>(chunks * heads * kGdnChunkMixerBytes);
   kernel.recurrence = scheduler.scratch<std::byte>(rows * heads * kGdnDim * (layer.wide ? 4 : 2));
   const auto add = [&](GdnPrefill::Pass pass, const std::string& name, const Tally& tally) {
@@ -57,23 +56,34 @@ void plan_prefill(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler&
 
 }  // namespace
 
+void tally_logged_state(const op::GatedDelta& delta, int log_floats, const Scheduler& scheduler, Tally& tally) {
+  const int64_t heads = delta.shape.value_heads, state = int64_t{delta.shape.key_dim} * delta.shape.value_dim;
+  const int entries = gdn_log_entries(scheduler.layout().capacity.drafts);
+  tally.reads(Role::ssm_state, heads * scheduler.shape().decodes() * (state + log_floats * entries / 2));
+  tally.writes(Role::ssm_state, heads * scheduler.shape().decode_rows * (state / entries + log_floats));
+}
+
 OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
+  if (delta.rule == op::GatedDelta::Rule::mamba2) return place_mamba(delta, layout);
+  const bool kda = delta.rule == op::GatedDelta::Rule::kda;
   const op::GatedDelta::Shape& shape = delta.shape;
   if (shape.key_dim != kGdnDim || shape.value_dim != kGdnDim || shape.conv_width != kGdnConvWidth) {
-    fail("the GPU kernels take delta net heads of {} and a convolution of {}, not {} x {} and {}; use --device cpu",
-         kGdnDim, kGdnConvWidth, shape.key_dim, shape.value_dim, shape.conv_width);
+    lacks("delta net heads of {} x {} with a convolution of {}, only of {} with {}", shape.key_dim, shape.value_dim,
+          shape.conv_width, kGdnDim, kGdnConvWidth);
   }
+  if (kda && shape.key_heads != shape.value_heads) lacks("KDA whose {} heads share keys", shape.value_heads);
   DeviceMemory& memory = layout.memory;
   const int history_rows = kGdnConvWidth + layout.capacity.drafts,
             log_entries = gdn_log_entries(layout.capacity.drafts);
   const GdnLayer placed{
       .shape = {shape.key_heads, shape.value_heads},
-      .qkv = reinterpret_cast<Bf16*>(layout.values[delta.qkv.id]),
-      .gates = reinterpret_cast<Bf16*>(layout.values[delta.gates.id]),
+      .qkv = layout.address(delta.qkv),
+      .gates = layout.address(delta.gates),
       .gates_stride = layout.stride(delta.gates),
+      .channel_gates = kda ? layout.address(delta.decays) : nullptr,
       .z = layout.values[delta.z.id],
       .wide = layout.precision[Role::gdn_output] == DType::f32,
-      .output = reinterpret_cast<Bf16*>(layout.values[delta.output.id]),
+      .output = layout.address(delta.output),
       .conv = memory.floats(delta.conv),
       .decay_rate = memory.floats(delta.decay_rate),
       .dt_bias = memory.floats(delta.dt_bias),
@@ -83,7 +93,7 @@ OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
       .log_entries = log_entries,
       .history = memory.recurrent_state<Bf16>(int64_t{history_rows} * shape.channels()),
       .states = memory.recurrent_state<float>(shape.value_heads * kStateFloats),
-      .logs = memory.recurrent_state<float>(int64_t{shape.value_heads} * log_entries * kGdnLogFloats)};
+      .logs = memory.recurrent_state<float>(int64_t{shape.value_heads} * log_entries * gdn_log_floats(kda))};
 
   return [&delta, placed](Scheduler& scheduler) {
     GdnLayer layer = placed;

@@ -8,11 +8,16 @@ namespace {
 // Costs are counted in slices.
 constexpr int kSwitchCost = 8;  // of going on to another range
 
-int slices_of(const Decode& decode) { return ceil_div(decode.keys, kSliceKeys) + 1; }  // the step's own keys make one
-
 }  // namespace
 
-int share_keys(std::span<const Decode> decodes, int parallel, const StepView& view) {
+int share_keys(std::span<const Decode> decodes, int parallel, const StepView& view, int window) {
+  KeyRange* key_ranges = window > 0 ? view.window_key_ranges : view.key_ranges;
+  RangeList* range_lists = window > 0 ? view.window_range_lists : view.range_lists;
+  const auto hidden = [&](const Decode& decode) {
+    return window > 0 ? std::max(decode.keys - kMaxDrafts + 1 - window, 0) / kSliceKeys : 0;
+  };
+  // The step's own keys make one more slice.
+  const auto slices_of = [&](const Decode& decode) { return ceil_div(decode.keys, kSliceKeys) - hidden(decode) + 1; };
   int64_t cost = -kSwitchCost;
   int least = kRangeRows;  // a slice for each warp; with several rows, warps take slices one after the other
   for (const Decode& decode : decodes) {
@@ -21,16 +26,16 @@ int share_keys(std::span<const Decode> decodes, int parallel, const StepView& vi
   }
   const int share = std::max(static_cast<int>(ceil_div(cost, parallel)), least);
 
-  std::fill_n(view.key_ranges, parallel, KeyRange{});
+  std::fill_n(key_ranges, parallel, KeyRange{});
   int ranges = parallel, shares = 0, left = 0, latest = 0, partials = 0;
   const auto next_range = [&]() -> KeyRange& {
     left -= kSwitchCost;
     if (left > 0) {
-      latest = view.key_ranges[latest].next = ranges++;
+      latest = key_ranges[latest].next = ranges++;
     } else {
       latest = shares++, left = share;
     }
-    return view.key_ranges[latest];
+    return key_ranges[latest];
   };
   for (const Decode& decode : decodes) {
     const DecodeSpan& span = decode.span;
@@ -45,12 +50,12 @@ int share_keys(std::span<const Decode> decodes, int parallel, const StepView& vi
                  .offset = decode.offset,
                  .first_row = first_row,
                  .rows = rows,
-                 .begin = begin * kSliceKeys,
-                 .end = done == slices ? KeyRange::kAll : done * kSliceKeys,
+                 .begin = (hidden(decode) + begin) * kSliceKeys,
+                 .end = done == slices ? KeyRange::kAll : (hidden(decode) + done) * kSliceKeys,
                  .first_partial = partials};
       }
       for (int row = 0; row < rows; ++row)
-        view.range_lists[span.first_row + first_row + row] = {first + row, (partials - first) / rows, rows};
+        range_lists[span.first_row + first_row + row] = {first + row, (partials - first) / rows, rows};
     }
   }
   return ranges;

@@ -14,6 +14,9 @@ struct Decode {
 
 // Cuts the sequences' keys into `parallel` equal shares for decode attention. Share i starts with key range i. Fills in
 // the view's key_ranges and range_lists, and returns the number of ranges.
-int share_keys(std::span<const Decode> decodes, int parallel, const StepView& view);
+//
+// With a `window` it fills in the view's other pair, and leaves out the keys that no row can see. Decode::keys must
+// then be at most kMaxDrafts too high.
+int share_keys(std::span<const Decode> decodes, int parallel, const StepView& view, int window = 0);
 
 }  // namespace sluice::cuda

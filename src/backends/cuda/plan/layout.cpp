@@ -4,7 +4,6 @@
 
 #include "backends/cuda/plan/scheduler.h"
 #include "base/overloaded.h"
-#include "runtime/support.h"
 
 namespace sluice::cuda {
 namespace {
@@ -19,10 +18,11 @@ const op::Operand* operand_of(const Op& op) {
 }
 
 bool can_stage(const Op& op) {
-  if (std::holds_alternative<op::Collective>(op.kind)) return true;
   const auto* linear = std::get_if<op::Linear>(&op.kind);
-  return linear ? linear->residual.has_value()
-                : std::holds_alternative<op::Embed>(op.kind) || std::holds_alternative<op::Moe>(op.kind);
+  if (linear != nullptr) return linear->residual.has_value();
+  return std::holds_alternative<op::Embed>(op.kind) || std::holds_alternative<op::Features>(op.kind) ||
+         std::holds_alternative<op::Norm>(op.kind) || std::holds_alternative<op::Moe>(op.kind) ||
+         std::holds_alternative<op::Collective>(op.kind);
 }
 
 StepShape largest_shape(const Capacity& capacity) {
@@ -47,33 +47,12 @@ Layout::Layout(const Gpu& gpu, const Program& program, const Precision& precisio
       largest(Bucket::of(program, largest_shape(capacity))),
       memory(base, capacity),
       pages_per_slot(ceil_div(capacity.context, kPageTokens)) {
-  refuse_lacking(program, "CUDA",
-                 {
-                     "general norms",  //
-                     "biases of projections",
-                     "activations of projections",
-                     "gate activations",
-                     "further embeddings",
-                     "features",
-                     "pooling",
-                     "soft-capped logits",
-                     "latent attention",
-                     "KDA",
-                     "Mamba-2",
-                     "attention without rotation",
-                     "sliding windows",
-                     "bidirectional attention",
-                     "window pages",
-                     "interleaved rotation",
-                     "rotary gain",
-                     "multimodal rotation",
-                     "query growth",
-                     "value norms",
-                     "soft-capped scores",
-                     "attention sinks",
-                     "shared caches",
-                 });
   page_tables = memory.per_slot<int>(pages_per_slot);
+  if (program.window() > 0) window_page_tables = memory.per_slot<int>(pages_per_slot);
+  if (program.feature_width % 4 != 0) lacks("features of {}, only multiples of 4", program.feature_width);
+  step_needs = {.extras = program.feature_width > 0,
+                .feature_width = program.feature_width,
+                .pooled_width = program.pooled_width()};
   cursors = memory.recurrent_state<Cursor>(1);
   runs = memory.per_slot<Run>(1);
   sampling = memory.per_slot<SlotSampling>(1);
@@ -91,18 +70,14 @@ Layout::Layout(const Gpu& gpu, const Program& program, const Precision& precisio
   planners_.resize(ops_.size());
   const auto place_ops = [&](size_t first, size_t end) {
     for (size_t i = first; i < end; ++i)
-      planners_[i] = std::visit(
-          [&](const auto& kind) -> OpPlanner {
-            if constexpr (requires { place(kind, *this); }) return place(kind, *this);
-            return {};
-          },
-          ops_[i]->kind);
+      planners_[i] = std::visit([&](const auto& kind) { return place(kind, *this); }, ops_[i]->kind);
   };
   place_ops(pass_ops_, pass_ops_ + program.ops.size());
+  placing_drafter = true;
   place_ops(0, pass_ops_);
   place_ops(pass_ops_ + program.ops.size(), ops_.size());
 
-  inbox_bytes = StepLayout(gpu, largest, capacity.slots, attention_blocks).bytes();
+  inbox_bytes = StepLayout(gpu, largest, capacity.slots, step_needs).bytes();
   step = memory.workspace<std::byte>(inbox_bytes);
   masks = memory.workspace<uint32_t>(int64_t{largest.readouts} * mask_words(program.vocab_size()));
   const auto squares_of = [](int64_t norms, int rows, int64_t ops) {
@@ -114,6 +89,11 @@ Layout::Layout(const Gpu& gpu, const Program& program, const Precision& precisio
   route_counters = memory.workspace<unsigned>(int64_t{kMaxExperts} * kCounterStride);
   scratch = memory.workspace<std::byte>(0);
   memory.workspace<std::byte>(largest_schedule().scratch_bytes);
+}
+
+Bf16* Layout::address(Value value) const {
+  if (rows_of(value).wide) lacks("f32 {} in this place", name_of(program.info(value).role));
+  return reinterpret_cast<Bf16*>(values[value.id]);
 }
 
 // Values and their staged copies have one address in all plans.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cuda/kernels/launches.h"
+#include "backends/cuda/plan/lacks.h"
 #include "backends/cuda/plan/memory.h"
 #include "backends/cuda/plan/step_layout.h"
 
@@ -34,6 +35,13 @@ struct Layout {
   // Between rows of a value. Kernels store four elements at once.
   int stride(Value value) const { return round_up(program.info(value).width, 4); }
 
+  RowArray rows_of(Value value) const {
+    return {values[value.id], stride(value), precision[program.info(value).role] == DType::f32};
+  }
+
+  // For kernels that take nothing but bf16.
+  Bf16* address(Value value) const;
+
   // A norm of some operand.
   struct NormSite {
     int index = 0;  // among those of a pass, or among the others
@@ -53,11 +61,13 @@ struct Layout {
   std::map<int, const NormSite*> producer_norms;  // by value
   int pass_norms = 0, model_norms = 0;
   int64_t value_bytes = 0;
-  int attention_blocks = 1;
+  StepNeeds step_needs;
+  bool placing_drafter = false;
   std::map<const op::Attention*, AttentionLayer> attention_layers;
 
   int pages_per_slot = 0;
   int* page_tables = nullptr;
+  int* window_page_tables = nullptr;
   Cursor* cursors = nullptr;
   Run* runs = nullptr;
   Bf16* carried_hidden = nullptr;  // see op::Join
@@ -84,12 +94,16 @@ struct Layout {
 // Each places an op's weights and caches.
 OpPlanner place(const op::Collective& collective, Layout& layout);
 OpPlanner place(const op::Embed& embed, Layout& layout);
+OpPlanner place(const op::Features& features, Layout& layout);
+OpPlanner place(const op::Norm& norm, Layout& layout);
 OpPlanner place(const op::Linear& linear, Layout& layout);
 OpPlanner place(const op::SwiGlu& glu, Layout& layout);
 OpPlanner place(const op::Attention& attention, Layout& layout);
+OpPlanner place(const op::LatentAttention& attention, Layout& layout);
 OpPlanner place(const op::GatedDelta& delta, Layout& layout);
 OpPlanner place(const op::Moe& moe, Layout& layout);
 OpPlanner place(const op::Head& head, Layout& layout);
+OpPlanner place(const op::Pool& pool, Layout& layout);
 OpPlanner place(const op::Join& join, Layout& layout);
 OpPlanner place(const op::Store& store, Layout& layout);
 

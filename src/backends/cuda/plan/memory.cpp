@@ -1,5 +1,6 @@
 #include "backends/cuda/plan/memory.h"
 
+#include "backends/cuda/plan/lacks.h"
 #include "base/error.h"
 #include "tensor/excerpt.h"
 
@@ -12,26 +13,19 @@ std::byte* DeviceMemory::upload(std::span<const std::byte> bytes) {
   return target;
 }
 
-const float* DeviceMemory::floats(const std::vector<float>& values) {
-  return reinterpret_cast<const float*>(upload(std::as_bytes(std::span(values))));
-}
-
-const int32_t* DeviceMemory::integers(const std::vector<int32_t>& values) {
-  return reinterpret_cast<const int32_t*>(upload(std::as_bytes(std::span(values))));
-}
-
-const Matrix* DeviceMemory::in_order(const Matrix* matrix, const InputOrder& order) {
-  if (matrix->input_order == order) return matrix;
-  return reordered_.emplace_back(std::make_shared<const Matrix>(reordered(*matrix, order))).get();
+const Matrix* DeviceMemory::as_multiplied(const Matrix* matrix, const PackOptions& options) {
+  if (matrix->input_order != options.input_order) return keep(reordered(*matrix, options.input_order));
+  return matrix->cols % kTileCols == 0 ? matrix : keep(columns_of(*matrix, 0, round_up(matrix->cols, kTileCols)));
 }
 
 PackedMatrix DeviceMemory::pack(const std::vector<Sources>& matrices, const PackOptions& options) {
   const Matrix& first = *matrices.front().front();
-  if (first.cols % kTileCols != 0) {
-    fail("{} has {} columns, and the GPU kernels need a multiple of {}; use --device cpu", first.name, first.cols,
-         kTileCols);
+  for (const Matrix* source : matrices.front()) {
+    if (source->cols % kTileCols != 0 &&
+        (!options.padded || source->cols % 4 != 0 || options.input_order || source->input_order))
+      lacks("matrix like {}, whose {} columns are no multiple of {}", source->name, source->cols, kTileCols);
   }
-  PackedMatrix packed{.k_tiles = first.cols / kTileCols};
+  PackedMatrix packed{.k_tiles = ceil_div(first.cols, kTileCols)};
   std::vector<const MatrixView*> views;
   bool widen = options.widen;
   for (const Sources& sources : matrices) {
@@ -41,7 +35,7 @@ PackedMatrix DeviceMemory::pack(const std::vector<Sources>& matrices, const Pack
     for (const Matrix* source : sources) {
       // A strip has one block scale for its even rows and one for its odd rows.
       widen |= source->format == WeightFormat::fp8_block && !options.interleave && rows % kStripRows != 0;
-      views.push_back(in_order(source, options.input_order));
+      views.push_back(as_multiplied(source, options));
       rows += source->rows;
     }
     packed.strips = ceil_div(rows, kStripRows);
@@ -65,15 +59,16 @@ PackedMatrix DeviceMemory::pack(const std::vector<Sources>& matrices, const Pack
   return packed;
 }
 
-int64_t DeviceMemory::copied_bytes(bool paged) const {
+int64_t DeviceMemory::copied_bytes(CacheKind kind) const {
   int64_t bytes = 0;
-  for (const CacheArray& array : cache_arrays_) bytes += array.paged == paged ? array.entry_bytes : 0;
+  for (const CacheArray& array : cache_arrays_) bytes += array.kind == kind ? array.entry_bytes : 0;
   return bytes;
 }
 
 MemoryNeeds DeviceMemory::needs() const {
   MemoryNeeds needs = needs_;
-  needs.workspace = size() - needs.weights - needs.per_slot * capacity_.slots - needs.per_page * capacity_.pages;
+  needs.workspace = size() - needs.weights - needs.per_slot * capacity_.slots - needs.per_page * capacity_.pages -
+                    needs.per_window_page * capacity_.window_pages;
   return needs;
 }
 

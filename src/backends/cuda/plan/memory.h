@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -57,18 +58,28 @@ class DeviceMemory {
   template <typename T>
   T* recurrent_state(int64_t count) {
     T* base = per_slot<T>(count);
-    list_cache(reinterpret_cast<std::byte*>(base), count * static_cast<int64_t>(sizeof(T)), false);
+    list_cache(reinterpret_cast<std::byte*>(base), count * static_cast<int64_t>(sizeof(T)), kSlots);
     return base;
   }
 
-  std::byte* per_page(int64_t bytes) {
-    needs_.per_page += bytes;
-    list_cache(bump_.take<std::byte>(bytes * capacity_.pages), bytes, true);
+  std::byte* per_page(int64_t bytes, CacheKind pool) {
+    (pool == kPages ? needs_.per_page : needs_.per_window_page) += bytes;
+    list_cache(bump_.take<std::byte>(bytes * (pool == kPages ? capacity_.pages : capacity_.window_pages)), bytes, pool);
     return cache_arrays_.back().base;
   }
 
-  const float* floats(const std::vector<float>& values);
-  const int32_t* integers(const std::vector<int32_t>& values);
+  // Null if there are none. `values` must last until they are uploaded.
+  template <typename T>
+  const T* array(const std::vector<T>& values) {
+    return values.empty() ? nullptr : reinterpret_cast<const T*>(upload(std::as_bytes(std::span(values))));
+  }
+
+  const float* floats(const std::vector<float>& values) { return array(values); }
+
+  template <typename T>
+  const T* copy_of(const std::vector<T>& values) {
+    return array(*keep(values));
+  }
 
   using InputOrder = decltype(Matrix::input_order);
   using Sources = std::vector<const Matrix*>;
@@ -80,22 +91,28 @@ class DeviceMemory {
     bool interleave = false;
     bool widen = false;
     InputOrder input_order;  // that the GEMM's input will have; sources with another become bf16
+    bool padded = false;     // the GEMM's input will have zeros up to a whole tile; sources that need them become bf16
   };
   PackedMatrix pack(const std::vector<Sources>& matrices, const PackOptions& options);
 
   int64_t size() const { return bump_.size(); }
   MemoryNeeds needs() const;
   const std::vector<CacheArray>& cache_arrays() const { return cache_arrays_; }
-  int64_t copied_bytes(bool paged) const;  // of one page or one slot
+  int64_t copied_bytes(CacheKind kind) const;  // of one page or one slot
   const std::vector<PackJob>& pack_jobs() const { return pack_jobs_; }
   const std::vector<Upload>& uploads() const { return uploads_; }
 
  private:
   std::byte* upload(std::span<const std::byte> bytes);
-  const Matrix* in_order(const Matrix* matrix, const InputOrder& order);
+  const Matrix* as_multiplied(const Matrix* matrix, const PackOptions& options);
 
-  void list_cache(std::byte* base, int64_t entry_bytes, bool paged) {
-    cache_arrays_.push_back({base, static_cast<int>(entry_bytes), paged, copied_bytes(paged)});
+  template <typename T>
+  const T* keep(T source) {
+    return static_cast<const T*>(kept_.emplace_back(std::make_shared<T>(std::move(source))).get());
+  }
+
+  void list_cache(std::byte* base, int64_t entry_bytes, CacheKind kind) {
+    cache_arrays_.push_back({base, static_cast<int>(entry_bytes), kind, copied_bytes(kind)});
   }
 
   Bump bump_;
@@ -103,7 +120,7 @@ class DeviceMemory {
   MemoryNeeds needs_;
   std::vector<CacheArray> cache_arrays_;
   std::map<std::pair<std::string, Packing>, PackedMatrix> packed_alone_;
-  std::vector<std::shared_ptr<const Matrix>> reordered_;
+  std::vector<std::shared_ptr<const void>> kept_;  // sources that the program does not hold
   std::vector<PackJob> pack_jobs_;
   std::vector<Upload> uploads_;
 };

@@ -48,9 +48,12 @@ void add_patches(const Layout& layout, const Step& step, std::vector<Patch>& pat
   for (auto admission = step.admissions.rbegin(); admission != step.admissions.rend(); ++admission) {
     if (admitted.insert(admission->slot).second) admit(layout, *admission, patches);
   }
-  for (const Step::PageAssignment& page : step.pages) {
-    patch(patches, layout.page_tables + int64_t{page.slot} * layout.pages_per_slot + page.index, page.page);
-  }
+  const auto assign = [&](int* tables, const std::vector<Step::PageAssignment>& pages) {
+    for (const Step::PageAssignment& page : pages)
+      patch(patches, tables + int64_t{page.slot} * layout.pages_per_slot + page.index, page.page);
+  };
+  assign(layout.page_tables, step.pages);
+  if (layout.window_page_tables != nullptr) assign(layout.window_page_tables, step.window_pages);
 }
 
 }  // namespace sluice::cuda

@@ -14,9 +14,9 @@ int64_t squares_of_norm(const Bucket& bucket) { return int64_t{bucket.rows()} * 
 
 Scheduler::Scheduler(const Layout& layout, const StepShape& shape)
     : layout_(layout),
-      schedule_{.plan = {.shape = shape, .precision = layout.precision},
-                .step = StepLayout(layout.gpu, Bucket::of(layout.program, shape), layout.capacity.slots,
-                                   layout.attention_blocks)},
+      schedule_{
+          .plan = {.shape = shape, .precision = layout.precision},
+          .step = StepLayout(layout.gpu, Bucket::of(layout.program, shape), layout.capacity.slots, layout.step_needs)},
       scratch_(layout.scratch) {
   enter_model();
   schedule_.kernels.emplace_back(
@@ -79,7 +79,7 @@ Staging Scheduler::staging_of(Value value, Tally& tally) const {
 }
 
 Gemm Scheduler::gemm_reading(const op::Operand& operand) {
-  Gemm gemm{.input = address(operand.value), .count = &step_.counts->rows};
+  Gemm gemm{.input = layout_.address(operand.value), .count = &step_.counts->rows};
   if (!operand.norm) return gemm;
   const Layout::NormSite& site = layout_.norms.at(&operand);
   gemm.input_norm = staging_of(site);
@@ -95,6 +95,12 @@ Gemm Scheduler::gemm_reading(const op::Operand& operand) {
 void Scheduler::add(const std::string& name, const Kernel& kernel, const Tally& tally, const std::string& part) {
   schedule_.kernels.push_back(kernel);
   schedule_.plan.launches.push_back(tally.launch(name, part.empty() ? op_->label : op_->label + "." + part));
+}
+
+void Scheduler::add_rowwise(const std::string& name, Norm kernel, const Tally& tally) {
+  kernel.count = &step_.counts->rows;
+  kernel.rows = bucket_.rows();
+  add(name, kernel, tally);
 }
 
 }  // namespace sluice::cuda

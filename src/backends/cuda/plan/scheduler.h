@@ -69,6 +69,7 @@ class Scheduler {
   bool multiplies_in_fp8(const Matrix& matrix, const PackedMatrix& packed) const;
 
   void add(const std::string& name, const Kernel& kernel, const Tally& tally, const std::string& part = "");
+  void add_rowwise(const std::string& name, Norm kernel, const Tally& tally);  // over the step's rows
   void add(Gemm gemm, GemmProblem problem, const Tally& tally, const std::string& part = "");
   void add(Experts experts, const Tally& tally);
 

@@ -27,6 +27,11 @@ RunStart start_of(const Step::Sequence& sequence, Token first) {
   return start;
 }
 
+int first_row_of(const StepView& view, const StepCounts& counts, int sequence) {
+  return sequence < counts.decodes ? view.decodes[sequence].first_row
+                                   : view.prefills[sequence - counts.decodes].first_row;
+}
+
 }  // namespace
 
 Bucket Bucket::of(const Program& program, const StepShape& shape) {
@@ -46,9 +51,17 @@ Bucket Bucket::pass() const {
   return {.decode_rows = decode_rows, .readouts = std::min(readouts, decode_rows), .decodes = decodes, .drafts = true};
 }
 
-StepLayout::StepLayout(const Gpu& gpu, const Bucket& bucket, int slots, int attention_blocks)
+void StepNeeds::attend(int blocks, int layer_window) {
+  int& most = attention_blocks[layer_window > 0 ? 1 : 0];
+  most = std::max(most, blocks);
+  window = std::max(window, layer_window);
+}
+
+StepLayout::StepLayout(const Gpu& gpu, const Bucket& bucket, int slots, const StepNeeds& needs)
     : bucket_(bucket),
-      parallel_ranges_(std::max(gpu.multiprocessors / attention_blocks, 1)),
+      needs_(needs),
+      parallel_ranges_{std::max(gpu.multiprocessors / needs.attention_blocks[0], 1),
+                       std::max(gpu.multiprocessors / needs.attention_blocks[1], 1)},
       max_prefills_(std::min(bucket.prefill_rows / 2, slots)),
       query_tile_rows_(query_tile_rows(gpu.hopper)) {
   Bump bump(nullptr);
@@ -60,17 +73,23 @@ StepLayout::StepLayout(const Gpu& gpu, const Bucket& bucket, int slots, int atte
 
 StepView StepLayout::take_view(Bump& bump, const Bucket& bucket) const {
   const int prefills = bucket.prefill_rows > 0 ? max_prefills_ : 0, chunks = prefills > 0 ? max_chunks() : 0;
+  const int more_ranges = bucket.decodes + bucket.decode_rows / kRangeRows;
+  const bool windows = needs_.window > 0;
   return {.counts = bump.take<StepCounts>(1),
           .rows = bump.take<Row>(bucket.rows()),
           .decodes = bump.take<DecodeSpan>(bucket.decodes),
-          .key_ranges = bump.take<KeyRange>(parallel_ranges_ + bucket.decodes + bucket.decode_rows / kRangeRows),
+          .key_ranges = bump.take<KeyRange>(parallel_ranges(false) + more_ranges),
           .range_lists = bump.take<RangeList>(bucket.decode_rows),
+          .window_key_ranges = bump.take<KeyRange>(windows ? parallel_ranges(true) + more_ranges : 0),
+          .window_range_lists = bump.take<RangeList>(windows ? bucket.decode_rows : 0),
           .prefills = bump.take<RowSpan>(prefills),
           .first_chunks = bump.take<int>(prefills),
           .chunks = bump.take<RowSpan>(chunks),
           .query_tiles = bump.take<RowSpan>(chunks),
           .readouts = bump.take<ReadoutTask>(bucket.readouts),
-          .readout_rows = bump.take<int>(bucket.readouts)};
+          .readout_rows = bump.take<int>(bucket.readouts),
+          .extras = needs_.extras ? bump.take<RowExtras>(bucket.rows()) : nullptr,
+          .pools = bump.take<PoolTask>(needs_.pooled_width > 0 ? bucket.rows() : 0)};
 }
 
 StepView StepLayout::view(const void* base) const {
@@ -84,7 +103,7 @@ StepView StepLayout::pass_view(const void* base, int pass) const {
   return take_view(bump, bucket_.pass());
 }
 
-StepCounts StepLayout::write(const Step& step, std::byte* inbox) const {
+StepCounts StepLayout::write(const Step& step, std::byte* inbox, const HostVectors& vectors) const {
   const StepView out = view(inbox);
   const std::span starts(reinterpret_cast<RunStart*>(inbox + copied_bytes()), max_sequences());
   for (RunStart& unused : starts.subspan(step.sequences.size())) unused.rows = 0;
@@ -109,20 +128,41 @@ StepCounts StepLayout::write(const Step& step, std::byte* inbox) const {
     cut(whole, query_tile_rows_, out.query_tiles, counts.query_tiles);
   }
   std::ranges::sort(out.query_tiles, out.query_tiles + counts.query_tiles, std::greater{}, &RowSpan::position);
-  counts.key_ranges = share_keys(decodes, parallel_ranges_, out);
+  share_keys(decodes, parallel_ranges(false), out);
+  if (needs_.window > 0) share_keys(decodes, parallel_ranges(true), out, needs_.window);
+  if (needs_.extras) write_extras(step, vectors.features, out.extras);
+  counts.pools = write_pools(step, vectors.pooled, out, counts);
 
   int masks = 0;
   for (const Step::Readout& readout : step.readouts) {
     const Step::Sequence& sequence = step.sequences[readout.sequence];
-    const int prefill = readout.sequence - counts.decodes;
-    out.readout_rows[counts.readouts] =
-        readout.row + (prefill < 0 ? out.decodes[readout.sequence].first_row : out.prefills[prefill].first_row);
+    out.readout_rows[counts.readouts] = first_row_of(out, counts, readout.sequence) + readout.row;
     out.readouts[counts.readouts++] = {sequence.slot,        readout.row,     readout.token,
                                        readout.top_logprobs, sequence.drafts, readout.masked ? masks++ : kNoMask};
   }
   *out.counts = counts;
   write_passes(step, inbox);
   return counts;
+}
+
+void StepLayout::write_extras(const Step& step, const float* features, RowExtras* extras) const {
+  for (size_t row = 0; row < step.tokens.size(); ++row) {
+    const Step::Shift shift = step.shifts.empty() ? Step::Shift{} : step.shifts[row];
+    extras[row] = {nullptr, {shift[0], shift[1], shift[2]}, step.types.empty() ? 0 : step.types[row]};
+  }
+  for (const Step::Features& run : step.features) {
+    for (int i = 0; i < run.rows; ++i, features += needs_.feature_width) extras[run.first_row + i].features = features;
+  }
+}
+
+int StepLayout::write_pools(const Step& step, float* vectors, const StepView& view, const StepCounts& counts) const {
+  int tasks = 0;
+  for (const Step::Pool& pool : step.pools) {
+    const int first = first_row_of(view, counts, pool.sequence) + pool.row, rows = pool.each ? 1 : pool.rows;
+    for (int done = 0; done < pool.rows; done += rows, vectors += needs_.pooled_width)
+      view.pools[tasks++] = {first + done, rows, vectors};
+  }
+  return tasks;
 }
 
 // Sequences that draft longest come first, so each keeps its row from pass to pass.
@@ -155,7 +195,8 @@ void StepLayout::write_passes(const Step& step, std::byte* inbox) const {
       }
     }
     counts.decode_rows = counts.rows;
-    counts.key_ranges = share_keys(decodes, parallel_ranges_, out);
+    if (needs_.extras) std::fill_n(out.extras, counts.rows, RowExtras{});
+    share_keys(decodes, parallel_ranges(false), out);
     *out.counts = counts;
   }
 }

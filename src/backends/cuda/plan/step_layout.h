@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <compare>
 #include <optional>
 
@@ -28,15 +29,30 @@ struct Bucket {
   auto operator<=>(const Bucket&) const = default;
 };
 
+// What a program's ops want to be told of a step.
+struct StepNeeds {
+  std::array<int, 2> attention_blocks{1, 1};  // that decoding launches for each key range, without a window and with
+  int window = 0;                             // the widest
+  bool extras = false;
+  int feature_width = 0;
+  int pooled_width = 0;
+
+  void attend(int blocks, int layer_window);
+};
+
+// Pinned memory with a step's Step::features back to back, and room for the vectors of its pools.
+struct HostVectors {
+  const float* features = nullptr;
+  float* pooled = nullptr;
+};
+
 // An inbox holds the model's StepView, one for each pass of the drafter, and the RunStarts.
 class StepLayout {
  public:
-  // `attention_blocks` is how many blocks decode attention launches for each key range.
-  StepLayout(const Gpu& gpu, const Bucket& bucket, int slots, int attention_blocks);
+  StepLayout(const Gpu& gpu, const Bucket& bucket, int slots, const StepNeeds& needs);
 
   const Bucket& bucket() const { return bucket_; }
-  int parallel_ranges() const { return parallel_ranges_; }
-  int max_partials() const { return parallel_ranges_ * kRangeRows + bucket_.decode_rows; }
+  int parallel_ranges(bool windowed) const { return parallel_ranges_[windowed ? 1 : 0]; }
   int max_chunks() const { return bucket_.prefill_rows / kChunkRows + max_prefills_; }
   int max_sequences() const { return bucket_.decodes + max_prefills_; }
   int copied_bytes() const { return pass_offset(bucket_.passes); }
@@ -47,15 +63,18 @@ class StepLayout {
   StepView pass_view(const void* base, int pass) const;
 
   // Describes `step` in `inbox`, and returns the model's counts.
-  StepCounts write(const Step& step, std::byte* inbox) const;
+  StepCounts write(const Step& step, std::byte* inbox, const HostVectors& vectors) const;
 
  private:
   int pass_offset(int pass) const { return model_bytes_ + pass * pass_bytes_; }
   StepView take_view(Bump& bump, const Bucket& bucket) const;
+  void write_extras(const Step& step, const float* features, RowExtras* extras) const;
+  int write_pools(const Step& step, float* vectors, const StepView& view, const StepCounts& counts) const;
   void write_passes(const Step& step, std::byte* inbox) const;
 
   Bucket bucket_;
-  int parallel_ranges_;
+  StepNeeds needs_;
+  std::array<int, 2> parallel_ranges_;
   int max_prefills_;
   int query_tile_rows_;
   int model_bytes_ = 0, pass_bytes_ = 0;
