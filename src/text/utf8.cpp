@@ -1,6 +1,8 @@
 #include "text/utf8.h"
 
 #include <algorithm>
+#include <cstdint>
+#include <cstring>
 
 namespace sluice::utf8 {
 
@@ -23,6 +25,12 @@ size_t count(std::string_view text) { return text.size() - std::count_if(text.be
 size_t valid_prefix(std::string_view bytes) {
   size_t size = 0;
   while (size < bytes.size()) {
+    uint64_t eight = 0x80;
+    if (bytes.size() - size >= sizeof eight) memcpy(&eight, &bytes[size], sizeof eight);
+    if ((eight & 0x8080808080808080) == 0) {
+      size += sizeof eight;
+      continue;
+    }
     const Character character = first(bytes.substr(size));
     if (character.status != Character::whole) break;
     size += character.size;

@@ -1,5 +1,7 @@
 #include "text/subword/added_tokens.h"
 
+#include <algorithm>
+
 #include "text/subword/unicode.h"
 #include "text/utf8.h"
 
@@ -39,7 +41,9 @@ void AddedTokens::split(std::string_view text, std::vector<Token>& tokens,
                         const std::function<void(std::string_view)>& on_text) const {
   size_t done = 0;
   for (size_t at = 0; at < text.size();) {
-    const Match match = starts_token_[static_cast<uint8_t>(text[at])] ? longest_at_start(text.substr(at)) : Match{};
+    at = std::find_if(text.begin() + at, text.end(), [this](uint8_t byte) { return starts_token_[byte]; }) -
+         text.begin();
+    const Match match = longest_at_start(text.substr(at));
     if (match.entry == nullptr) {
       ++at;
       continue;

@@ -9,15 +9,22 @@
 #include "text/utf8.h"
 
 namespace sluice::subword {
+namespace {
+
+size_t hash_of(uint64_t left, uint64_t right) { return (left << 24 | right) * 0x9E3779B97F4A7C15 >> 32; }
+
+}  // namespace
 
 Merger::Merger(const Vocabulary& vocabulary, std::span<const Merge> merges, bool ignore_merges)
     : vocabulary_(&vocabulary),
       slots_(std::bit_ceil(merges.size() * 3 / 2 + 1)),
+      may_merge_(slots_.size() * 4),
       ignore_merges_(ignore_merges),
       merges_to_itself_(vocabulary.size()) {
   const bool by_character = vocabulary.alphabet() == Alphabet::sentence_piece;
   for (const Merge& merge : merges) {
     slots_[slot_of(merge.left, merge.right)] = merge;
+    may_merge_[hash_of(merge.left, merge.right) & (may_merge_.size() - 1)] = true;
     if (by_character && vocabulary.bytes(merge.right).starts_with(' ') && !vocabulary.bytes(merge.left).empty()) {
       joins_space_[static_cast<uint8_t>(vocabulary.bytes(merge.left).back())] = true;
     }
@@ -31,10 +38,16 @@ bool Merger::has_every_byte() const { return std::count(byte_tokens_.begin(), by
 
 size_t Merger::slot_of(Token left, Token right) const {
   const size_t mask = slots_.size() - 1;
-  for (size_t at = random_bits(left, right);; ++at) {
+  for (size_t at = hash_of(left, right) >> 2;; ++at) {
     const Merge& slot = slots_[at & mask];
     if (slot.rank == kNoRank || (slot.left == left && slot.right == right)) return at & mask;
   }
+}
+
+const Merger::Merge* Merger::find(Token left, Token right) const {
+  if (!may_merge_[hash_of(left, right) & (may_merge_.size() - 1)]) return nullptr;
+  const Merge& slot = slots_[slot_of(left, right)];
+  return slot.rank == kNoRank ? nullptr : &slot;
 }
 
 OnPiece Merger::encoder(std::vector<Token>& tokens) const {
@@ -56,11 +69,31 @@ void Merger::encode(std::string_view word, Scratch& scratch, std::vector<Token>&
     tokens.push_back(*whole);
     return;
   }
-  const size_t start = tokens.size();
+  // A short text repeats too little to pay for the table.
+  constexpr size_t kSeenWords = 1 << 13;
+  const size_t start = tokens.size(), hash = std::hash<std::string_view>{}(word);
+  if (scratch.seen.empty() && start >= kSeenWords / 8) scratch.seen.resize(kSeenWords);
+  Scratch::Seen unkept;
+  Scratch::Seen& seen = scratch.seen.empty() ? unkept : scratch.seen[hash % kSeenWords];
+  if (seen.hash == hash && spells(std::span(tokens).subspan(seen.first, seen.count), word)) {
+    tokens.resize(start + seen.count);
+    std::copy_n(&tokens[seen.first], seen.count, &tokens[start]);
+    return;
+  }
   merge(word, scratch, tokens);
+  seen = {hash, static_cast<uint32_t>(start), static_cast<uint32_t>(tokens.size() - start)};
   if (whole && tokens.size() > start && tokens[start] == *whole) {
     merges_to_itself_[*whole].store(true, std::memory_order_relaxed);
   }
+}
+
+bool Merger::spells(std::span<const Token> tokens, std::string_view word) const {
+  for (const Token token : tokens) {
+    const std::string_view bytes = vocabulary_->bytes(token);
+    if (!word.starts_with(bytes)) return false;
+    word.remove_prefix(bytes.size());
+  }
+  return word.empty();
 }
 
 void Merger::merge(std::string_view word, Scratch& scratch, std::vector<Token>& tokens) const {
@@ -79,29 +112,41 @@ void Merger::merge(std::string_view word, Scratch& scratch, std::vector<Token>& 
       }
     }
     if (token >= 0) {
-      symbols.push_back({token, end - 1, end + 1, nullptr});
+      symbols.push_back({token, end - 1, end + 1, kNoRank, 0});
       ++end;
     }
   }
 
+  // A heap pays only in a long word.
+  constexpr int32_t kLongestScanned = 48;
+  const bool queues = end > kLongestScanned;
   const auto rank_pair = [&](int32_t at) {
     Scratch::Symbol& symbol = symbols[at];
-    symbol.merge = symbol.next == end ? nullptr : &slots_[slot_of(symbol.token, symbols[symbol.next].token)];
-    if (symbol.merge == nullptr || symbol.merge->rank == kNoRank) return;
-    queue.push_back(uint64_t{symbol.merge->rank} << 32 | at);
+    const Merge* merge = symbol.next == end ? nullptr : find(symbol.token, symbols[symbol.next].token);
+    symbol.rank = merge == nullptr ? kNoRank : merge->rank;
+    if (merge == nullptr) return;
+    symbol.joined = merge->joined;
+    if (!queues) return;
+    queue.push_back(uint64_t{symbol.rank} << 32 | at);
     std::push_heap(queue.begin(), queue.end(), std::greater{});
+  };
+  const auto next_pair = [&] {
+    uint64_t best = UINT64_MAX;
+    for (int32_t at = 0; !queues && at < end; ++at) best = std::min(best, uint64_t{symbols[at].rank} << 32 | at);
+    while (!queue.empty() && best == UINT64_MAX) {
+      std::pop_heap(queue.begin(), queue.end(), std::greater{});
+      // One of the pair may have merged since.
+      if (symbols[static_cast<int32_t>(queue.back())].rank == queue.back() >> 32) best = queue.back();
+      queue.pop_back();
+    }
+    return best >> 32 == kNoRank ? -1 : static_cast<int32_t>(best);
   };
   for (int32_t at = 0; at < end; ++at) rank_pair(at);
 
-  while (!queue.empty()) {
-    std::pop_heap(queue.begin(), queue.end(), std::greater{});
-    const auto at = static_cast<int32_t>(queue.back());
-    const auto rank = static_cast<uint32_t>(queue.back() >> 32);
-    queue.pop_back();
+  for (int32_t at = next_pair(); at >= 0; at = next_pair()) {
     Scratch::Symbol& symbol = symbols[at];
-    if (symbol.merge == nullptr || symbol.merge->rank != rank) continue;  // one of the pair has merged since
-    symbol.token = symbol.merge->joined;
-    symbols[symbol.next].merge = nullptr;
+    symbol.token = symbol.joined;
+    symbols[symbol.next].rank = kNoRank;
     symbol.next = symbols[symbol.next].next;
     if (symbol.next != end) symbols[symbol.next].previous = at;
     rank_pair(at);

@@ -36,19 +36,30 @@ class Merger final : public Model {
     struct Symbol {
       Token token;
       int32_t previous, next;
-      const Merge* merge;  // with the next symbol, or null
+      uint32_t rank;  // of the merge with the next symbol
+      Token joined;
+    };
+
+    // A word whose tokens are in the output already.
+    struct Seen {
+      size_t hash = 0;
+      uint32_t first = 0, count = 0;
     };
 
     std::vector<Symbol> symbols;
     std::vector<uint64_t> queue;  // rank, then position
+    std::vector<Seen> seen;       // by hash
   };
 
   size_t slot_of(Token left, Token right) const;
+  const Merge* find(Token left, Token right) const;
   void encode(std::string_view word, Scratch& scratch, std::vector<Token>& tokens) const;
+  bool spells(std::span<const Token> tokens, std::string_view word) const;
   void merge(std::string_view word, Scratch& scratch, std::vector<Token>& tokens) const;
 
   const Vocabulary* vocabulary_;
-  std::vector<Merge> slots_;  // open addressing
+  std::vector<Merge> slots_;     // open addressing
+  std::vector<bool> may_merge_;  // a Bloom filter of the pairs, which spares most of them a miss of the cache
   std::array<Token, 256> byte_tokens_{};
   std::array<bool, 256> joins_space_{};  // whether some token has this byte before a space
   bool ignore_merges_;

@@ -104,7 +104,7 @@ Pattern::Pattern(std::string_view source, bool literal) {
   code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(own.data()), own.size(), flags, &error, &offset, nullptr),
               pcre2_code_free);
   if (!code_) fail("the pattern \"{}\" is not supported: {}", source, describe(error));
-  pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE);
+  compiled_ = pcre2_jit_compile(code_.get(), PCRE2_JIT_COMPLETE) == 0;
 }
 
 Pattern Pattern::of(const Json& step) {
@@ -119,8 +119,10 @@ Pattern::Search::Search(const Pattern& pattern, std::string_view text)
 
 std::optional<Pattern::Match> Pattern::Search::next() {
   while (from_ < text_.size()) {
-    const int status = pcre2_match(pattern_.code_.get(), reinterpret_cast<PCRE2_SPTR>(text_.data()), text_.size(),
-                                   from_, PCRE2_NO_UTF_CHECK, match_.get(), nullptr);
+    // For a word, the checks of pcre2_match take half as long as the search.
+    const int status = (pattern_.compiled_ ? pcre2_jit_match : pcre2_match)(
+        pattern_.code_.get(), reinterpret_cast<PCRE2_SPTR>(text_.data()), text_.size(), from_, PCRE2_NO_UTF_CHECK,
+        match_.get(), nullptr);
     if (status == PCRE2_ERROR_NOMATCH) break;
     if (status < 0) fail("the tokenizer cannot split this text: {}", describe(status));
     const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match_.get());

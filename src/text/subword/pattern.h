@@ -43,6 +43,7 @@ class Pattern {
 
  private:
   std::shared_ptr<pcre2_real_code_8> code_;
+  bool compiled_ = false;  // to machine code, which a system may forbid
 };
 
 }  // namespace sluice::subword

@@ -210,6 +210,7 @@ std::string_view with_stand_ins(std::string_view text, std::string& storage) {
   for (size_t at = 0; at < text.size(); ++at) {
     if (static_cast<unsigned char>(text[at]) < 0xE0) continue;
     const utf8::Character character = utf8::first(text.substr(at));
+    if (character.code >= 0x3200 && character.code < 0xA700) continue;  // the ideographs, where none was added
     const Range* range = find(kAddedSince14, character.code);
     if (range == nullptr) continue;
     if (storage.empty()) storage = text;
