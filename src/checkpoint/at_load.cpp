@@ -62,9 +62,12 @@ class RoundedRows final : public RowSource {
 
 }  // namespace
 
+bool is_of_vision_tower(const std::string& module) { return module.find("visual.") != std::string::npos; }
+
 bool takes_quantization(const std::string& module, const MatrixSpec& spec) {
   constexpr int kLeastRows = 128;
-  return spec.use == MatrixUse::projection && spec.rows >= kLeastRows && !module.ends_with("lm_head");
+  return spec.use == MatrixUse::projection && spec.rows >= kLeastRows && !module.ends_with("lm_head") &&
+         !is_of_vision_tower(module);
 }
 
 Matrix rounded_to_fp8(Matrix wide) {

@@ -12,6 +12,8 @@ using Translation = std::string (*)(const gguf::File&);
 Translation translation_of(const gguf::File& file, std::string_view name) {
   if (name == "config.json") return gguf::config_json;
   if (name == "generation_config.json") return gguf::generation_config_json;
+  if (name == "modules.json" && gguf::declares_pooling(file)) return gguf::modules_json;
+  if (name == "1_Pooling/config.json" && gguf::declares_pooling(file)) return gguf::pooling_json;
   if (!file.has("tokenizer.ggml.tokens")) return nullptr;
   if (name == "tokenizer_config.json") return gguf::tokenizer_config_json;
   return name == "tokenizer.json" ? gguf::tokenizer_json : nullptr;

@@ -37,7 +37,7 @@ bool Recipe::gets_more_bits(const std::string& module, const MatrixSpec& spec) c
 std::optional<Quantization::Scheme> Recipe::scheme_of(const std::string& module, const MatrixSpec& spec) const {
   if (scheme_.format < WeightFormat::q4_0)
     return takes_quantization(module, spec) ? std::optional(scheme_) : std::nullopt;
-  if (spec.use == MatrixUse::router) return std::nullopt;
+  if (spec.use == MatrixUse::router || is_of_vision_tower(module)) return std::nullopt;
   const bool more_bits = mixed_ && gets_more_bits(module, spec);
   const WeightFormat format = more_bits ? WeightFormat::q6_k : scheme_.format;
   if (spec.cols % stored_block(format).cols == 0) return {{format}};

@@ -85,10 +85,13 @@ class StoredCheckpoint final : public Checkpoint {
     if (unread_.contains(name + "_blocks")) return mxfp4_stack(name, count, each);
     if (!unread_.contains(name)) return std::nullopt;
     const Tensor tensor = take(name);
-    TensorShape shape = stored_shape(each);
+    // Qwen3-VL's experts have been saved both ways.
+    MatrixSpec stored = each;
+    if (each.rows != each.cols && tensor.shape == TensorShape{count, each.rows, each.cols}) stored.transposed = false;
+    TensorShape shape = stored_shape(stored);
     shape.insert(shape.begin(), count);
     check_shape(tensor, shape);
-    return as_asked(unquantised(name, tensor, count, each), each);
+    return as_asked(unquantised(name, tensor, count, stored), each);
   }
 
   void skip(const std::string& name) override { skipped_.insert(name); }

@@ -34,6 +34,7 @@ class File {
 
   // A key that is absent without a fallback, or that holds another kind of value, raises an Error that names it.
   bool has(std::string_view key) const { return values_.contains(key); }
+  bool is_array(std::string_view key) const { return has(key) && values_.at(key).is_array; }
   int integer(std::string_view key, std::optional<int> fallback = {}) const;  // from 0; also a boolean
   double number(std::string_view key) const;
   std::string_view text(std::string_view key) const;

@@ -1,6 +1,7 @@
 #include "checkpoint/gguf/rows.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "tensor/coding.h"
@@ -78,6 +79,44 @@ class Reordered final : public RowSource {
   std::shared_ptr<const File> file_;
 };
 
+// Rows that are worked out as floats.
+class Computed final : public RowSource {
+ public:
+  using Compute = std::function<void(int first, int count, float* rows)>;
+
+  Computed(const MatrixView& shape, Compute compute) : shape_(shape), compute_(std::move(compute)) {}
+
+  MatrixView read(int first, int count, RowBuffer& buffer) const override {
+    std::vector<float> rows(int64_t{count} * shape_.cols);
+    compute_(first, count, rows.data());
+    MatrixView view = shape_;
+    view.rows = count;
+    buffer.resize(view.code_bytes());
+    view.codes = buffer.data();
+    if (view.format == WeightFormat::f32) {
+      memcpy(buffer.data(), rows.data(), buffer.size());
+      return view;
+    }
+    for (size_t i = 0; i < rows.size(); ++i) {
+      const uint16_t bits = to_bf16(rows[i]);
+      memcpy(&buffer[i * sizeof bits], &bits, sizeof bits);
+    }
+    return view;
+  }
+
+  void release(int /*first*/, int /*count*/) const override {}
+
+ private:
+  MatrixView shape_;
+  Compute compute_;
+};
+
+Matrix computed(std::string name, MatrixView shape, Computed::Compute compute) {
+  const auto source = std::make_shared<const Computed>(shape, std::move(compute));
+  shape.source = source.get();
+  return {shape, std::move(name), source};
+}
+
 }  // namespace
 
 Matrix matrix_of(const Part& part, std::shared_ptr<const File> file, std::string name) {
@@ -96,6 +135,37 @@ Matrix matrix_of(const Part& part, std::shared_ptr<const File> file, std::string
     matrix.owner = source;
   }
   return matrix;
+}
+
+Matrix joined_by_head(Matrix keys, Matrix values, int heads) {
+  const int key_rows = keys.cols, value_rows = values.rows / heads, cols = values.cols;
+  const bool wide = keys.format == WeightFormat::f32 || keys.format == WeightFormat::f16;
+  const MatrixView shape{
+      .format = wide ? WeightFormat::f32 : WeightFormat::bf16, .rows = heads * (key_rows + value_rows), .cols = cols};
+  std::string name = keys.name;
+  return computed(std::move(name), shape,
+                  [=, keys = std::move(keys), values = std::move(values)](int first, int count, float* rows) {
+                    std::vector<float> column(key_rows);
+                    for (int row = first, run = 1; row < first + count; row += run, rows += int64_t{run} * cols) {
+                      const int head = row / (key_rows + value_rows), within = row % (key_rows + value_rows);
+                      run = within < key_rows ? std::min(key_rows - within, first + count - row) : 1;
+                      if (within >= key_rows) dense_row(values, head * value_rows + within - key_rows, rows);
+                      for (int col = 0; within < key_rows && col < cols; ++col) {
+                        dense_row(keys, head * cols + col, column.data());
+                        for (int i = 0; i < run; ++i) rows[int64_t{i} * cols + col] = column[within + i];
+                      }
+                    }
+                  });
+}
+
+Matrix difference_of_halves(Matrix both) {
+  const MatrixView shape{.format = WeightFormat::f32, .rows = both.rows / 2, .cols = both.cols};
+  std::string name = both.name;
+  return computed(std::move(name), shape, [both = std::move(both)](int first, int count, float* rows) {
+    for (int row = first; row < first + count; ++row, rows += both.cols) {
+      std::ranges::transform(dense_row(both, row), dense_row(both, both.rows / 2 + row), rows, std::minus());
+    }
+  });
 }
 
 }  // namespace sluice::gguf

@@ -15,4 +15,11 @@ struct Part {
 // The part in the model's order: a view of the file where that is enough, and otherwise with a RowSource.
 Matrix matrix_of(const Part& part, std::shared_ptr<const File> file, std::string name);
 
+// Latent attention's kv_b_proj, from each head's keys, which are transposed, and its values. The keys' blocks then lie
+// across the rows, so quantised weights are decoded and rounded to bf16.
+Matrix joined_by_head(Matrix keys, Matrix values, int heads);
+
+// The first half of the rows less the second.
+Matrix difference_of_halves(Matrix both);
+
 }  // namespace sluice::gguf

@@ -15,6 +15,11 @@ std::string generation_config_json(const File& file);
 std::string tokenizer_config_json(const File& file);
 std::string tokenizer_json(const File& file);
 
+// sentence-transformers' modules.json and 1_Pooling/config.json, for a file that declares how it makes vectors.
+bool declares_pooling(const File& file);
+std::string modules_json(const File& file);
+std::string pooling_json(const File& file);
+
 // Undoes what llama.cpp's converter does to names, values and the order of rows and columns.
 std::unique_ptr<Checkpoint> checkpoint(std::shared_ptr<const File> file);
 

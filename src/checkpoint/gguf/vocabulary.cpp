@@ -58,6 +58,8 @@ Parts byte_level(const Vocabulary& vocabulary) {
   if (flag(file, "normalizer.nfc", false)) parts->normalizer = {{"type", "NFC"}};
   add_pieces(vocabulary, *parts);
   add_frame(vocabulary, *parts, std::ranges::count(kStartWithBos, name) > 0, false);
+  parts->is_encoder = file.text("general.architecture") == "bert";
+  if (parts->is_encoder) add_frame(vocabulary, *parts, true, true);
   // Kimi's tokenizer is tiktoken's, whose ids are its ranks; a list of merges only comes close to it.
   parts->scored = name == "kimi-k2";
   for (size_t id = 0; parts->scored && id < parts->pieces.size(); ++id)

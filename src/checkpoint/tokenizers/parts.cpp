@@ -19,7 +19,7 @@ Json metaspace(const char* scheme, bool split) {
 // Encoders frame a pair as BERT and RoBERTa do, and decoders frame each of its texts.
 Json post_processor(const Parts& parts) {
   const std::string type = parts.model.value("type", "BPE");
-  if (type != "BPE" && parts.first && parts.last) {
+  if (parts.is_encoder && parts.first && parts.last) {
     return {{"type", type == "WordPiece" ? "BertProcessing" : "RobertaProcessing"},
             {"cls", Json::array({"", *parts.first})},
             {"sep", Json::array({"", *parts.last})}};
@@ -114,7 +114,7 @@ Parts sentence_piece_bpe(Prefix prefix) {
 }
 
 Parts unigram(std::string_view character_map, bool prefix_space, bool collapses_spaces, Token unknown) {
-  Parts parts{.model = {{"type", "Unigram"}, {"unk_id", unknown}}, .scored = true};
+  Parts parts{.model = {{"type", "Unigram"}, {"unk_id", unknown}}, .scored = true, .is_encoder = true};
   Json steps = Json::array();
   if (!character_map.empty()) {
     steps.push_back({{"type", "Precompiled"}, {"precompiled_charsmap", to_base64(character_map)}});
@@ -135,7 +135,8 @@ Parts word_piece(bool lowercase, bool strip_accents, bool isolate_ideographs, st
                          {"handle_chinese_chars", isolate_ideographs}},
           .pre_tokenizer = {{"type", "BertPreTokenizer"}},
           .decoder = {{"type", "WordPiece"}},
-          .model = {{"type", "WordPiece"}, {"unk_token", unknown}}};
+          .model = {{"type", "WordPiece"}, {"unk_token", unknown}},
+          .is_encoder = true};
 }
 
 std::string to_json(const Parts& parts) {

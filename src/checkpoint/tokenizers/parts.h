@@ -27,6 +27,7 @@ struct Parts {
   bool scored = false;                   // the scores take the place of merges
   std::vector<std::string_view> merges;  // "left right"
   std::optional<Token> first, last;      // around a text
+  bool is_encoder = false;
 };
 
 // Byte-level BPE, as the release of this name splits its text. The names are those of GGUF's tokenizer.ggml.pre.

@@ -74,6 +74,37 @@ def test_only_llama_interleaves_rotary_pairs(tmp_path, architecture):
     assert_same(np.concatenate([q, k, v]), stored)
 
 
+def test_quantised_halves_of_latent_attention_are_joined_in_bf16(tmp_path):
+    rng = np.random.default_rng(1)
+    keys, values = (
+        gguf.quantize(rng.normal(size=shape).astype("f4"), Type.Q8_0) for shape in [(3, 64, 32), (3, 20, 64)]
+    )
+    tensors = TABLE | {"blk.0.attn_k_b.weight": (keys, Type.Q8_0), "blk.0.attn_v_b.weight": (values, Type.Q8_0)}
+    shapes = {"model.layers.0.self_attn.kv_b_proj.weight": (3 * 52, 64), EMBEDDING: (2, 256)}
+    joined, _ = read_weights(write_gguf(tmp_path / "m.gguf", tensors), shapes).values()
+    keys, values = (gguf.dequantize(half, Type.Q8_0) for half in (keys, values))
+    np.testing.assert_allclose(joined.reshape(3, 52, 64), np.concatenate([keys.swapaxes(1, 2), values], 1), rtol=2**-8)
+
+
+def test_older_files_of_qwen3_next_and_deepseek_keep_the_releases_layout(tmp_path):
+    tensor, stored = random_tensor(Type.Q8_0, 64, 256)
+    for own, name in [("ssm_in", "linear_attn.in_proj_qkvz"), ("attn_kv_b", "self_attn.kv_b_proj")]:
+        settings = {".ssm.group_count": 2, ".ssm.time_step_rank": 4, ".ssm.inner_size": 128}
+        file = write_gguf(tmp_path / f"{own}.gguf", TABLE | {f"blk.0.{own}.weight": tensor}, "qwen3next", settings)
+        assert_same(*read_weights(file, {f"model.layers.0.{name}.weight": (64, 256)}, finish=False).values(), stored)
+    assert small_file(tmp_path / "ssm_in.gguf", "config.json")["model_type"] == "qwen3_next"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "endings"), [("gpt-oss", {0, 2, 3}), ("phi3", {0, 1}), ("gemma3", {0, 4}), ("llama", {0})]
+)
+def test_each_architecture_has_its_own_ends_of_a_reply(tmp_path, architecture, endings):
+    tokens = ["<|endoftext|>", "<|end|>", "<|return|>", "<|call|>", "<end_of_turn>"]
+    settings = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": [3] * 5}
+    file = write_gguf(tmp_path / "m.gguf", TABLE, architecture, settings)
+    assert set(small_file(file, "generation_config.json")["eos_token_id"]) == endings
+
+
 def test_fp8_with_its_scale(tmp_path):
     """The package does not know this type yet, so the tensor is written as I8 and renumbered."""
     codes = np.tile(np.array([0x38, 0x7E, 0x01, 0xC4], "u1"), (2, 64)).view("i1")
@@ -159,8 +190,13 @@ def test_rope_scaling(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"architecture": "gemma3"}, "general.architecture is gemma3, but Sluice supports only llama"),
-        ({"settings": {".expert_count": 8}}, "llama.expert_count is set"),
+        ({"architecture": "rwkv7"}, "general.architecture is rwkv7, but Sluice supports only llama"),
+        ({"settings": {".block_count": 2**20}}, "llama.block_count must leave the model 1 to 4096 layers"),
+        (
+            {"settings": {".attention.head_count_kv": [1], ".block_count": 2}},
+            "head_count_kv must have an entry for each",
+        ),
+        ({"settings": {".attention.causal": False}}, "llama.attention.causal is false"),
         ({"settings": {".block_count": "1"}}, "llama.block_count must be one number"),
         ({"settings": {".attention.head_count": -1}}, "llama.attention.head_count holds -1"),
         ({"tensors": {"output.weight": np.ones((2, 256), "f4")}}, "token_embd.weight is missing"),

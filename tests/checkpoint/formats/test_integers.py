@@ -1,4 +1,4 @@
-"""Integer checkpoints against compressed-tensors and GPTQ's definition, and FP8 at load against the OCP format's."""
+"""Quantised checkpoints against compressed-tensors and GPTQ's definition, and FP8 at load against the OCP format's."""
 
 import json
 

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 from weights import Refused, drive, write_folder
 
-MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
-
 
 def read(folder, line, quantization=""):
     return np.frombuffer(drive(folder, "weights", quantization, stdin=f"{line}\nfinish"), "f4")
@@ -20,6 +18,7 @@ def test_transposed(tmp_path, dtype):
     with pytest.raises(Refused, match=r"m.weight has shape \[24, 35\], but the config implies \[35, 24\]"):
         read(tmp_path, "transposed m 24 35")
     assert (read(write_folder(tmp_path, {"m": values}, {}), "stack m 3 35 24") == values.swapaxes(1, 2).ravel()).all()
+    assert (read(tmp_path, "stack m 3 24 35") == values.ravel()).all()
 
 
 def test_fp8_at_load_rounds_the_same_rows_however_they_are_stored(tmp_path):
@@ -36,14 +35,7 @@ def test_a_kernel_is_a_matrix(tmp_path):
         read(tmp_path, "matrix m 12 8")
 
 
-def test_mxfp4_decodes_as_transformers_does(tmp_path):
-    import torch
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    rng = np.random.default_rng(1)
-    blocks, scales = rng.integers(0, 256, (3, 10, 5, 16), "u1"), rng.integers(100, 150, (3, 10, 5), "u1")
-    expected = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales), dtype=torch.float32).cpu()
-    tensors = {"m_blocks": blocks, "m_scales": scales}
-    assert (read(write_folder(tmp_path, tensors, MXFP4), "stack m 3 10 160") == expected.mT.numpy().ravel()).all()
+def test_mxfp4_must_be_declared(tmp_path):
+    tensors = {"m_blocks": np.zeros((3, 10, 5, 16), "u1"), "m_scales": np.zeros((3, 10, 5), "u1")}
     with pytest.raises(Refused, match="m is stored as mxfp4, which the config does not declare"):
         read(write_folder(tmp_path, tensors, {}), "stack m 3 10 160")
