@@ -106,7 +106,6 @@ Prepared prepare(ModelFlags flags, Purpose purpose) {
     flags.engine.speculation.method = SpeculationOptions::Method::none;
   }
   const Device device = choose_device(flags);
-  if (device != Device::cpu) flags.purpose.images = false;  // whose back end lacks the towers' ops
   Prepared prepared{.options = flags.engine};
   prepared.options.precision = precision_overrides(flags);
   prepared.precision = resolve_precision(device, prepared.options.precision);

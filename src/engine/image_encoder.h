@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "engine/image_rows.h"
@@ -35,12 +36,22 @@ class ImageEncoder {
   int64_t encoded() const { return encoded_; }
 
  private:
+  struct Outcome {
+    std::vector<float> features;
+    std::string error;
+  };
+
   void serve(const std::stop_token& stop);
-  void run(const image::Picture& picture, EncodedImage& encoding);
+  std::optional<Outcome> run(const std::stop_token& stop);  // empty if it was abandoned
+  void finish(std::shared_ptr<EncodedImage> image, Outcome outcome);
 
   const Setting setting_;
-  std::unique_ptr<Executor> blocks_, merger_;  // the thread's alone
   std::atomic<int64_t> encoded_ = 0;
+
+  // The thread alone uses these.
+  std::unique_ptr<Executor> blocks_, merger_;
+  std::shared_ptr<const image::Picture> current_;
+  double began_ = 0;
 
   std::mutex mutex_;  // guards the next four
   std::condition_variable_any posted_;

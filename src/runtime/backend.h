@@ -70,6 +70,11 @@ class Executor {
   // once, before the next submit or collect.
   virtual std::vector<float> take_vectors() { fail("this back end lacks pooling"); }
 
+  // For a long step without masks, on an executor that is idle. Each call of run_part waits for one more launch, and
+  // returns false once there is only collect left. A GPU runs nothing of the step between the calls.
+  virtual void submit_in_parts(const Step& step) { submit(step); }
+  virtual bool run_part() { return false; }
+
   // A step with masked readouts runs up to its sampling and waits. These two concern that step, once all before it are
   // collected, and supply_masks must precede the next submit or collect.
 

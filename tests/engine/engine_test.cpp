@@ -2,11 +2,12 @@
 
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <future>
 #include <thread>
 
 #include "engine/sizing.h"
-#include "fake_backend.h"
+#include "fake_tower.h"
 #include "replies.h"
 
 namespace sluice {
@@ -98,6 +99,52 @@ TEST(Engine, AFailedExecutorEndsEveryRequest) {
   }
   EXPECT_FALSE(engine.healthy());
   EXPECT_THAT([&] { submit(engine, {.prompt = {1}}); }, ThrowsMessage<Error>(HasSubstr("fell off the bus")));
+}
+
+// The tower goes on until it is told to end, so a stream that waited for it would never finish.
+TEST(Engine, AStreamGoesOnWhileATowerRuns) {
+  for (const Device device : {Device::cuda, Device::cpu}) {
+    test::TowerBackend backend;
+    backend.device.device = device;
+    std::atomic<bool> began = false, may_end = false, in_part = false;
+    std::atomic<int> overlaps = 0;
+    backend.run_part = [&] {
+      began = in_part = true;
+      began.notify_one();
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      in_part = false;
+      return !may_end;
+    };
+    backend.on_submit = [&](const Step& /*step*/) { overlaps += in_part ? 1 : 0; };
+    Engine engine(test::with_tower(test::fake_model()), backend, {});
+    const Request seeing = test::with_black_picture({}, 5), text{.prompt = {1, 2, 3}, .max_tokens = 500};
+    std::array twins{submit(engine, seeing), submit(engine, seeing)};
+    began.wait(false);
+    test::expect_same(submit(engine, text).reply.get(), test::fake_reply(text));
+    may_end = true;
+    for (Submitted& twin : twins) test::expect_same(twin.reply.get(), test::fake_reply(seeing));
+    EXPECT_EQ(engine.stats().encoded_images, 1);
+    EXPECT_TRUE(device == Device::cpu || overlaps == 0);
+  }
+}
+
+TEST(Engine, ATowerThatFailsOrIsGivenUpHarmsNoOtherRequest) {
+  for (const Device device : {Device::cuda, Device::cpu}) {
+    test::TowerBackend backend;
+    backend.device.device = device;
+    std::atomic<int> parts = 0;
+    backend.run_part = [&] {
+      if (++parts == 1) fail("out of memory");
+      parts.notify_one();
+      return parts > 3;
+    };
+    Engine engine(test::with_tower(test::fake_model()), backend, {});
+    const Request seeing = test::with_black_picture({}, 5);
+    EXPECT_THAT(submit(engine, seeing).reply.get().error, HasSubstr("the vision tower has failed: out of memory"));
+    test::expect_same(submit(engine, seeing).reply.get(), test::fake_reply(seeing));
+    submit(engine, test::with_black_picture({}, 6));
+    parts.wait(3);  // and this tower never ends, but the engine does
+  }
 }
 
 TEST(Engine, ItsEndCancelsWhatIsUnfinished) {

@@ -203,7 +203,7 @@ class FakeExecutor final : public Executor {
 };
 
 // Poses as a GPU, so that an engine keeps two steps in flight.
-struct FakeBackend final : Backend {
+struct FakeBackend : Backend {
   Hardware device{.name = "fake", .device = Device::cuda, .total_bytes = 1 << 20, .free_bytes = 1 << 20};
   MemoryNeeds needs{.weights = 1000, .workspace = 1000, .per_slot = 100, .per_page = 1000};
   std::function<void(const Step&)> on_submit;

@@ -35,6 +35,18 @@ class CpuExecutor final : public Executor {
     submitted_.raise();
   }
 
+  void submit_in_parts(const Step& step) override {
+    in_parts_ = true;
+    submit(step);
+  }
+
+  bool run_part() override {
+    const uint32_t seen = parts_.value();
+    if (completed_.value() != collected_) return false;
+    parts_.sleep_past(seen);
+    return true;
+  }
+
   std::vector<Token> await_drafts() override {
     masks_wanted_.sleep_past(masks_supplied_.value());
     return frame_.batcher.decode_tokens();
@@ -79,6 +91,7 @@ class CpuExecutor final : public Executor {
       if (stopping_) return;
       run(queue_[done % kStepsInFlight]);
       completed_.raise();
+      if (in_parts_) parts_.raise();
     }
   }
 
@@ -130,12 +143,13 @@ class CpuExecutor final : public Executor {
       if (!stage.runs_in(phase, frame_.readout_count())) continue;
       if (stage.next_products != nullptr) frame_.team.lookahead().expect(stage.next_products);
       stage.run(frame_);
+      if (in_parts_) parts_.raise();
       const auto now = std::chrono::steady_clock::now();
       seconds_.push_back(std::chrono::duration<double>(now - std::exchange(last, now)).count());
     }
   }
 
-  Signal submitted_, completed_;
+  Signal submitted_, completed_, parts_;
   Signal masks_wanted_, masks_supplied_;  // count the steps with masks
   Workshop workshop_;
   const Planner& planner_ = *workshop_.planner;
@@ -143,7 +157,7 @@ class CpuExecutor final : public Executor {
   std::vector<double> seconds_;
   std::array<Queued, kStepsInFlight> queue_;
   uint32_t collected_ = 0;
-  std::atomic<bool> stopping_ = false;
+  std::atomic<bool> stopping_ = false, in_parts_ = false;
   mutable Plan last_plan_;  // described on request, so that steps allocate nothing for it
   std::thread leader_;
 };

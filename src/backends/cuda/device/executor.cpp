@@ -75,20 +75,25 @@ class CudaExecutor : public Executor {
   ~CudaExecutor() override { cudaStreamSynchronize(stream_.get()); }
 
   void submit(const Step& step) override {
-    if (awaited_masks_ > 0) fail("a step was submitted before the masks of the one before");
-    ++submitted_;
-    Mailbox& mailbox = last_mailbox();
-    update_slots(step, mailbox);
-    mailbox.top_logprobs.clear();
-    for (const Step::Readout& readout : step.readouts) mailbox.top_logprobs.push_back(readout.top_logprobs);
-
-    last_ = &runnable_for(shape_of(step));
+    stage(step);
     const Schedule& schedule = last_->schedule;
-    counts_ = schedule.step.write(step, mailbox.inbox.get(), host_vectors(step, mailbox));
+    const Mailbox& mailbox = last_mailbox();
     awaited_masks_ = std::ranges::count(step.readouts, true, &Step::Readout::masked);
     if (awaited_masks_ == 0) return run(0, schedule.kernels.size(), mailbox.done);
     run(0, after_drafts(schedule), mailbox.drafted);
     run(after_drafts(schedule), before_sampling(schedule), nullptr);
+  }
+
+  void submit_in_parts(const Step& step) override {
+    stage(step);
+    parts_run_ = 0;
+  }
+
+  bool run_part() override {
+    const Event& done = last_mailbox().done;
+    run(parts_run_, parts_run_ + 1, done);
+    check(cudaEventSynchronize(done.get()), "running a step");
+    return ++parts_run_ < last_->schedule.kernels.size();
   }
 
   std::vector<Token> await_drafts() override {
@@ -162,6 +167,19 @@ class CudaExecutor : public Executor {
  private:
   size_t last_turn() const { return (submitted_ - 1) % kStepsInFlight; }
   Mailbox& last_mailbox() { return mailboxes_[last_turn()]; }
+
+  // All of a submit but its launches.
+  void stage(const Step& step) {
+    if (awaited_masks_ > 0) fail("a step was submitted before the masks of the one before");
+    ++submitted_;
+    Mailbox& mailbox = last_mailbox();
+    update_slots(step, mailbox);
+    mailbox.top_logprobs.clear();
+    for (const Step::Readout& readout : step.readouts) mailbox.top_logprobs.push_back(readout.top_logprobs);
+
+    last_ = &runnable_for(shape_of(step));
+    counts_ = last_->schedule.step.write(step, mailbox.inbox.get(), host_vectors(step, mailbox));
+  }
 
   // Queues launches [first, end) of the last step, and then `event` if there is one.
   void run(size_t first, size_t end, const Event& event) {
@@ -238,6 +256,7 @@ class CudaExecutor : public Executor {
   Runnable* last_ = nullptr;
   StepCounts counts_;  // of the last step
   size_t awaited_masks_ = 0;
+  size_t parts_run_ = 0;
   size_t submitted_ = 0;
   size_t collected_ = 0;
 };
