@@ -14,6 +14,7 @@ BACKENDS = ["reference", DEVICE] if DEVICE == "cpu" else [DEVICE]
 REFERENCE_LIMIT = 2e-5  # both are in float32
 
 torch.set_num_threads(1)
+torch.set_flush_denormal(True)  # decayed states are full of them, and slow
 
 
 class Refused(Exception):

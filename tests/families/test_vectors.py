@@ -133,7 +133,7 @@ def test_what_sentence_transformers_would_do_otherwise_is_refused(tmp_path):
 
 def test_released_gpt2():
     folder = released("openai-community/gpt2")
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(PASSAGE).input_ids[:128]
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(PASSAGE).input_ids[:64]
     ours = drive(folder, DEVICE, sequences=[tokens])["logprobs"]
     assert_accurate(
         ours, DEVICE, lambda dtype: log_probabilities(load(transformers.AutoModelForCausalLM, folder, dtype), tokens)

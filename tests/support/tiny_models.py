@@ -31,7 +31,7 @@ GEMMA4 = COMMON | SLIDING | {"rope_parameters": BY_KIND | {"full_attention": PRO
 GEMMA4 |= {"final_logit_softcapping": 1.5, "hidden_size_per_layer_input": 0, "pad_token_id": 0}
 DELTA = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 MAMBA = SIZES | {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 64, "layer_norm_epsilon": 0.01}
-MAMBA |= {"mamba_num_heads": 4, "n_groups": 2, "chunk_size": 32, "time_step_min": 1e-9, "time_step_floor": 1e-9}
+MAMBA |= {"mamba_num_heads": 4, "n_groups": 2, "chunk_size": 8, "time_step_min": 1e-9, "time_step_floor": 1e-9}
 MAMBA |= GROUPED | {"moe_shared_expert_intermediate_size": 256}
 del MAMBA["first_k_dense_replace"], MAMBA["num_hidden_layers"]
 
