@@ -48,6 +48,14 @@ int positions_of(const models::Source& source, const models::Trunk& trunk, const
   return std::min(own, files.config("sentence_bert_config.json").size("max_seq_length", own));
 }
 
+// A window as long as the context frees nothing, and ordinary pages can spill to the host.
+void use_window_pages(Program& program, int context) {
+  for (Op& op : program.ops) {
+    auto* attention = std::get_if<op::Attention>(&op.kind);
+    if (attention != nullptr) attention->window_pages = attention->window > 0 && attention->window < context;
+  }
+}
+
 std::vector<Token> eos_tokens(const ModelFiles& files, const Config& config, int vocab_size) {
   std::vector<Config> holders{config, text_config(config)};
   if (files.has("generation_config.json")) holders.push_back(files.config("generation_config.json"));
@@ -111,6 +119,7 @@ Model load_model(const std::filesystem::path& path, LoadFormat format, std::stri
     model.pooling = models::record_pooling(source, trunk, files, format, purpose.pooling);
   }
   model.max_positions = positions_of(source, trunk, files, model.pooling.has_value());
+  use_window_pages(model.program, purpose.context > 0 ? purpose.context : model.max_positions);
   if (source.images) model.tower = models::record_tower(source, visual, files);
   if (family.has_tower && !source.images) visual.skip();
 

@@ -1,10 +1,6 @@
 #pragma once
 
-#include <string_view>
-#include <vector>
-
 #include "base/error.h"
-#include "runtime/program.h"
 
 namespace sluice {
 
@@ -13,8 +9,5 @@ class Unsupported : public Error {
  public:
   using Error::Error;
 };
-
-// Throws Unsupported if `program` uses one of the ops or options in `lacking`, which support.cpp names.
-void refuse_lacking(const Program& program, std::string_view backend, const std::vector<std::string_view>& lacking);
 
 }  // namespace sluice

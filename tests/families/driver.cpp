@@ -1,5 +1,6 @@
 // families_driver MODEL BACKEND: runs the sequences of a JSON request on standard input in one step, and prints the log
-// probabilities of their tokens, or their vectors. A request with "attempts" only loads the model, under each of those overrides.
+// probabilities of their tokens, or their vectors. A request with "attempts" only loads and plans the model, under each
+// of those overrides.
 #include <iostream>
 #include <iterator>
 
@@ -15,6 +16,7 @@ namespace {
 
 std::unique_ptr<Backend> backend_named(std::string_view name) {
   if (name == "reference") return reference::make_backend();
+  if (name == "cuda_plans") return cuda::make_planning_backend();
   return name == "cuda" ? cuda::make_backend() : cpu::make_backend({.threads = 1});
 }
 
@@ -50,7 +52,10 @@ Json attempt(const char* folder, const Backend& backend, const Json& attempts) {
     std::cerr << to_text(overrides) << '\n';
     try {
       const Model model = load_model(folder, LoadFormat::dummy, to_text(overrides), {}, {}, {.images = true});
-      backend.plan(model.program, resolve_precision(Device::cpu, {}), {.decode_rows = 1, .readouts = 1});
+      const Precision precision = resolve_precision(backend.hardware().device, {});
+      backend.plan(model.program, precision, {.decode_rows = 1, .prefill_rows = 70, .readouts = model.pooling ? 0 : 1});
+      if (model.tower) backend.plan(model.tower->blocks, precision, {.prefill_rows = 64});
+      if (model.tower) backend.plan(model.tower->merger, precision, {.prefill_rows = 16});
       errors.push_back(nullptr);
     } catch (const Error& error) {
       errors.push_back(error.what());

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 
-import pytest
 import torch
 from oracle import distance
 from programs import program
@@ -25,8 +24,6 @@ def drive(folder, backend, **request):
     run = subprocess.run(
         [program("families_driver"), folder, backend], input=json.dumps(request), capture_output=True, text=True
     )
-    if run.returncode == 1 and "back end lacks" in run.stderr:
-        pytest.skip(run.stderr)
     if run.returncode == 1:
         raise Refused(run.stderr)
     assert run.returncode == 0, run.stderr[-1000:]

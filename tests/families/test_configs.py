@@ -34,5 +34,6 @@ def test_one_odd_value(family, tmp_path):
     attempts = [changed(saved, draw.choice(keys), draw.choice(ODD_VALUES)) for _ in range(ATTEMPTS)]
     errors = drive(tmp_path, "reference", attempts=[{}, *attempts])
     assert errors[0] is None
+    assert drive(tmp_path, "cuda_plans", attempts=[{}]) == [None]
     assert any(errors)
     assert all("config.json" in error for error in errors if error)

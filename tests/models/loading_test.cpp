@@ -126,8 +126,10 @@ TEST(Loading, NamesWhatIsWrongWithAConfig) {
       {R"("quantization_config": null)", "stored as nvfp4, which the config does not declare"},
       {R"("attention_bias": true)", "q_proj.bias is missing"},
       {R"("clip_qkv": 8)", "clip_qkv is 8"},
-      {R"("use_sliding_window": true, "sliding_window": [8], "layer_types": null, "max_window_layers": 0)", "sliding_window is [8"},
-      {R"("rope_scaling": {"type": "yarn", "factor": 4, "long_factor": [1]})", "there must be one for each rotating pair"},
+      {R"("use_sliding_window": true, "sliding_window": [8], "layer_types": null, "max_window_layers": 0)",
+       "sliding_window is [8"},
+      {R"("rope_scaling": {"type": "yarn", "factor": 4, "long_factor": [1]})",
+       "there must be one for each rotating pair"},
       {R"("layer_types": ["sliding_attention"])", "layer_types"},
       {R"("hidden_act": "mish")", R"(hidden_act is "mish")"},
       {R"("rope_scaling": {"rope_type": "axial"})", R"(rope_scaling.rope_type is "axial")"},
@@ -168,8 +170,20 @@ std::vector<int> windows(std::string_view patch) {
 TEST(Loading, WithoutLayerTypesTheFamilyDecidesWhichLayersSlide) {
   using ::testing::ElementsAre;
   EXPECT_THAT(windows(R"({"layer_types": null, "sliding_window": 8, "max_window_layers": 1})"), ElementsAre(0, 0, 0));
-  EXPECT_THAT(windows(R"({"layer_types": null, "sliding_window": 8, "max_window_layers": 1, "use_sliding_window": true})"),
-              ElementsAre(0, 8, 8));
+  EXPECT_THAT(
+      windows(R"({"layer_types": null, "sliding_window": 8, "max_window_layers": 1, "use_sliding_window": true})"),
+      ElementsAre(0, 8, 8));
+}
+
+TEST(Loading, AWindowHasItsOwnPagesIfTheContextIsLonger) {
+  const Edited copy(
+      kDense, R"({"layer_types": null, "sliding_window": 80, "max_window_layers": 1, "use_sliding_window": true})");
+  const auto window = [&](int context) {
+    return load_model(copy.path(), LoadFormat::dummy, {}, {}, {}, {.context = context}).program.window();
+  };
+  EXPECT_EQ(window(0), 80);
+  EXPECT_EQ(window(81), 80);
+  EXPECT_EQ(window(80), 0);
 }
 
 TEST(Loading, DefaultsFillOnlyAbsentKeysAndErrorsUseAFamilysSpelling) {

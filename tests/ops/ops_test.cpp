@@ -1,7 +1,6 @@
 #include <gtest/gtest.h>
 
 #include "ops/harness/scenario.h"
-#include "runtime/support.h"
 #include "support/backends.h"
 
 // The op suite. A test is named SUITE/Ops.MatchTheReference/CASE_on_BACKEND, so --gtest_filter='Moe/*_on_cuda' picks
@@ -73,12 +72,8 @@ TEST_P(Ops, MatchTheReference) {
   if (kind().device == Device::cpu && kind().name != kCpuNarrow.name) {
     dtypes[Role::quantised_product] = dtypes[Role::batched_product] = DType::f32;
   }
-  try {
-    const std::string report = differences(backend(), precision(dtypes), solved.scenario, solved.expected);
-    if (!report.empty()) ADD_FAILURE() << report;
-  } catch (const Unsupported& refusal) {
-    GTEST_SKIP() << refusal.what();
-  }
+  const std::string report = differences(backend(), precision(dtypes), solved.scenario, solved.expected);
+  if (!report.empty()) ADD_FAILURE() << report;
 }
 
 INSTANTIATE_TEST_SUITE_P(Linear, Ops, ::testing::ValuesIn(on_every_backend(linear_cases(), {kCpuNarrow})), param_name);
