@@ -1,7 +1,6 @@
 #include "backends/cpu/lookahead.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace sluice::cpu {
 namespace {
@@ -12,12 +11,13 @@ constexpr int64_t kStepBytes = 4 * kCacheLineBytes;  // of each panel
 }  // namespace
 
 Lookahead::Cursor Lookahead::start(const std::vector<Operands>& products, int thread) const {
-  int64_t groups = 0;
+  int groups = 0;
   for (const Operands& operands : products) groups += operands.weight->groups();
-  int64_t first = share_start(groups, thread, std::ssize(cursors_));
-  const int64_t count = share_start(groups, thread + 1, std::ssize(cursors_)) - first;
+  const int threads = static_cast<int>(cursors_.size());
+  int first = share_start(groups, thread, threads);
+  const int count = share_start(groups, thread + 1, threads) - first;
   for (const Operands& operands : products) {
-    const int64_t own = operands.weight->groups();
+    const int own = operands.weight->groups();
     if (first < own) return {&products, operands, first, std::min(own, first + count), 0, false, kMostBytes};
     first -= own;
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <tuple>
 
 namespace sluice::cpu {
 namespace {
@@ -64,9 +65,15 @@ float Sampler::nucleus_floor(std::span<Candidate> among, double mass) const {
 }
 
 Token Sampler::sample(const float* logits, const SamplingParams& params, int position) const {
-  const float largest = kernels.largest(logits, padded);
+  constexpr int kRun = 1024;
+  float largest = kMinusInfinity;
+  int best_run = 0;
+  for (int first = 0; first < padded; first += kRun) {
+    const float top = kernels.largest(logits + first, std::min(kRun, padded - first));
+    if (top > largest) std::tie(largest, best_run) = std::pair(top, first);
+  }
   const auto first_largest = [&] {
-    return static_cast<Token>((std::find(logits, logits + vocab, largest) - logits) % vocab);
+    return static_cast<Token>((std::find(logits + best_run, logits + vocab, largest) - logits) % vocab);
   };
   const float coldness = 1 / params.temperature;
   if (std::isinf(coldness) || std::isinf(largest)) return first_largest();

@@ -68,9 +68,9 @@ void ThreadPool::run_erased(int tasks, const void* body, Call call) {
   call_ = call;
   unfinished_.store(tasks, std::memory_order_relaxed);
   const uint32_t finished = finished_.value();
-  const auto boundary = [&](int thread) { return static_cast<int32_t>(share_start(tasks, thread, threads())); };
   for (int thread = 0; thread < threads(); ++thread) {
-    shares_[thread].unclaimed.store({boundary(thread), boundary(thread + 1)}, std::memory_order_release);
+    const Range share{share_start(tasks, thread, threads()), share_start(tasks, thread + 1, threads())};
+    shares_[thread].unclaimed.store(share, std::memory_order_release);
   }
   started_.raise();
   work(0);

@@ -11,8 +11,8 @@
 namespace sluice::cpu {
 
 // Where a thread's run of a region's tasks starts.
-constexpr int64_t share_start(int64_t tasks, int64_t thread, int64_t threads) {
-  return (thread * tasks + threads - 1) / threads;
+constexpr int share_start(int tasks, int thread, int threads) {
+  return static_cast<int>((int64_t{thread} * tasks + threads - 1) / threads);
 }
 
 // A counter whose waiters spin briefly, then sleep.

@@ -106,6 +106,27 @@ TEST(Kernels, ExponentialsAreAccurateDownToZero) {
   }
 }
 
+TEST(Kernels, ActivationsAreAccurateFarFromZeroAndStayWithinTheirRow) {
+  const std::pair<Activation, double (*)(double)> functions[]{
+      {Activation::silu, [](double x) { return x / (1 + std::exp(-x)); }},
+      {Activation::gelu, [](double x) { return x / 2 * std::erfc(-x / std::sqrt(2.0)); }},
+      {Activation::gelu_tanh,
+       [](double x) { return x / 2 * (1 + std::tanh(0.7978845608 * (x + 0.044715 * x * x * x))); }},
+      {Activation::tanh, [](double x) { return std::tanh(x); }}};
+  std::vector<float> x(4003);
+  for (int i = 0; i < std::ssize(x); ++i) x[i] = std::pow(static_cast<float>(i - 2001) / 200, 3.0F);
+  for (const Kernels* kernels : runnable_kernels()) {
+    for (const auto& [activation, exact] : functions) {
+      std::vector<float> y(x.size() + 1, 7);
+      kernels->activate({activation, x.data(), nullptr, y.data(), static_cast<int>(x.size())});
+      for (size_t i = 0; i < x.size(); ++i) {
+        ASSERT_NEAR(y[i], exact(x[i]), 5e-7 * (1 + std::abs(y[i]))) << kernels->name << " at " << x[i];
+      }
+      EXPECT_EQ(y.back(), 7);
+    }
+  }
+}
+
 TEST(Kernels, HalvesRoundToEvenAndSaturate) {
   std::vector<float> x{1e9F, -INFINITY};
   std::vector<uint16_t> expected{0x7BFF, 0xFBFF};

@@ -131,6 +131,15 @@ TEST_P(Products, OfStoredBlocks) {
   }
 }
 
+TEST_P(Products, OfEveryFp8Code) {
+  std::vector<std::byte> codes(size_t{kRows} * kCols);
+  for (const int limit : {0x7F, 8}) {  // then only subnormals, which larger weights would hide
+    for (size_t i = 0; i < codes.size(); ++i)
+      codes[i] = static_cast<std::byte>(random_bits(4, i) % limit | (random_bits(5, i) & 0x80));
+    expect_exact({{.format = WeightFormat::fp8, .rows = kRows, .cols = kCols, .codes = codes.data()}});
+  }
+}
+
 TEST_P(Products, OfIntegersWithAnyScales) {
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
     for (const int group_cols : {32, 64, kCols}) {

@@ -21,6 +21,9 @@ constexpr int kBlockQueries = 48;
 // A step with fewer tasks than this for each thread cuts each one's pages into parts, and merges their results.
 constexpr int kTasksPerThread = 4;
 
+// A head's rows lie too far apart for the processor's own prefetcher.
+constexpr int kLeadRows = 3;
+
 // Neighbouring rows of one sequence.
 struct Block {
   int first_row = 0;
@@ -147,6 +150,8 @@ class Attention {
   float* read_head(Frame& frame, int64_t row, int64_t col, const std::optional<op::RmsNorm>& norm, float factor,
                    std::byte* scratch) const {
     const float* x = frame[arrays_.source] + row * arrays_.source_width + col;
+    const auto* later = reinterpret_cast<const std::byte*>(x + kLeadRows * arrays_.source_width);
+    for (int64_t offset = 0; offset < int64_t{4} * dim_; offset += kCacheLineBytes) __builtin_prefetch(later + offset);
     float* head = head_.in(scratch);
     if (norm) frame.kernels.normalise(x, *norm, head);
     frame.kernels.scale(norm ? head : x, factor, op_.shape.head_dim, head);

@@ -36,10 +36,6 @@ SLUICE_INLINE Words look_up(const uint8_t* table, Words codes) {
   return as<Words>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), as<Native>(codes)));
 }
 
-SLUICE_INLINE Words gather(const uint32_t* table, Words indices) {
-  return as<Words>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), as<Native>(indices), 4));
-}
-
 // For pair_dot.inc.
 SLUICE_INLINE Native multiply_pairs(Native levels, Native x) { return _mm256_maddubs_epi16(levels, x); }
 SLUICE_INLINE Native add_int16(Native a, Native b) { return _mm256_add_epi16(a, b); }

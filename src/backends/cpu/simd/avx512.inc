@@ -26,10 +26,6 @@ SLUICE_INLINE Words look_up(const uint8_t* table, Words codes) {
   return as<Words>(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), as<Native>(codes)));
 }
 
-SLUICE_INLINE Words gather(const uint32_t* table, Words indices) {
-  return as<Words>(_mm512_i32gather_epi32(as<Native>(indices), table, 4));
-}
-
 SLUICE_INLINE Native multiply_pairs(Native levels, Native x) { return _mm512_maddubs_epi16(levels, x); }
 SLUICE_INLINE Native add_int16(Native a, Native b) { return _mm512_add_epi16(a, b); }
 SLUICE_INLINE Ints add_pairs(Native pairs) { return as<Ints>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))); }

@@ -46,10 +46,12 @@ void expand_levels(const CodedLayout* layout, const std::byte* panel, int cols, 
           const Floats level = as<Floats>((levels >> (8 * col) & 0xFFU) | 0x4B000000U) - origin;
           return kPacking.offsets ? fma(level, scales.scale, -scales.shift) : level * scales.scale;
         };
-        for (int col = group; col < group + kPacking.group_cols; col += kQuadCols) {
-          const Words levels = reader.levels(0, row, col / kQuadCols);
-          store_two_columns<kTarget>(to, row, col, weight(levels, 0), weight(levels, 1));
-          store_two_columns<kTarget>(to, row, col + 2, weight(levels, 2), weight(levels, 3));
+        for (int col = group; col < group + kPacking.group_cols; col += 2 * kQuadCols) {
+          const std::array<Words, 2> pair = reader.levels(0, row, col / kQuadCols);
+          SLUICE_UNROLL for (int i = 0; i < 2 * kQuadCols; i += 2) {
+            const Words levels = pair[i / kQuadCols];
+            store_two_columns<kTarget>(to, row, col + i, weight(levels, i % kQuadCols), weight(levels, i % kQuadCols + 1));
+          }
         }
       }
     }

@@ -71,8 +71,9 @@ struct HeldGroup {
       scales[v] = reader.scales(skip, row + v * kLanes, col);
       constexpr bool kLowered = kSignedLevels && kPacking.level_bits == 8;
       if constexpr (kLowered) scales[v].shift -= 128.0F;
-      SLUICE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-        levels[v][quad] = reader.levels(skip, row + v * kLanes, col / kQuadCols + quad) ^ (kLowered ? 0x80808080U : 0);
+      SLUICE_UNROLL for (int quad = 0; quad < kQuads; quad += 2) {
+        const std::array<Words, 2> pair = reader.levels(skip, row + v * kLanes, col / kQuadCols + quad);
+        SLUICE_UNROLL for (int i = 0; i < 2; ++i) levels[v][quad + i] = pair[i] ^ (kLowered ? 0x80808080U : 0);
       }
     }
   }
@@ -107,12 +108,15 @@ int integer_tile_panels(int rows) { return rows <= kFewRows ? kGroupPanels : 1; 
 
 template <Packing kPacking, bool kOneRow>
 void multiply_panels(const Product& product, int first_panel, int panels) {
-  // Weights take at most half of the registers, and four sums are under way at once.
+  // Weights take at most half of the registers, and four sums are under way at once. Where long runs of pairs leave
+  // AVX2 waiting for its broadcasts, spilling weights so that two vectors share each is a tenth faster.
   constexpr int kCols = rounded_cols(kPacking);
-  constexpr int kVectors = std::min({kPanelVectors, kRegisters / 2 / (kCols / kQuadCols), 2});
+  constexpr bool kTight = kRegisters == 16 && kPairsInt16;
+  constexpr bool kSpills = kTight && !kOneRow && kCols == kChunkCols && pairs_in_int16(kPacking) >= kChunkQuads;
+  constexpr int kVectors = kSpills ? 2 : std::min({kPanelVectors, kRegisters / 2 / (kCols / kQuadCols), 2});
   using Held = HeldGroup<kPacking, kVectors>;
-  constexpr bool kCrowded = kRegisters == 16 && kPairsInt16 && Held::kRun == 2;  // each sum takes two registers
-  constexpr int kRows = (kCrowded ? 2 : 4) / kVectors;
+  constexpr bool kCrowded = kTight && Held::kRun == 2;  // each sum takes two registers
+  constexpr int kRows = (kSpills ? 8 : kCrowded ? 2 : 4) / kVectors;
 
   const int64_t rows = kOneRow ? 1 : product.x.rows;
   const int64_t panel_stride = product.weights.panel_stride;

@@ -7,7 +7,6 @@
 //   load_int8, store_int8  kLanes bytes
 //   load_e4m3(column, row) kLanes of a panel's bytes, divided by kE4m3Shortfall
 //   look_up(table, codes)  for each byte, one of the table's 16
-//   gather(table, indices) for each lane, one of the table's words
 //
 // and what integers.inc needs.
 

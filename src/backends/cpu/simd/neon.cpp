@@ -39,10 +39,6 @@ SLUICE_INLINE Words look_up(const uint8_t* table, Words codes) {
   return as<Words>(vqtbl1q_u8(vld1q_u8(table), as<uint8x16_t>(codes)));
 }
 
-SLUICE_INLINE Words gather(const uint32_t* table, Words at) {
-  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
-}
-
 constexpr bool kPairsInt16 = false;
 constexpr bool kSignedLevels = true;
 

@@ -104,28 +104,29 @@ class ChunkReader {
 
   // These two read rows [row, row + kLanes) of the panel that lies `skip` bytes further on.
 
-  SLUICE_INLINE Words levels(int64_t skip, int64_t row, int quad) const {
+  // Of an even quad and the next.
+  SLUICE_INLINE std::array<Words, 2> levels(int64_t skip, int64_t row, int first_quad) const {
     const auto line = [&](int64_t index) SLUICE_LAMBDA { return load<Words>(chunk_ + skip + index * kLineBytes + 4 * row); };
-    const auto take = [&](Field field, Words from) SLUICE_LAMBDA {
-      const int up = field.first_bit - field.shift(quad);
-      return (up >= 0 ? from << up : from >> -up) & field.mask() << field.first_bit;
-    };
-    Words codes;
-    if constexpr (kPacking.entry_cols > 0) {
-      const int entry = quad * kQuadCols / kPacking.entry_cols;
-      Words index = line(entry / 4) >> (entry % 4 * 8) & 0xFFU;
-      if constexpr (constexpr int kBits = kPacking.high_index_bits; kBits > 0) {
-        const Words high = load_nibbles(chunk_ + skip + kPacking.high_index_at(entry), row);
-        index |= high << (8 - entry * kBits % 4) & ((1U << kBits) - 1) << 8;
+    std::array<Words, 2> levels;
+    [[maybe_unused]] Words magnitudes{};
+    SLUICE_UNROLL for (int quad = first_quad; quad < first_quad + 2; ++quad) {
+      const auto take = [&](Field field, Words from) SLUICE_LAMBDA {
+        const int up = field.first_bit - field.shift(quad);
+        return (up >= 0 ? from << up : from >> -up) & field.mask() << field.first_bit;
+      };
+      Words codes;
+      if constexpr (kPacking.entry_cols > 0) {
+        if (quad == first_quad || kPacking.entry_cols == kQuadCols) {
+          magnitudes = entries(chunk_ + skip, row, quad * kQuadCols / kPacking.entry_cols);
+        }
+        codes = take({.bits = 32 / kPacking.entry_cols}, magnitudes) | take(kPacking.signs(), line(kPacking.lines() - 1));
+      } else {
+        codes = take(kPacking.low(), line(kPacking.low().line(quad)));
+        if constexpr (kPacking.high().bits > 0) codes |= take(kPacking.high(), line(kPacking.high().line(quad)));
       }
-      codes = take({.bits = 32 / kPacking.entry_cols}, gather(layout_.magnitudes, index)) |
-              take(kPacking.signs(), line(kPacking.lines() - 1));
-    } else {
-      codes = take(kPacking.low(), line(kPacking.low().line(quad)));
-      if constexpr (kPacking.high().bits > 0) codes |= take(kPacking.high(), line(kPacking.high().line(quad)));
+      levels[quad - first_quad] = kPacking.looked_up ? look_up(layout_.levels.data(), codes) : codes;
     }
-    if constexpr (kPacking.looked_up) codes = look_up(layout_.levels.data(), codes);
-    return codes;
+    return levels;
   }
 
   SLUICE_INLINE GroupScales scales(int64_t skip, int64_t row, int col) const {
@@ -154,6 +155,16 @@ class ChunkReader {
 
  private:
   static constexpr bool kMayBeIntegerFormat = kPacking.factors == Factors::none && !kPacking.offsets;
+
+  // What the codebook holds for each row's `entry`th index.
+  SLUICE_INLINE Words entries(const std::byte* chunk, int64_t row, int entry) const {
+    const auto* low = reinterpret_cast<const uint8_t*>(chunk) + int64_t{entry} / 4 * kLineBytes + 4 * row + entry % 4;
+    constexpr int kBits = kPacking.high_index_bits;
+    const uint64_t high = kBits == 0 ? 0 : load<uint64_t>(chunk + kPacking.high_index_at(entry)) >> (4 * row + entry * kBits % 4);
+    return gather([&](int64_t lane) SLUICE_LAMBDA {
+      return layout_.magnitudes[(high >> (4 * lane) & ((1U << kBits) - 1)) << 8 | low[4 * lane]];
+    });
+  }
 
   SLUICE_INLINE Floats load_scales(const std::byte* from, int64_t row) const {
     if (!kMayBeIntegerFormat || layout_.scale_dtype == DType::f16) return load_f16(from + 2 * row);

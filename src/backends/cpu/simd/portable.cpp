@@ -50,10 +50,6 @@ SLUICE_INLINE Floats load_e4m3(const std::byte* column, int64_t row) {
   return as<Words>(bytes);
 }
 
-SLUICE_INLINE Words gather(const uint32_t* table, Words at) {
-  return Words{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
-}
-
 constexpr bool kPairsInt16 = false;
 constexpr bool kSignedLevels = false;
 

@@ -1,10 +1,10 @@
-// FP8 weights times a few rows, with a third fewer instructions than a conversion through f16 takes. A code's fields are
+// FP8 weights times one or two rows, with a third fewer instructions than a conversion through f16 takes. A code's fields are
 // only shifted into an f32's, which is then 2^120 times too small. E4M3's subnormals thus become f32's, so this is for
 // processors that multiply by those at full speed.
 //
 // A vector of words holds two columns of a panel, and each of its four bytes feeds a sum of its own.
 
-constexpr int kShiftedRows = 3;
+constexpr int kShiftedRows = 2;
 constexpr float kActivationBoost = 0x1p64F;  // keeps the products normal
 constexpr float kResultBoost = 0x1p120F / kActivationBoost / kE4m3Shortfall;
 
@@ -70,7 +70,7 @@ void multiply_shifted(const Product& product) {
 }
 
 void multiply_shifting_fp8(const Product& product) {
-  static constexpr std::array kKernels{multiply_shifted<1>, multiply_shifted<2>, multiply_shifted<kShiftedRows>};
+  static constexpr std::array kKernels{multiply_shifted<1>, multiply_shifted<kShiftedRows>};
   if (code_bits(product.weights.format) != 8 || product.x.rows > kShiftedRows) return multiply(product);
   kKernels[product.x.rows - 1](product);
 }

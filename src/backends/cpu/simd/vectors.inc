@@ -55,5 +55,11 @@ SLUICE_INLINE float reduce(Floats x) {
   }
 }
 
+// word(lane) in each lane. A gather instruction is slower than these loads on Zen 3.
+template <typename Word>
+SLUICE_INLINE Words gather(const Word& word) {
+  return [&]<int... kIndices>(std::integer_sequence<int, kIndices...> /*lanes*/) SLUICE_LAMBDA { return Words{word(kIndices)...}; }(std::make_integer_sequence<int, kLanes>());
+}
+
 // Four bytes, in every lane.
 SLUICE_INLINE Ints splat_quad(const int8_t* x, int64_t quad) { return load<int32_t>(x + 4 * quad) - Ints{}; }
