@@ -94,11 +94,20 @@ void multiply_tile(const Product& product, int64_t first_row, int64_t first_pane
   const float* scales = product.weights.row_scales;
   SLUICE_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
     const Floats factors = scales != nullptr ? load(scales + first_panel * kPanelRows + v * kLanes) : splat(1);
-    const Floats biases = load_or_zero(product.biases, first_panel * kPanelRows + v * kLanes);
     SLUICE_UNROLL for (int r = 0; r < kRows; ++r) {
       const int64_t at = r * stride + v * kLanes;
-      store(y + at, fma(sums[r][v], factors, biases) + load_or_zero(addend, at));
+      store(y + at, fma(sums[r][v], factors, addend != nullptr ? load(addend + at) : Floats{}));
     }
+  }
+}
+
+// Within multiply_tile, this makes GCC spill a sum in the inner loop.
+[[gnu::noinline]] void add_biases(const Product& product, int64_t first_row, int64_t end_row, int first_panel, int panels) {
+  for (int col = first_panel * kPanelRows; col < (first_panel + panels) * kPanelRows; col += kLanes) {
+    const Floats biases = load(product.biases + col);
+    float* y = product.y + col;
+    const int64_t stride = product.stride;
+    for (int64_t row = first_row; row < end_row; ++row) store(y + row * stride, load(y + row * stride) + biases);
   }
 }
 
@@ -113,6 +122,7 @@ void multiply_tiles(const Product& product, std::integer_sequence<int, kLowerRow
     for (int tile = 0, first = 0; tile < tiles; ++tile) {
       const int end = tile_start(rows, tile + 1);
       kTiles[end - first - 1](product, first, panel, prefetcher);
+      if (product.biases != nullptr) add_biases(product, first, end, panel, tile_panels(rows));
       first = end;
     }
   }
