@@ -1,4 +1,4 @@
-"""Others' vocabularies, templates and converter, fetched once into build/outside. A test skips if they cannot be had."""
+"""Others' vocabularies, templates and converter, fetched once into build/outside. A test skips without them."""
 
 import base64
 import functools
