@@ -111,6 +111,9 @@ Model load_model(const std::filesystem::path& path, LoadFormat format, std::stri
                               .images = purpose.images && has_tower && !pooled,
                               .classifies = pooled && model.architecture.ends_with(kClassifier)};
   const models::Trunk trunk = family.record(source);
+  if (!source.text.flag("is_causal", true) && (model.program.causal() || (trunk.head && !pooled))) {
+    source.text.refuse("is_causal", "only an embedder or classifier with ordinary attention can see later tokens");
+  }
   if (trunk.head && !pooled) {
     (*trunk.head)(trunk.output);
   } else if (purpose.task == Purpose::Task::generate) {

@@ -28,6 +28,8 @@ nn::Attention Stack::attention_of(const Weights& layer, int index) const {
   if (vary) vary(variant, index);
   nn::Attention block(layer / "self_attn", source.text, variant);
   block.op.score_scale = score_scale.value_or(block.op.score_scale);
+  block.op.causal = source.text.flag("is_causal", true);
+  if (!block.op.causal && variant.slides) source.text.refuse("is_causal", "Sluice has only causal sliding windows");
   block.op.soft_cap = score_cap;
   return block;
 }

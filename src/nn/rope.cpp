@@ -22,7 +22,8 @@ class Settings {
       holders_.push_back(by_kind ? config.child("rope_parameters").child(kind) : config.child("rope_parameters"));
     }
     const bool older_local = local && !by_kind;
-    const char* base = older_local && config.has("rope_local_base_freq") ? "rope_local_base_freq" : "rope_theta";
+    const bool own_base = local && config.has("rope_local_base_freq") && !(by_kind && scaling().has("rope_theta"));
+    const char* base = own_base ? "rope_local_base_freq" : "rope_theta";
     theta = of(base).positive(base, 10'000);
     if (holders_.empty() || older_local) return;
     type = scaling().choice(

@@ -13,7 +13,7 @@ from check_real_widths import VOCABULARY, Scenario, run_scenario
 from driving import BACKENDS, DEVICE, assert_accurate, drive, load
 from oracle import FP8_BLOCK, dequantised, distance, log_probabilities
 from safetensors.torch import load_file, save_file
-from tiny_models import TEXT, loader, save_random
+from tiny_models import LONGROPE, SLIDING, TEXT, loader, save_random
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 FLAGS = f"--device {DEVICE} --skip-tokenizer-init --threads 1 --max-num-seqs 8 --kv-cache-memory-bytes 20000000".split()
@@ -77,6 +77,40 @@ def shares_of_limit(family, saved, server, served):
 @pytest.mark.parametrize("family", TEXT)
 def test_the_reference_back_end_computes_what_transformers_does(family, checkpoint):
     folder, tokens = checkpoint(family), torch.randint(VOCABULARY, (48,), generator=torch.manual_seed(1)).tolist()
+    ours = drive(folder, "reference", sequences=[tokens])["logprobs"]
+    assert_accurate(ours, "reference", lambda dtype: log_probabilities(load(loader(family), folder, dtype), tokens))
+
+
+OLDER_YARN = {"type": "yarn", "factor": 3.2, "original_max_position_embeddings": 160}
+OLDER_LONGROPE = {"type": "longrope", "short_factor": LONGROPE["short_factor"], "long_factor": LONGROPE["long_factor"]}
+# What releases have in place of the keys that transformers saves now. An absent key takes the family's default.
+RELEASED = {
+    "gemma2": {},
+    "gemma3_text": {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "sliding_window_pattern": 2},
+    "gemma4/experts": {"global_head_dim": 128, "num_global_key_value_heads": 1},
+    "olmo3": {"rope_scaling": OLDER_YARN | {"rope_type": "yarn"}, "layer_types": SLIDING["layer_types"]},
+    "cohere2": {"sliding_window_pattern": 2},
+    "qwen2": {"rope_theta": 300.0},
+    "glm4": {},
+    "stablelm": {},
+    "gpt_oss": {},
+    "phi3/long": {"rope_scaling": OLDER_LONGROPE, "partial_rotary_factor": 0.75},
+    "deepseek_v3": {"rope_scaling": OLDER_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    "nemotron_h": {"hybrid_override_pattern": "M*-E", "time_step_limit": [0.0, float("inf")]},
+}
+NEWER = ["rope_parameters", "layer_types", "per_layer_config", "layers_block_type", "_sliding_window_pattern"]
+OPTIONAL = ["partial_rotary_factor", "hidden_activation", "rms_norm_eps", "tie_word_embeddings", "attention_bias"]
+
+
+@pytest.mark.parametrize("family", RELEASED)
+def test_older_and_sparser_configs(family, checkpoint, tmp_path):
+    folder, tokens = shutil.copytree(checkpoint(family), tmp_path / "older"), list(range(100, 140))
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    for key in NEWER + OPTIONAL:
+        text.pop(key, None)
+    text |= RELEASED[family]
+    (folder / "config.json").write_text(json.dumps(config))
     ours = drive(folder, "reference", sequences=[tokens])["logprobs"]
     assert_accurate(ours, "reference", lambda dtype: log_probabilities(load(loader(family), folder, dtype), tokens))
 

@@ -44,6 +44,7 @@ def declare(folder, pooling, *later):
     [
         ("bert", "AutoModel", {"pooling_mode_mean_tokens": True}, slice(None)),
         ("xlm-roberta", "AutoModel", None, slice(1)),
+        ("qwen2/bidirectional", "AutoModel", {"pooling_mode": "mean"}, slice(None)),
         ("qwen3", "AutoModel", None, slice(-1, None)),
         ("qwen3", "AutoModelForCausalLM", {"pooling_mode": "lasttoken"}, slice(-1, None)),
     ],

@@ -125,6 +125,7 @@ TEST(Loading, NamesWhatIsWrongWithAConfig) {
       {R"("num_key_value_heads": 3)", "must divide num_attention_heads"},
       {R"("quantization_config": null)", "stored as nvfp4, which the config does not declare"},
       {R"("attention_bias": true)", "q_proj.bias is missing"},
+      {R"("is_causal": false)", "is_causal is false"},
       {R"("clip_qkv": 8)", "clip_qkv is 8"},
       {R"("use_sliding_window": true, "sliding_window": [8], "layer_types": null, "max_window_layers": 0)",
        "sliding_window is [8"},

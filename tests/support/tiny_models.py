@@ -132,6 +132,7 @@ VISION = {
 
 ENCODER = SIZES | {"intermediate_size": 192, "layer_norm_eps": 0.01}
 ENCODERS = {"bert": ENCODER, "xlm-roberta": ENCODER | {"pad_token_id": 1, "type_vocab_size": 1}}
+ENCODERS |= {"qwen2/bidirectional": COMMON | {"is_causal": False}}
 OPTIONS = TEXT | VISION | ENCODERS
 
 
