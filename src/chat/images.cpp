@@ -15,7 +15,7 @@ Images::Images(const Engine& engine, const image::SourceOptions& sources, int mo
       loader_(sources) {}
 
 std::unique_ptr<image::Loader::Pending> Images::load(const Prompt& prompt, std::string_view settings,
-                                                     std::function<void()> wake) {
+                                                     const std::string& cache_salt, std::function<void()> wake) {
   const auto count = std::ssize(prompt.links);
   if (count > most_) {
     reject("messages", "At most {} image(s) may be provided in one prompt (--limit-mm-per-prompt), not {}", most_,
@@ -37,7 +37,7 @@ std::unique_ptr<image::Loader::Pending> Images::load(const Prompt& prompt, std::
   if (bounds.max_pixels > bounds_.max_pixels) {
     reject(kField, "{} may not raise max_pixels above the server's {}", kField, bounds_.max_pixels);
   }
-  return loader_.load({prompt.links, bounds, context_}, std::move(wake));
+  return loader_.load({prompt.links, bounds, context_, cache_salt}, std::move(wake));
 }
 
 void Images::place(Prompt& prompt, const image::Pictures& pictures) const {

@@ -18,7 +18,7 @@ class Images {
 
   // `settings` are the request's mm_processor_kwargs, or empty. Throws BadRequest or image::NoRoom.
   std::unique_ptr<image::Loader::Pending> load(const Prompt& prompt, std::string_view settings,
-                                               std::function<void()> wake);
+                                               const std::string& cache_salt, std::function<void()> wake);
 
   // Puts the pictures in place of their links. Throws BadRequest.
   void place(Prompt& prompt, const image::Pictures& pictures) const;

@@ -99,7 +99,7 @@ Pictures Loader::load_all(const Order& order, const std::stop_token& stop) {
     }
     try {
       if (std::chrono::steady_clock::now() > deadline) fail("the images before it took too long to load");
-      tokens += pictures.emplace_back(load_one(link.url, order.bounds, stop))->tokens();
+      tokens += pictures.emplace_back(load_one(link.url, order, stop))->tokens();
     } catch (const Error& error) {
       reject(link.field, "{} cannot be used as an image: {}", link.field, error.what());
     }
@@ -107,15 +107,16 @@ Pictures Loader::load_all(const Order& order, const std::stop_token& stop) {
   return pictures;
 }
 
-std::shared_ptr<const Picture> Loader::load_one(const std::string& url, const Bounds& bounds,
+std::shared_ptr<const Picture> Loader::load_one(const std::string& url, const Order& order,
                                                 const std::stop_token& stop) {
   const std::string file = read_url(url, options_, stop);
-  const std::string key = sha256(file) + format("{} {}", bounds.min_pixels, bounds.max_pixels);
+  const std::string key =
+      sha256(file) + format("{} {} {}", order.bounds.min_pixels, order.bounds.max_pixels, order.salt);
   if (const std::lock_guard lock(mutex_); auto picture = recent_.find(key)) return picture;
 
   decoders_.acquire();
   const std::unique_ptr<std::counting_semaphore<>, decltype([](auto* held) { held->release(); })> turn(&decoders_);
-  auto made = std::make_unique<const Picture>(decode(file), bounds);
+  auto made = std::make_unique<const Picture>(decode(file), order.bounds, order.salt);
   *picture_bytes_ += made->bytes();
   const std::shared_ptr<const Picture> picture(made.release(), [bytes = picture_bytes_](const Picture* gone) {
     *bytes -= gone->bytes();

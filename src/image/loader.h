@@ -24,6 +24,7 @@ struct Order {
   std::vector<Link> links;
   Bounds bounds;
   int most_tokens = 0;  // once the pictures have more, the rest are not loaded
+  std::string salt;     // only orders with the same one share work, which their timing would show
 };
 
 using Pictures = std::vector<std::shared_ptr<const Picture>>;
@@ -63,7 +64,7 @@ class Loader {
  private:
   void serve(const std::stop_token& stop);
   Pictures load_all(const Order& order, const std::stop_token& stop);
-  std::shared_ptr<const Picture> load_one(const std::string& url, const Bounds& bounds, const std::stop_token& stop);
+  std::shared_ptr<const Picture> load_one(const std::string& url, const Order& order, const std::stop_token& stop);
 
   const SourceOptions options_;
   std::counting_semaphore<> decoders_;

@@ -75,10 +75,10 @@ int Bounds::most_tokens() const {
       std::max({static_cast<double>(max_pixels) / token_pixels, longest_side(max_pixels), enlarged}));
 }
 
-Picture::Picture(Bitmap bitmap, const Bounds& bounds)
+Picture::Picture(Bitmap bitmap, const Bounds& bounds, std::string_view salt)
     : token_side_(bounds.token_side),
       bitmap_(fit(std::move(bitmap), bounds)),
-      digest_(sha256({reinterpret_cast<const char*>(bitmap_.bytes.data()), bitmap_.bytes.size()}) +
+      digest_(sha256({reinterpret_cast<const char*>(bitmap_.bytes.data()), bitmap_.bytes.size()}) + sha256(salt) +
               std::to_string(columns())) {}
 
 std::string sha256(std::string_view bytes) {

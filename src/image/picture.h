@@ -23,7 +23,7 @@ struct Bounds {
 class Picture {
  public:
   // Throws Error if it is too narrow.
-  Picture(Bitmap bitmap, const Bounds& bounds);
+  Picture(Bitmap bitmap, const Bounds& bounds, std::string_view salt = {});
 
   const Bitmap& bitmap() const { return bitmap_; }
   int64_t bytes() const { return std::ssize(bitmap_.bytes); }
@@ -32,7 +32,7 @@ class Picture {
   int rows() const { return bitmap_.height / token_side_; }
   int tokens() const { return columns() * rows(); }
 
-  // Equal only for equal pixels, in whatever file they came.
+  // Equal only for equal salts and pixels, in whatever file those came.
   const std::string& digest() const { return digest_; }
 
  private:

@@ -222,7 +222,8 @@ http::Response Router::answer(Arrival& arrival) {
   arrival.streamed = route->generate && body["stream"].boolean_or(false);
   Job job = (route->generate ? route->generate : route->inspect)(body, context);
   if (!images_ || job.prompts.front().links.empty()) return proceed(std::move(job), arrival);
-  auto pictures = images_->load(job.prompts.front(), body["mm_processor_kwargs"].object_text(), arrival.wake);
+  auto pictures = images_->load(job.prompts.front(), body["mm_processor_kwargs"].object_text(), job.options.cache_salt,
+                                arrival.wake);
   return proceed_when_loaded(std::make_shared<Waiting>(Waiting{arrival, std::move(job), nullptr, std::move(pictures)}));
 }
 

@@ -156,6 +156,8 @@ def test_the_cache_knows_an_image_by_its_pixels(web):
     assert cached(changed) < 10
     assert scores(changed) != pytest.approx(scores(first), abs=1e-2)
     assert metric(web, "encoded_images_total") == encoded + 1
+    assert cached(ok(post(web, parts(other, "Describe it."), cache_salt="another user"))) == 0
+    assert metric(web, "encoded_images_total") == encoded + 2
 
 
 def test_a_request_may_ask_for_fewer_pixels(web):
