@@ -56,7 +56,8 @@ Pooling::Dense declared_dense(const ModelFiles& module, int inputs, LoadFormat f
 
 // The logits of a few tokens of a language model or, with `lead`, the second one's lead over the first.
 Pooling::Dense token_logits(const Source& source, const nn::LmHead& head, const std::vector<Token>& tokens, bool lead) {
-  if (head.soft_cap > 0) source.text.refuse("final_logit_softcapping", "Sluice scores only by logits that are not capped");
+  if (head.soft_cap > 0)
+    source.text.refuse("final_logit_softcapping", "Sluice scores only by logits that are not capped");
   const auto [matrix, gain] = head.read(source.program);
   Pooling::Dense dense{.bias = std::vector<float>(lead ? 1 : tokens.size())};
   for (const Token token : tokens) std::ranges::copy(dense_row(matrix, token), std::back_inserter(dense.weights));
@@ -80,8 +81,8 @@ void score_by_logit(const Source& source, const nn::LmHead& head, const Config& 
 }
 
 // The steps that sentence-transformers takes after the model.
-void follow_modules(const Source& source, const Trunk& trunk, const ModelFiles& files, LoadFormat format, bool reads_rows,
-                    Pooling& pooling) {
+void follow_modules(const Source& source, const Trunk& trunk, const ModelFiles& files, LoadFormat format,
+                    bool reads_rows, Pooling& pooling) {
   pooling.normalised = false;
   for (const Config& module : Config::parse_list(files.read("modules.json"), files.label("modules.json"))) {
     const std::string type = module.text("type"), path = module.text("path");
@@ -99,7 +100,9 @@ void follow_modules(const Source& source, const Trunk& trunk, const ModelFiles& 
     } else if (kind == "Normalize") {
       pooling.normalised = true;
     } else if (kind != "Transformer" || !path.empty()) {
-      module.refuse("type", "Sluice supports only a Transformer in the model's folder, then Pooling, Dense and Normalize, or LogitScore");
+      module.refuse(
+          "type",
+          "Sluice supports only a Transformer in the model's folder, then Pooling, Dense and Normalize, or LogitScore");
     }
   }
 }

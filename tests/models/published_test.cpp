@@ -24,9 +24,9 @@ int64_t vector_parameters(const Op& op) {
                  [&](const op::GatedDelta& delta) {
                    return delta.conv.size() + delta.decay_rate.size() + delta.dt_bias.size() + size(delta.norm);
                  },
-[&](const op::LatentAttention& attention) { return size(attention.norm); },
-[&](const op::Norm& norm) { return norm.scale.size() + norm.bias.size(); },
-[&](const op::Moe& moe) { return size(moe.input.norm) + moe.routing.bias.size(); },
+                 [&](const op::LatentAttention& attention) { return size(attention.norm); },
+                 [&](const op::Norm& norm) { return norm.scale.size() + norm.bias.size(); },
+                 [&](const op::Moe& moe) { return size(moe.input.norm) + moe.routing.bias.size(); },
                  [&](const auto& other) -> size_t {
                    if constexpr (requires { other.input.norm; }) return size(other.input.norm);
                    return 0;
@@ -108,7 +108,7 @@ TEST(Published, BytesPerTokenFollowEachModulesFormat) {
                                                 {"Qwen3.5-4B", 8.41},
                                                 {"Qwen3.5-9B", 15.87},
                                                 {"Qwen3-0.6B", 1.19},
-{"Kimi-Linear-48B-A3B", 6.21},
+                                                {"Kimi-Linear-48B-A3B", 6.21},
                                                 {"Qwen3-32B-NVFP4A16", 19.11}};
   for (const auto& [name, expected] : gigabytes) EXPECT_NEAR(gigabytes_per_token(dummy(name)), expected, 0.008) << name;
 }
