@@ -124,7 +124,10 @@ TEST_P(DraftLogits, AreThoseOfPyTorch) {
   const auto text = read_json("tests/data/expected/" + name + ".json").at("tokens").get<Tokens>();
   const double limit = kind().name == kReference.name ? 5e-4 : 0.25;
 
-  Decoder decoder(backend(), program, precision());
+  // Two experts nearly tie for one token of the text. A CPU's bf16 products pick the other, and later drafts amplify
+  // it.
+  Decoder decoder(backend(), program,
+                  kind().device == Device::cpu ? precision({{Role::batched_product, DType::f32}}) : precision());
   reference::Weights weights;
   double largest = 0;
   for (size_t i = 0; i < expected.at("logits").size(); ++i) {

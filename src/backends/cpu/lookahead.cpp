@@ -5,7 +5,9 @@
 namespace sluice::cpu {
 namespace {
 
-constexpr int64_t kMostBytes = 256 << 10;            // for each thread: part of its second-level cache
+// A few threads hardly wait, and only lose by fetching much. No thread fetches more than its second-level cache holds.
+int64_t budget_for(int threads) { return int64_t{std::min(threads, 16)} * (16 << 10); }
+
 constexpr int64_t kStepBytes = 4 * kCacheLineBytes;  // of each panel
 
 }  // namespace
@@ -18,7 +20,7 @@ Lookahead::Cursor Lookahead::start(const std::vector<Operands>& products, int th
   const int count = share_start(groups, thread + 1, threads) - first;
   for (const Operands& operands : products) {
     const int own = operands.weight->groups();
-    if (first < own) return {&products, operands, first, std::min(own, first + count), 0, false, kMostBytes};
+    if (first < own) return {&products, operands, first, std::min(own, first + count), 0, false, budget_for(threads)};
     first -= own;
   }
   return {&products};
