@@ -26,7 +26,9 @@ Service::Service(const cli::Serve& flags)
     : options_(without_keys(flags.server)),
       access_(options_, /*on_loopback=*/true),
       loaded_(flags.model),
-      router_(options_, access_, loaded_.engine(), loaded_.text()) {}
+      router_(options_, access_, loaded_.engine(), loaded_.text()) {
+  if (flags.kv_events) fail("--kv-events-config is only for `sluice serve`: leave it out");
+}
 
 Exchange::Exchange(std::shared_ptr<Service> service, const http::Request& request)
     : service_(std::move(service)), response_(service_->handler().handle(request, [this] { wake(); })) {

@@ -120,6 +120,9 @@ void add_device(CLI::App& app, ModelFlags& flags) {
   group.count("--tensor-parallel-size", topology.tensor, "Splits each layer over N devices", kRanks);
   group.toggle("--enable-expert-parallel", topology.expert_parallel, "Gives those devices whole experts");
   group.count("--pipeline-parallel-size", topology.pipeline, "Deals the layers out to N stages", kRanks);
+  group.count("--data-parallel-size", topology.replicas, "Runs N replicas", kRanks);
+  group.value("--cpu-offload-gb", "GIB", "Of a GPU's experts, to keep in host memory [what does not fit]",
+              [&flags](const std::string& text) { flags.offload_bytes = parse_gibibytes("--cpu-offload-gb", text); });
 }
 
 void add_purpose(CLI::App& app, ModelFlags& flags) {
@@ -173,13 +176,7 @@ void add_engine(CLI::App& app, ModelFlags& flags) {
               {.most = kLargest});
   group.toggle("--enable-prefix-caching", engine.enable_prefix_caching, "Computes every prompt from its start");
   group.value("--kv-offloading-size", "GIB", "Host memory that a GPU's prefix cache may grow into [a tenth of it]",
-              [&engine](const std::string& text) {
-                constexpr double kGiB = 1 << 30, kMost = 1 << 20;
-                const double size = parse_real("--kv-offloading-size", text);
-                if (!(size >= 0 && size <= kMost))
-                  fail("--kv-offloading-size must be from 0 to {} GiB, not {}", kMost, text);
-                engine.spill_bytes = static_cast<int64_t>(size * kGiB);
-              });
+              [&engine](const std::string& text) { engine.spill_bytes = parse_gibibytes("--kv-offloading-size", text); });
   group.value("--speculative-config", "auto|none|JSON",
               R"(Such as '{"method": "mtp", "num_speculative_tokens": 2}' [auto])",
               [&engine](const std::string& text) { engine.speculation = parse_speculation(text); });
@@ -248,6 +245,8 @@ void describe(CLI::App& app, Serve& serve) {
                "Ends every stream with its usage");
   group.toggle("--trust-request-chat-template", serve.model.text.trust_request_chat_template,
                "Lets a request bring its own chat template");
+  group.value("--kv-events-config", "JSON", R"(Tells routers what is cached: '{"enable_kv_cache_events": true}')",
+              [&serve](const std::string& text) { serve.kv_events = fleet::parse_kv_events(text); });
   add_engine(app, serve.model);
   add_text(app, serve.model.text);
   app.footer(R"(Flags are vLLM's. Those that only tune its internals are accepted with a notice; any other is refused.

@@ -8,6 +8,7 @@
 #include "chat/text_model.h"
 #include "checkpoint/hub.h"
 #include "engine/options.h"
+#include "fleet/kv_events.h"
 #include "models/model.h"
 #include "ranks/topology.h"
 #include "server/server.h"
@@ -31,6 +32,7 @@ struct ModelFlags {
   LoadFormat load_format = LoadFormat::safetensors;
   std::optional<Device> device;  // unset: the GPU if there is one
   int threads = 0;
+  std::optional<int64_t> offload_bytes;  // unset: what does not fit
   std::string precision;
   std::string kv_cache_dtype;  // as --precision spells it, or empty
   EngineOptions engine;        // its precision comes from the two above
@@ -56,6 +58,7 @@ struct SamplingFlags {
 struct Serve {
   ModelFlags model;
   server::ServerOptions server;
+  std::optional<fleet::KvEventsOptions> kv_events;
 };
 
 struct Complete {

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/machine.h"
+#include "cli/offload.h"
 #include "engine/sizing.h"
 #include "ranks/replica.h"
 
@@ -32,9 +33,32 @@ PrecisionOverrides precision_overrides(const ModelFlags& flags) {
   return overrides;
 }
 
+std::unique_ptr<Backend> make_gpu_backend(Purpose purpose, const cuda::Options& options = {}) {
+  return purpose == Purpose::plan ? cuda::make_planning_backend(options) : cuda::make_backend(options);
+}
+
 std::unique_ptr<Backend> make_backend(Device device, int threads, Purpose purpose) {
-  if (device == Device::cpu) return cpu::make_backend({.threads = threads});
-  return purpose == Purpose::plan ? cuda::make_planning_backend() : cuda::make_backend();
+  return device == Device::cpu ? cpu::make_backend({.threads = threads}) : make_gpu_backend(purpose);
+}
+
+// A back end that keeps some of the model's experts in host memory, or null if `prepared` has the right one.
+std::unique_ptr<Backend> offloading_backend(const Model& model, const Prepared& prepared, const ModelFlags& flags,
+                                            Purpose purpose) {
+  const Backend& backend = *prepared.backends.front();
+  if (backend.hardware().device != Device::cuda || flags.topology.ranks() > 1) {
+    if (flags.offload_bytes > 0) fail("--cpu-offload-gb is for one GPU alone: leave it out");
+    return nullptr;
+  }
+  if (purpose == Purpose::plan && !flags.offload_bytes) return nullptr;  // the plan may be for a larger machine
+  const cuda::Options options = plan_offload(model, backend, prepared.precision, flags, purpose != Purpose::plan);
+  return options.host_mixtures > 0 ? make_gpu_backend(purpose, options) : nullptr;
+}
+
+std::vector<const Backend*> pointers_to(const std::vector<std::unique_ptr<Backend>>& backends) {
+  std::vector<const Backend*> pointers;
+  pointers.reserve(backends.size());
+  for (const auto& backend : backends) pointers.push_back(backend.get());
+  return pointers;
 }
 
 // Every rank takes the kind of device that rank 0 has chosen.
@@ -89,7 +113,7 @@ Model record(const std::filesystem::path& folder, LoadFormat format, const Model
     drafter.dflash = locate_model(speculation.model, hub);
   }
   sluice::Purpose purpose = flags.purpose;
-  if (flags.world != nullptr) purpose.images = false;  // ranks run one program
+  if (flags.world != nullptr && flags.world->rank() > 0) purpose.images = false;
   purpose.context = flags.engine.max_model_len.value_or(0);
   return load_model(folder, format, flags.hf_overrides, drafter, flags.quantization, purpose);
 }
@@ -119,12 +143,16 @@ Prepared prepare(ModelFlags flags, Purpose purpose) {
     prepared.backends = backends.get();
     const Model rehearsed = record(described, LoadFormat::dummy, flags);
     prepared.text = text_of(described);
-    plan_capacity(rehearsed, *prepared.backends.front(), prepared.precision, prepared.options);
+    const auto offloading = offloading_backend(rehearsed, prepared, flags, purpose);
+    plan_capacity(rehearsed, offloading ? *offloading : *prepared.backends.front(), prepared.precision,
+                  prepared.options);
   });
   auto text =
       std::async(std::launch::async, [&] { return prepared.text ? std::move(prepared.text) : text_of(folder); });
   prepared.model = record(folder, flags.load_format, flags);
   if (backends.valid()) prepared.backends = backends.get();
+  if (auto offloading = offloading_backend(prepared.model, prepared, flags, purpose))
+    prepared.backends.front() = std::move(offloading);
   prepared.text = text.get();
   if (prepared.text) compare_vocabularies(*prepared.text, prepared.model);
   return prepared;
@@ -141,6 +169,6 @@ void follow(const ModelFlags& flags) {
 
 Loaded::Loaded(const ModelFlags& flags)
     : prepared_(prepare(flags, Purpose::text)),
-      engine_(std::move(prepared_.model), *prepared_.backends.front(), prepared_.options) {}
+      engine_(std::move(prepared_.model), pointers_to(prepared_.backends), prepared_.options) {}
 
 }  // namespace sluice::cli

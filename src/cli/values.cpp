@@ -41,4 +41,11 @@ double parse_real(std::string_view flag, std::string_view text) {
   return *value;
 }
 
+int64_t parse_gibibytes(std::string_view flag, std::string_view text) {
+  constexpr double kGiB = 1 << 30, kMost = 1 << 20;
+  const double size = parse_real(flag, text);
+  if (size < 0 || size > kMost) fail("{} must be from 0 to {} GiB, not {}", flag, kMost, text);
+  return static_cast<int64_t>(size * kGiB);
+}
+
 }  // namespace sluice::cli

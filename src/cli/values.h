@@ -17,4 +17,7 @@ int64_t parse_count(std::string_view flag, std::string_view text, Range range = 
 
 double parse_real(std::string_view flag, std::string_view text);
 
+// In bytes.
+int64_t parse_gibibytes(std::string_view flag, std::string_view text);
+
 }  // namespace sluice::cli

@@ -43,8 +43,6 @@ constexpr std::array kDropped{
     Dropped{.switches = "--skip-mm-profiling --disable-mm-preprocessor-cache",
             .options = "--mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb",
             .reason = "Sluice sizes its caches of images by itself"},
-    Dropped{.options = "--data-parallel-size", .values = "1", .reason = "Sluice runs on one device"},
-    Dropped{.options = "--cpu-offload-gb", .values = "0", .reason = "Sluice keeps all weights on the device"},
     Dropped{.options = "--dtype", .values = "auto bfloat16 bf16", .reason = "--precision sets dtypes, role by role"},
     Dropped{.options = "--mamba-ssm-cache-dtype", .values = "auto float32", .reason = "recurrent state is always f32"},
     Dropped{.options = "--stream-interval", .reason = "a stream gets its tokens as soon as it can take them"},
@@ -62,7 +60,7 @@ constexpr std::array kDropped{
 
 // What Sluice lacks. Any other unknown flag may be a slip, and gets a suggestion.
 constexpr std::string_view kRefused =
-    "--enable-lora --lora-modules --enable-sleep-mode --kv-transfer-config --kv-events-config --otlp-traces-endpoint";
+    "--enable-lora --lora-modules --enable-sleep-mode --kv-transfer-config --otlp-traces-endpoint";
 
 // CLI11's short flags have one letter.
 constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kAbbreviations{

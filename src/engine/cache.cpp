@@ -169,6 +169,14 @@ void Cache::release(Sequence& sequence) {
   sequence.cuts.clear();
 }
 
+void Cache::announce_to(const CacheListener& listener) {
+  tree_.announcer = Announcer(listener);
+  host_.announce_to([listener](CacheEvent event) {
+    event.spilled = true;
+    if (event.kind != CacheEvent::Kind::cleared) listener(std::move(event));  // the device's covers both
+  });
+}
+
 void Cache::reset() {
   tree_.clear();
   host_.clear();

@@ -54,6 +54,8 @@ class Cache {
 
   void release(Sequence& sequence);
 
+  void announce_to(const CacheListener& listener);
+
   // Forgets every prefix.
   void reset();
 

@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "engine/image_encoder.h"
+#include "engine/replica_chooser.h"
 #include "engine/scheduler.h"
 #include "engine/sizing.h"
 
@@ -19,15 +20,15 @@ namespace sluice {
 
 class Engine::Impl {
  public:
-  Impl(Model model, const Backend& backend, const EngineOptions& options, Device device)
-      : model_(std::move(model)),
+  Impl(const Model& model, int replica, const Backend& backend, const EngineOptions& options, Device device)
+      : model_(model),
         precision_(resolve_precision(device, options.precision)),
         capacity_(plan_capacity(model_, backend, precision_, options)),
         image_bounds_(sluice::image_bounds(model_, options)),
         // A CPU has no idle core to schedule on, and a queued step would only hold back the last one's tokens.
         steps_in_flight_(device == Device::cpu ? 1 : kStepsInFlight),
         encoder_(make_encoder(backend, device)),
-        scheduler_(capacity_, scheduling(backend, options)),
+        scheduler_(capacity_, scheduling(backend, options, replica)),
         executor_(backend.load(model_.program, precision_, capacity_)),
         thread_([this] { run(); }) {}
 
@@ -75,7 +76,6 @@ class Engine::Impl {
     return !ended_;
   }
 
-  const Model& model() const { return model_; }
   const Capacity& capacity() const { return capacity_; }
   const std::optional<image::Bounds>& image_bounds() const { return image_bounds_; }
 
@@ -112,9 +112,15 @@ class Engine::Impl {
         [this] { post([](Inbox& /*inbox*/) {}); }});
   }
 
-  SchedulingOptions scheduling(const Backend& backend, const EngineOptions& options) {
+  SchedulingOptions scheduling(const Backend& backend, const EngineOptions& options, int replica) {
     SchedulingOptions scheduling = plan_scheduling(model_.program, backend, precision_, capacity_, options);
     scheduling.encode = [this](const auto& picture) { return encoder_->encode(picture); };
+    if (options.on_cache_event) {
+      scheduling.on_cache_event = [replica, listener = options.on_cache_event](CacheEvent event) {
+        event.replica = replica;
+        listener(std::move(event));
+      };
+    }
     return scheduling;
   }
 
@@ -247,7 +253,7 @@ class Engine::Impl {
     for (const auto& [id, listener] : std::exchange(listeners_, {})) listener(last);
   }
 
-  const Model model_;
+  const Model& model_;
   const Precision precision_;
   const Capacity capacity_;
   const std::optional<image::Bounds> image_bounds_;
@@ -277,7 +283,19 @@ class Engine::Impl {
 };
 
 Engine::Engine(Model model, const Backend& backend, const EngineOptions& options)
-    : impl_(std::make_unique<Impl>(std::move(model), backend, options, backend.hardware().device)) {}
+    : Engine(std::move(model), std::vector{&backend}, options) {}
+
+Engine::Engine(Model model, const std::vector<const Backend*>& replicas, const EngineOptions& options)
+    : model_(std::move(model)) {
+  const auto load = [&](int index) {
+    return std::make_unique<Impl>(model_, index, *replicas[index], options, replicas[index]->hardware().device);
+  };
+  std::vector<std::future<std::unique_ptr<Impl>>> others;
+  for (int i = 1; i < std::ssize(replicas); ++i) others.push_back(std::async(std::launch::async, load, i));
+  replicas_.push_back(load(0));
+  for (auto& other : others) replicas_.push_back(other.get());
+  if (!others.empty()) chooser_ = std::make_unique<ReplicaChooser>(this->replicas());
+}
 
 Engine::~Engine() = default;
 
@@ -288,15 +306,35 @@ RequestId Engine::submit(Request request, Listener listener) {
 }
 
 std::vector<RequestId> Engine::submit(std::vector<std::pair<Request, Listener>> requests) {
-  return impl_->submit(std::move(requests));
+  const int replica = choose_replica(requests);
+  std::vector<RequestId> ids = replicas_[replica]->submit(std::move(requests));
+  for (RequestId& id : ids) id = id * replicas() + replica;
+  return ids;
 }
 
-void Engine::cancel(RequestId id) { impl_->cancel(id); }
-void Engine::reset_prefix_cache() { impl_->reset_prefix_cache(); }
-const Model& Engine::model() const { return impl_->model(); }
-const Capacity& Engine::capacity() const { return impl_->capacity(); }
-const std::optional<image::Bounds>& Engine::image_bounds() const { return impl_->image_bounds(); }
-EngineStats Engine::stats() const { return impl_->stats(); }
-bool Engine::healthy() const { return impl_->healthy(); }
+// Only the first has a device that this process can run the vision tower on.
+int Engine::choose_replica(const std::vector<std::pair<Request, Listener>>& requests) {
+  const auto has_images = [](const auto& entry) { return !entry.first.images.empty(); };
+  if (!chooser_ || requests.empty() || std::ranges::any_of(requests, has_images)) return 0;
+  std::vector<int> loads;
+  for (const auto& replica : replicas_) {
+    const EngineStats stats = replica->stats();
+    loads.push_back(stats.running + stats.waiting);
+  }
+  return chooser_->choose(requests.front().first.cache_salt, requests.front().first.prompt, loads);
+}
+
+void Engine::cancel(RequestId id) { replicas_[id % replicas()]->cancel(id / replicas()); }
+void Engine::reset_prefix_cache() { std::ranges::for_each(replicas_, &Impl::reset_prefix_cache); }
+const Model& Engine::model() const { return model_; }
+const Capacity& Engine::capacity() const { return replicas_.front()->capacity(); }
+const std::optional<image::Bounds>& Engine::image_bounds() const { return replicas_.front()->image_bounds(); }
+bool Engine::healthy() const { return std::ranges::all_of(replicas_, &Impl::healthy); }
+
+EngineStats Engine::stats() const {
+  EngineStats sum = replicas_.front()->stats();
+  for (int i = 1; i < replicas(); ++i) sum += replicas_[i]->stats();
+  return sum;
+}
 
 }  // namespace sluice

@@ -13,11 +13,14 @@
 
 namespace sluice {
 
-// Serves one model on a thread of its own. Every method may be called from any thread.
+class ReplicaChooser;
+
+// Serves one model, with a thread for each replica. Every method may be called from any thread.
 class Engine {
  public:
   // `backend` must outlive it.
   Engine(Model model, const Backend& backend, const EngineOptions& options);
+  Engine(Model model, const std::vector<const Backend*>& replicas, const EngineOptions& options);
   ~Engine();  // cancels what is unfinished
 
   // Throws BadRequest if the request is invalid or can never fit, and Error once the engine has failed.
@@ -33,16 +36,22 @@ class Engine {
   void reset_prefix_cache();
 
   const Model& model() const;
-  const Capacity& capacity() const;
+  int replicas() const { return static_cast<int>(replicas_.size()); }
+  const Capacity& capacity() const;  // of each
   const std::optional<image::Bounds>& image_bounds() const;  // empty if it takes no images
-  EngineStats stats() const;
+  EngineStats stats() const;  // of all
 
-  // False for good once the executor has failed, which ends every request with FinishReason::error.
+  // False for good once an executor has failed, which ends every request with FinishReason::error.
   bool healthy() const;
 
  private:
   class Impl;
-  std::unique_ptr<Impl> impl_;
+
+  int choose_replica(const std::vector<std::pair<Request, Listener>>& requests);
+
+  const Model model_;
+  std::vector<std::unique_ptr<Impl>> replicas_;
+  std::unique_ptr<ReplicaChooser> chooser_;  // if there are several
 };
 
 }  // namespace sluice

@@ -42,6 +42,7 @@ class HostCache {
   // and slot, and returns where it can start. Otherwise 0.
   int restore(const Prefix& prefix, int length, std::span<const int> pages, int slot);
 
+  void announce_to(CacheListener listener) { tree_.announcer = Announcer(std::move(listener)); }
   void clear() { tree_.clear(); }
   int64_t bytes() const { return pages_.only_kept() * costs_.page_bytes + slots_.used() * costs_.state_bytes; }
 

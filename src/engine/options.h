@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "engine/announcer.h"
 #include "engine/speculation.h"
 #include "tensor/precision.h"
 
@@ -21,6 +22,7 @@ struct EngineOptions {
   std::optional<int64_t> spill_bytes;  // of host memory, that the prefix cache of a GPU may grow into
   SpeculationOptions speculation;
   std::string mm_processor_kwargs;  // a JSON object, or empty
+  CacheListener on_cache_event;
 };
 
 }  // namespace sluice

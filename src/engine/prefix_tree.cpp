@@ -68,6 +68,7 @@ void PrefixTree::insert(const Prefix& prefix, std::span<const int> pages, int sn
     drop_snapshot(*last);
     last->snapshot = snapshot;
   }
+  if (prefix.salt.empty() && (!costs_.recurrent() || snapshot != kNoSlot)) announcer.hold(last, prefix.tokens);
   refresh(*last);
 }
 
@@ -91,6 +92,7 @@ void PrefixTree::evict_snapshot() {
 }
 
 void PrefixTree::clear() {
+  announcer.clear();
   for (auto& [key, node] : nodes_) {
     drop_snapshot(node);
     pages_.drop(node.pages);
@@ -177,6 +179,7 @@ void PrefixTree::announce_eviction(Node& node) {
 
 void PrefixTree::drop_snapshot(Node& node) {
   if (node.snapshot == kNoSlot) return;
+  announcer.shorten(&node, 0);
   modify(node, [&] {
     slots_.give_back(std::exchange(node.snapshot, kNoSlot));
     node.worth = 0;
@@ -190,7 +193,9 @@ void PrefixTree::trim(Node& leaf) {
   pages_.drop(std::span(leaf.pages).last(1));
   leaf.pages.pop_back();
   modify(leaf, [&] { leaf.tokens.resize(std::max(0, (leaf.end() - 1) / kPageTokens * kPageTokens - leaf.begin)); });
+  announcer.shorten(&leaf, leaf.end());
   if (!leaf.tokens.empty()) return;
+  announcer.bequeath(&leaf, leaf.parent);
   if (Node* parent = leaf.parent) modify(*parent, [&] { --parent->children; });
   nodes_.erase(key);
 }

@@ -10,6 +10,7 @@
 #include <tuple>
 #include <vector>
 
+#include "engine/announcer.h"
 #include "engine/page_pool.h"
 #include "runtime/step.h"
 
@@ -73,6 +74,9 @@ class PrefixTree {
 
   // Hears of a prefix that is about to go, unless a later turn of its conversation has taken its place.
   std::function<void(const Prefix&)> before_eviction;
+
+  // Hears of the prefixes without a salt that a sequence could start after.
+  Announcer announcer;
 
  private:
   struct Node {

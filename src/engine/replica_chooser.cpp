@@ -19,6 +19,7 @@ ReplicaChooser::ReplicaChooser(int replicas) : seen_(replicas, std::vector<uint6
 int ReplicaChooser::choose(std::string_view salt, std::span<const Token> prompt, std::span<const int> loads) {
   std::vector<uint64_t> blocks;
   extend_block_hashes(blocks, prompt, std::hash<std::string_view>{}(salt));
+  const std::lock_guard lock(mutex_);
   const int count = static_cast<int>(seen_.size()), first = last_ + 1;
   int64_t least = std::numeric_limits<int64_t>::max();
   for (int i = 0; i < count; ++i) {

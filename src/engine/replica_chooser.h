@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -15,10 +16,11 @@ class ReplicaChooser {
  public:
   explicit ReplicaChooser(int replicas);
 
-  // `loads` has each replica's unfinished requests.
+  // `loads` has each replica's unfinished requests. Any thread may call.
   int choose(std::string_view salt, std::span<const Token> prompt, std::span<const int> loads);
 
  private:
+  std::mutex mutex_;
   std::vector<std::vector<uint64_t>> seen_;  // for each replica, hashes of blocks, of which a later one replaces another
   int last_ = -1;                            // equals take turns
 };

@@ -36,6 +36,7 @@ Scheduler::Scheduler(const Capacity& capacity, const SchedulingOptions& options)
       mask_words_(mask_words(options.vocab_size)),
       mask_helpers_(options.mask_helpers) {
   totals_.accepted_by_position.resize(capacity.drafts);
+  if (options.on_cache_event) cache_.announce_to(options.on_cache_event);
 }
 
 void Scheduler::add(RequestId id, Request request, std::optional<double> arrival) {

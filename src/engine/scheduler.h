@@ -26,6 +26,7 @@ struct SchedulingOptions {
   int pooled_width = 0;
   bool causal = true;  // otherwise there must be no stall limit and no prefix caching
   Encode encode;       // if requests may have images
+  CacheListener on_cache_event;
 };
 
 struct Delivery {

@@ -47,14 +47,6 @@ constexpr int64_t kUnlimited = std::numeric_limits<int>::max();
 // A model without attention has pages of no size, and one without recurrence has such slots.
 int64_t how_many(int64_t bytes, int64_t each) { return each == 0 ? kUnlimited : std::min(bytes / each, kUnlimited); }
 
-// As in vLLM, a cache of a given size overrides the utilisation.
-int64_t usable_bytes(const Hardware& hardware, const EngineOptions& options) {
-  const int64_t available = hardware.free_bytes - hardware.free_bytes / 100;  // allocators round up
-  if (options.kv_cache_memory_bytes) return available;
-  const double share = options.gpu_memory_utilization * static_cast<double>(hardware.total_bytes);
-  return std::min(available, static_cast<int64_t>(share));
-}
-
 void check_model_fits(const MemoryNeeds& needs, const Hardware& hardware, int64_t usable) {
   const int64_t least = needs.weights + needs.workspace + needs.per_slot + needs.per_page;
   if (least <= usable) return;
@@ -147,6 +139,14 @@ void add_spill_room(Capacity& capacity, const MemoryNeeds& needs, int64_t bytes)
 }
 
 }  // namespace
+
+// As in vLLM, a cache of a given size overrides the utilisation.
+int64_t usable_bytes(const Hardware& hardware, const EngineOptions& options) {
+  const int64_t available = hardware.free_bytes - hardware.free_bytes / 100;  // allocators round up
+  if (options.kv_cache_memory_bytes) return available;
+  const double share = options.gpu_memory_utilization * static_cast<double>(hardware.total_bytes);
+  return std::min(available, static_cast<int64_t>(share));
+}
 
 Capacity wanted_capacity(Device device, int max_positions, const EngineOptions& options) {
   const Capacity& defaults = device == Device::cpu ? kCpuDefaults : kGpuDefaults;

@@ -8,6 +8,9 @@
 // Decides what an executor is built for, before anything is allocated.
 namespace sluice {
 
+// How much of the device's memory an executor may take.
+int64_t usable_bytes(const Hardware& hardware, const EngineOptions& options);
+
 // What the options and the device's defaults ask for, whatever the memory. `pages` is left 0.
 Capacity wanted_capacity(Device device, int max_positions, const EngineOptions& options);
 

@@ -31,6 +31,8 @@ struct EngineStats {
   int64_t step_rows = 0;
   std::array<int64_t, 16> steps_by_rows{};  // entry i counts the steps of up to 2^i rows that no earlier entry does
   double busy_seconds = 0;                  // for which the device has had a step to run
+
+  EngineStats& operator+=(const EngineStats& other);
 };
 
 }  // namespace sluice

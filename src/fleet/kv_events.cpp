@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "fleet/zmq.h"
 
 namespace sluice::fleet {
@@ -53,7 +54,8 @@ Json json_of(const CacheEvent& event) {
               {"lora_id", nullptr},
               {"medium", medium},
               {"lora_name", nullptr}};
-    case CacheEvent::Kind::removed: return {{"type", "BlockRemoved"}, {"block_hashes", event.blocks}, {"medium", medium}};
+    case CacheEvent::Kind::removed:
+      return {{"type", "BlockRemoved"}, {"block_hashes", event.blocks}, {"medium", medium}};
     default: return {{"type", "AllBlocksCleared"}};
   }
 }
@@ -98,9 +100,10 @@ class KvEvents::Publisher {
       : options_(options), replica_(replica), socket_(ZmqSocket::Kind::publisher, options.hwm) {
     const std::string endpoint = endpoint_of(options.endpoint, replica);
     if (is_own_address(endpoint)) {
-      socket_.bind(endpoint);
+      log::info("Publishing KV events at {}", socket_.bind(endpoint));
     } else {
       socket_.connect(endpoint);
+      log::info("Sending KV events to {}", endpoint);
     }
     if (!options.replay_endpoint.empty()) {
       replay_.emplace(ZmqSocket::Kind::router, std::max(options.hwm, options.buffer_steps));

@@ -12,7 +12,15 @@ namespace {
 
 // The part of ZeroMQ's binary interface, version 5, that Sluice uses.
 struct Zmq {
-  enum Option { has_more = 13, linger = 17, longest_message = 22, send_backlog = 23, receive_timeout = 27, ipv6 = 42 };
+  enum Option {
+    has_more = 13,
+    linger = 17,
+    longest_message = 22,
+    send_backlog = 23,
+    receive_timeout = 27,
+    last_endpoint = 32,
+    ipv6 = 42
+  };
   enum Flag { no_wait = 1, more = 2 };
 
   Library library{"libzmq.so.5", "KV events need ZeroMQ: apt install libzmq5"};
@@ -51,9 +59,14 @@ ZmqSocket::ZmqSocket(Kind kind, int backlog) : handle_(zmq().open(zmq().context,
   set(Zmq::longest_message, kLongestFrame);
 }
 
-void ZmqSocket::bind(const std::string& endpoint) {
+std::string ZmqSocket::bind(const std::string& endpoint) {
   set(Zmq::ipv6, int{endpoint.find('[') != std::string::npos});
-  if (zmq().bind(handle_.get(), endpoint.c_str()) != 0) fail("cannot listen at {}: {}", endpoint, zmq().describe(errno));
+  if (zmq().bind(handle_.get(), endpoint.c_str()) != 0)
+    fail("cannot listen at {}: {}", endpoint, zmq().describe(errno));
+  std::array<char, 1024> bound{};
+  size_t size = bound.size();
+  zmq().get(handle_.get(), Zmq::last_endpoint, bound.data(), &size);
+  return bound.data();
 }
 
 void ZmqSocket::connect(const std::string& endpoint) {

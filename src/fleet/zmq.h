@@ -17,7 +17,8 @@ class ZmqSocket {
 
   ZmqSocket(Kind kind, int backlog);
 
-  void bind(const std::string& endpoint);
+  // Returns the endpoint, with the port that it got for a `*`.
+  std::string bind(const std::string& endpoint);
   void connect(const std::string& endpoint);
 
   void send(std::initializer_list<std::string_view> frames);

@@ -61,7 +61,10 @@ class Declarations {
   void operator()(const auto& /*other*/) {}
 
   void pass_on(const op::Norm& norm) {
-    const auto found = columns_.find(columns_.contains(norm.source.id) ? norm.source.id : norm.output.id);
+    auto found = columns_.find(columns_.contains(norm.source.id) ? norm.source.id : norm.output.id);
+    if (found == columns_.end() && norm.factor && program_.info(*norm.factor).width == program_.info(norm.source).width) {
+      found = columns_.find(norm.factor->id);
+    }
     if (found == columns_.end()) return;
     Runs runs = found->second;
     for (const Value value : {norm.source, norm.output}) declare(value, runs);

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -50,11 +51,12 @@ TOPICS = [f"{letter}{letter}fox" for letter in "abcdefghijklmnop"]
 
 
 @contextlib.contextmanager
-def router_before(*servers):
+def router_before(servers, *policy):
     port = free_port()
     flags = f"--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {free_port()}"
-    flags += " --policy consistent_hash --worker-startup-check-interval 1 --log-level warn --worker-urls"
-    command = [sys.executable, "-m", "vllm_router.launch_router", *flags.split(), *(server.url for server in servers)]
+    flags += " --worker-startup-check-interval 1 --log-level warning --worker-urls"
+    urls = [server.url for server in servers]
+    command = [sys.executable, "-m", "vllm_router.launch_router", *flags.split(), *urls, "--policy", *policy]
 
     def ready():
         assert process.poll() is None
@@ -74,7 +76,7 @@ def test_behind_vllm_router_conversations_keep_their_cache_and_outlive_a_server(
     with (
         serve(*TINY) as first,
         serve(*flags, status=None) as second,
-        router_before(first, second) as http,
+        router_before([first, second], "consistent_hash") as http,
         http_client(first) as to_first,
         http_client(second) as to_second,
         ThreadPoolExecutor(len(TOPICS)) as pool,
@@ -171,6 +173,25 @@ def test_events_announce_what_the_cache_serves(serve, model, tmp_path):
 
         ok(http.post("/reset_prefix_cache"))
         wait_until(lambda: not index.catch_up())
+
+
+def test_vllm_router_follows_the_events_to_a_cache_that_it_did_not_fill(serve):
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(serve(*TINY, events_flag(endpoint="tcp://127.0.0.1:*"))) for _ in range(2)]
+        endpoints = [re.search(r"KV events at (\S+)", server.log())[1] for server in servers]
+        direct = [stack.enter_context(http_client(server)) for server in servers]
+        sources = [f"--kv-event-source={server.url}={end}" for server, end in zip(servers, endpoints, strict=True)]
+        policy = ["kv_aware", f"--kv-event-block-size={BLOCK}", f"--kv-event-model={MODEL}", *sources]
+        http = stack.enter_context(router_before(servers, *policy))
+        # The first rounds may come before it has subscribed.
+        for attempt in range(5):
+            places = random.Random(attempt).choices(direct, k=16)
+            prompts = [random_tokens(f"{attempt} {i}", 2 * BLOCK + 5) for i in range(len(places))]
+            for place, prompt in zip(places, prompts, strict=True):
+                complete(place, prompt)
+            if all(cached_tokens(complete(http, [*prompt, 5], model=MODEL)) > 0 for prompt in prompts):
+                return
+        pytest.fail("requests went to the server without their prefix")
 
 
 def test_each_replica_calls_the_router_on_its_own_port(serve):

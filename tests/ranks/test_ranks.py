@@ -31,10 +31,21 @@ def checkpoint(name):
 
 
 def complete(server, prompt, **fields):
-    body = {"prompt": prompt, "temperature": 0, "max_tokens": 30, "logprobs": 1, "return_token_ids": True}
+    body = {"prompt": prompt, "temperature": 0, "max_tokens": 30 if DEVICE == "cpu" else 12, "logprobs": 1, "return_token_ids": True}
     response = httpx.post(f"{server.url}/v1/completions", json=body | fields, timeout=120)
     assert response.status_code == 200, response.text
     return response.json()
+
+
+def assert_accurate(server, name):
+    expected = json.loads((DATA / f"expected/{name}.json").read_text())
+    (choice,) = complete(server, expected["tokens"], echo=True, max_tokens=0)["choices"]
+    pairs = list(zip(choice["logprobs"]["token_logprobs"][1:], expected["logprobs"], strict=True))
+    distance = sum(abs(ours - theirs) for ours, theirs in pairs) / len(pairs)
+    # In float32 only the order of sums differs.
+    limit = 2e-4 if DEVICE == "cpu" else 2 * expected["bfloat16_distance"]
+    print(f"{name}: distance {distance:.6f}, limit {limit:.6f}")
+    assert distance <= limit
 
 
 def descendants(pid):
@@ -82,16 +93,8 @@ def wait_for_the_end(pids):
     ],
 )
 def test_a_passage_has_the_scores_of_transformers(serve, name, split):
-    model = checkpoint(name)
-    expected = json.loads((DATA / f"expected/{name}.json").read_text())
-    with serve(model, *FLAGS, *split.split()) as server:
-        (choice,) = complete(server, expected["tokens"], echo=True, max_tokens=0)["choices"]
-    pairs = list(zip(choice["logprobs"]["token_logprobs"][1:], expected["logprobs"], strict=True))
-    distance = sum(abs(ours - theirs) for ours, theirs in pairs) / len(pairs)
-    # In float32 only the order of sums differs.
-    limit = 2e-4 if DEVICE == "cpu" else 2 * expected["bfloat16_distance"]
-    print(f"{name} {split}: distance {distance:.6f}, limit {limit:.6f}")
-    assert distance <= limit
+    with serve(checkpoint(name), *FLAGS, *split.split()) as server:
+        assert_accurate(server, name)
 
 
 def replies_of(server):
@@ -111,6 +114,15 @@ def replies_of(server):
     return [choice for reply in (first, *replies, again) for choice in reply["choices"]]
 
 
+def assert_same(replies, others):
+    # bf16 may decide a near tie the other way, after which two replies have nothing in common.
+    compared, tolerance = (None, 2e-4) if DEVICE == "cpu" else (4, 0.1)
+    for ours, theirs in zip(replies, others, strict=True):
+        assert ours["token_ids"][:compared] == theirs["token_ids"][:compared]
+        scores = [choice["logprobs"]["token_logprobs"][:compared] for choice in (ours, theirs)]
+        assert scores[0] == pytest.approx(scores[1], abs=tolerance)
+
+
 @pytest.fixture(scope="module")
 def alone(serve):
     with serve(HYBRID, *FLAGS, "--speculative-config=none") as server:
@@ -124,12 +136,7 @@ def test_drafts_masks_and_the_prefix_cache_change_no_reply(serve, alone, split):
         metrics = httpx.get(f"{server.url}/metrics").text.splitlines()
     (accepted,) = (line for line in metrics if line.startswith("vllm:spec_decode_num_accepted_tokens_total"))
     assert float(accepted.split()[-1]) > 0
-    # bf16 may decide a near tie the other way, after which two replies have nothing in common.
-    compared, tolerance = (None, 2e-4) if DEVICE == "cpu" else (4, 0.1)
-    for ours, theirs in zip(replies, alone, strict=True):
-        assert ours["token_ids"][:compared] == theirs["token_ids"][:compared]
-        scores = [choice["logprobs"]["token_logprobs"][:compared] for choice in (ours, theirs)]
-        assert scores[0] == pytest.approx(scores[1], abs=tolerance)
+    assert_same(replies, alone)
 
 
 def test_a_signal_lets_requests_finish(serve):

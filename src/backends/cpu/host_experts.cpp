@@ -14,6 +14,7 @@ Program program_of(const HostExperts::Layers& layers) {
     op::Moe moe = *layer;
     moe.input.value = kInput;
     moe.scores = kScores;
+    moe.residual.reset();
     moe.output = kOutput;
     program.ops.push_back({"experts", std::move(moe)});
   }

@@ -7,8 +7,8 @@
 
 namespace sluice::cpu {
 
-// The routed experts of some layers, for a device that has no room for them. Each layer has op::Moe::scores and no
-// residual. The thread that calls `mix` takes part in the work.
+// The routed experts of some layers, for a device that has no room for them. Each layer has op::Moe::scores and its
+// residual is left out. The thread that calls `mix` takes part in the work.
 class HostExperts {
  public:
   using Layers = std::vector<const op::Moe*>;

@@ -4,7 +4,7 @@
 #include <filesystem>
 
 #include "backends/cuda/device/device.h"
-#include "backends/cuda/plan/layout.h"
+#include "backends/cuda/plan/offload.h"
 #include "base/error.h"
 
 namespace sluice::cuda {
@@ -12,7 +12,7 @@ namespace {
 
 class CudaBackend : public Backend {
  public:
-  CudaBackend(Card card, const Options& options, bool real) : card_(std::move(card)), real_(real) {
+  CudaBackend(Card card, const Options& options, bool real) : card_(std::move(card)), options_(options), real_(real) {
     if (!options.portable_kernels) return;
     card_.gpu.hopper = false;
     card_.gpu.shared_bytes = 100 * 1024;  // the least of any supported card
@@ -31,12 +31,12 @@ class CudaBackend : public Backend {
         .rows = shape.rows(),
         .readouts = shape.readouts,
         .drafts = std::max(shape.drafted, ceil_div(shape.draft_rows, std::max(shape.decodes(), 1)))};
-    return Layout(card_.gpu, program, precision, capacity, nullptr).schedule(shape).plan;
+    return Layout(card_.gpu, program, precision, capacity, nullptr, Offload::of(program, options_).get()).schedule(shape).plan;
   }
 
   MemoryNeeds memory(const Program& program, const Precision& precision, const Capacity& capacity) const override {
     constexpr int64_t kGraphsAndKernels = int64_t{384} << 20;  // what the driver allocates after loading
-    MemoryNeeds needs = Layout(card_.gpu, program, precision, capacity, nullptr).memory.needs();
+    MemoryNeeds needs = Layout(card_.gpu, program, precision, capacity, nullptr, Offload::of(program, options_).get()).memory.needs();
     needs.workspace += kGraphsAndKernels;
     return needs;
   }
@@ -44,11 +44,12 @@ class CudaBackend : public Backend {
   std::unique_ptr<Executor> load(const Program& program, const Precision& precision,
                                  const Capacity& capacity) const override {
     if (!real_) fail("the planning back end cannot load a model");
-    return make_executor(card_.gpu, program, precision, capacity);
+    return make_executor(card_.gpu, program, precision, capacity, options_);
   }
 
  private:
   Card card_;
+  Options options_;
   bool real_;
 };
 

@@ -1,14 +1,28 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <vector>
 
 #include "runtime/backend.h"
 
 namespace sluice::cuda {
 
+// A step of more rows copies experts from host memory to the GPU, which needs a second copy of them there.
+constexpr int kMostHostRows = 512;
+
+// Runs one of some ops on the host. The arrays have the rows of its input, its scores, and its output less the residual.
+using MixOnHost = std::function<void(int index, int rows, const float* x, const float* scores, float* y)>;
+
+// Packs the weights of ops that have `scores` and no shared expert.
+using LoadOnHost = std::function<MixOnHost(const std::vector<const op::Moe*>& mixtures, int most_rows)>;
+
 struct Options {
   // Plans only the `mma` kernels, as on Ampere, Ada and Blackwell, so that a Hopper card can test them.
   bool portable_kernels = false;
+
+  int host_mixtures = 0;  // the first so many of a program's keep their routed experts in host memory
+  LoadOnHost load_on_host;
 };
 
 // Whether this machine shows an NVIDIA GPU, usable or not.

@@ -19,7 +19,7 @@ Card open_card() { built_without_cuda(); }
 
 int64_t free_device_bytes() { built_without_cuda(); }
 
-std::unique_ptr<Executor> make_executor(const Gpu&, const Program&, const Precision&, const Capacity&) {
+std::unique_ptr<Executor> make_executor(const Gpu&, const Program&, const Precision&, const Capacity&, const Options&) {
   built_without_cuda();
 }
 

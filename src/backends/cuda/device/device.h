@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "backends/cuda/backend.h"
 #include "backends/cuda/gpu.h"
 #include "runtime/backend.h"
 
@@ -20,6 +21,6 @@ Card open_card();
 int64_t free_device_bytes();
 
 std::unique_ptr<Executor> make_executor(const Gpu& gpu, const Program& program, const Precision& precision,
-                                        const Capacity& capacity);
+                                        const Capacity& capacity, const Options& options);
 
 }  // namespace sluice::cuda

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/device/copier.h"
 #include "backends/cuda/device/device.h"
+#include "backends/cuda/device/expert_host.h"
 #include "backends/cuda/device/handles.h"
 #include "backends/cuda/device/upload.h"
 #include "backends/cuda/plan/gemm_tiling.h"
@@ -57,14 +58,16 @@ bool records_end(const Kernel& kernel) {
 
 class CudaExecutor : public Executor {
  public:
-  CudaExecutor(const Gpu& gpu, const Program& program, const Precision& precision, const Capacity& capacity)
-      : memory_(allocate_device<std::byte>(Layout(gpu, program, precision, capacity, nullptr).memory.size())),
-        layout_(gpu, program, precision, capacity, memory_.get()),
+  CudaExecutor(const Gpu& gpu, const Program& program, const Precision& precision, const Capacity& capacity, const Options& options)
+      : offload_(Offload::of(program, options)),
+        memory_(allocate_device<std::byte>(Layout(gpu, program, precision, capacity, nullptr, offload_.get()).memory.size())),
+        layout_(gpu, program, precision, capacity, memory_.get(), offload_.get()),
         stamps_(allocate_device<uint64_t>(layout_.largest_schedule().kernels.size() + 1)),
         copier_(layout_.memory, capacity) {
     check(cudaMemset(memory_.get(), 0, layout_.memory.size()), "clearing GPU memory");
     check(cudaMemset(layout_.split_sums, kNoSum & 0xFF, split_sum_bytes(gpu)), "clearing GPU memory");
     upload_weights(layout_.memory);
+    if (offload_) expert_host_.emplace(*offload_, options.load_on_host, std::min(capacity.rows, kMostHostRows));
     for (Mailbox& mailbox : mailboxes_) {
       mailbox.inbox = allocate_pinned<std::byte>(layout_.inbox_bytes);
       mailbox.outbox = allocate_pinned<ReadoutResult>(layout_.largest.readouts);
@@ -245,10 +248,12 @@ class CudaExecutor : public Executor {
     return found->second;
   }
 
+  std::unique_ptr<Offload> offload_;
   DeviceArray<std::byte> memory_;
   Layout layout_;
   DeviceArray<uint64_t> stamps_;
   Copier copier_;
+  std::optional<ExpertHost> expert_host_;
   Stream stream_ = make_stream();
   std::array<Mailbox, kStepsInFlight> mailboxes_;
   std::map<Bucket, Runnable> runnables_;
@@ -264,8 +269,8 @@ class CudaExecutor : public Executor {
 }  // namespace
 
 std::unique_ptr<Executor> make_executor(const Gpu& gpu, const Program& program, const Precision& precision,
-                                        const Capacity& capacity) {
-  return std::make_unique<CudaExecutor>(gpu, program, precision, capacity);
+                                        const Capacity& capacity, const Options& options) {
+  return std::make_unique<CudaExecutor>(gpu, program, precision, capacity, options);
 }
 
 }  // namespace sluice::cuda

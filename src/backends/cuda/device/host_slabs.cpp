@@ -14,10 +14,12 @@ namespace {
 constexpr int64_t kSlabBytes = 64 << 20;
 constexpr int kSlabsAhead = 3;
 
+}  // namespace
+
 // The driver holds up launches while it pins, so the slow part, faulting the pages in, comes before that.
 std::shared_ptr<std::byte> pin_slab(int device, int64_t bytes) {
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) fail("there is no room in host memory for {} more bytes of the cache", bytes);
+  if (start == MAP_FAILED) fail("there is no room in host memory for {} more bytes", bytes);
   const std::shared_ptr<void> mapping(start, [bytes](void* address) { munmap(address, bytes); });
   madvise(start, bytes, MADV_HUGEPAGE);
   std::memset(start, 0, bytes);
@@ -27,8 +29,6 @@ std::shared_ptr<std::byte> pin_slab(int device, int64_t bytes) {
   check(cudaHostGetDevicePointer(&on_device, start, 0), "pinning host memory");
   return {static_cast<std::byte*>(on_device), [mapping](std::byte*) { cudaHostUnregister(mapping.get()); }};
 }
-
-}  // namespace
 
 HostSlabs::HostSlabs(int entries, int64_t entry_bytes)
     : entries_(entry_bytes > 0 ? entries : 0),

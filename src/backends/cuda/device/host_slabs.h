@@ -8,6 +8,9 @@
 
 namespace sluice::cuda {
 
+// Pinned host memory, by the address that kernels use.
+std::shared_ptr<std::byte> pin_slab(int device, int64_t bytes);
+
 // Entries of one size in pinned host memory, which is taken as they come into use, lowest first. Pinning takes longer
 // than a step, so other threads pin slabs of entries ahead of their use.
 class HostSlabs {

@@ -11,6 +11,7 @@
 #include "backends/cuda/kernels/mamba.h"
 #include "backends/cuda/kernels/moe.h"
 #include "backends/cuda/kernels/norm.h"
+#include "backends/cuda/kernels/offload.h"
 #include "backends/cuda/kernels/rows.h"
 #include "backends/cuda/kernels/sample.h"
 
@@ -25,6 +26,6 @@ namespace sluice::cuda {
 using Kernel = std::variant<BeginStep, Exchange, GatherLogits, Embed, Join, Stage, ReorderInputs, Gemm, RoundInputs,
                             RoundWeights, Route, ActivateExperts, Experts, Combine, AttentionDecode, AttentionMerge,
                             AttentionPrepare, AttentionPrefill, AttentionStore, GdnDecode, GdnPrefill, Norm, Pool,
-                            AttentionWide, Latent, Mamba, Sample>;
+                            AttentionWide, Latent, Mamba, HandOver, TakeBack, FetchExperts, Sample>;
 
 }  // namespace sluice::cuda

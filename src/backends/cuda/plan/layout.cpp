@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/plan/offload.h"
 #include "backends/cuda/plan/scheduler.h"
 #include "base/overloaded.h"
 
@@ -38,10 +39,10 @@ StepShape largest_shape(const Capacity& capacity) {
 
 }  // namespace
 
-Layout::Layout(const Gpu& gpu, const Program& program, const Precision& precision, const Capacity& capacity,
-               const void* base)
+Layout::Layout(const Gpu& gpu, const Program& whole, const Precision& precision, const Capacity& capacity,
+               const void* base, Offload* offload)
     : gpu(gpu),
-      program(program),
+      program(offload != nullptr ? offload->program : whole),
       precision(precision),
       capacity(capacity),
       largest(Bucket::of(program, largest_shape(capacity))),
@@ -69,8 +70,10 @@ Layout::Layout(const Gpu& gpu, const Program& program, const Precision& precisio
   // The model comes first, so that its embedding decides how a matrix of that name is packed.
   planners_.resize(ops_.size());
   const auto place_ops = [&](size_t first, size_t end) {
-    for (size_t i = first; i < end; ++i)
-      planners_[i] = std::visit([&](const auto& kind) { return place(kind, *this); }, ops_[i]->kind);
+    for (size_t i = first; i < end; ++i) {
+      if (offload != nullptr) planners_[i] = offload->place(*ops_[i], *this);
+      if (!planners_[i]) planners_[i] = std::visit([&](const auto& kind) { return place(kind, *this); }, ops_[i]->kind);
+    }
   };
   place_ops(pass_ops_, pass_ops_ + program.ops.size());
   placing_drafter = true;

@@ -11,6 +11,7 @@
 
 namespace sluice::cuda {
 
+class Offload;
 class Scheduler;
 
 // Adds one op's launches to a schedule.
@@ -26,8 +27,9 @@ struct Schedule {
 
 // Where a program's weights, caches and activations lie on the device, given the address of its one allocation.
 struct Layout {
-  Layout(const Gpu& gpu, const Program& program, const Precision& precision, const Capacity& capacity,
-         const void* base);
+  // With `offload` it lays out the program of that.
+  Layout(const Gpu& gpu, const Program& whole, const Precision& precision, const Capacity& capacity,
+         const void* base, Offload* offload = nullptr);
 
   Schedule schedule(const StepShape& shape) const;
   Schedule largest_schedule() const;
