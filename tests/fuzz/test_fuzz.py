@@ -89,7 +89,13 @@ def test_no_input_causes_a_fault(name, build, tmp_path):
     (tmp_path / "model").symlink_to(HYBRID)
     seconds = os.environ.get("FUZZ_SECONDS")
     length = [f"-max_total_time={seconds}"] if seconds else ["-runs=3000", "-seed=1"]
-    options = ["-detect_leaks=0", "-malloc_limit_mb=1024", "-close_fd_mask=2", f"-artifact_prefix={OUTPUT}/{name}-"]
+    options = [
+        "-detect_leaks=0",
+        "-malloc_limit_mb=1024",
+        "-close_fd_mask=2",
+        "-print_funcs=0",
+        f"-artifact_prefix={OUTPUT}/{name}-",
+    ]
     environment = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
     log = run(build(name), corpus, *length, *options, cwd=tmp_path, env=environment).stderr
     print(name, *(line for line in log.splitlines() if "DONE" in line))

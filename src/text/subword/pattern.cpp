@@ -44,7 +44,7 @@ std::string translated(std::string_view unit, bool in_class) {
   if (unit == R"(\p{Han})") return R"(\p{sc:Han})";
   if (unit.size() != 2 || std::string_view("wWbBhH").find(unit[1]) == std::string_view::npos) return std::string(unit);
   if (unit == R"(\w)" && in_class) return std::string(kWord);
-  const std::string word = sluice::format("[{}{}]", kWord, kLatin1Numbers);
+  std::string word = sluice::format("[{}{}]", kWord, kLatin1Numbers);
   if (unit == R"(\w)") return word;
   if (unit == R"(\b)" && !in_class) return sluice::format("(?:(?<={0})(?!{0})|(?<!{0})(?={0}))", word);
   refuse(unit);
