@@ -78,6 +78,24 @@ void add_windowed(Builder& b, Value x) {
   b.add(op);
 }
 
+// Every option that the GPU's plain kernels leave out, and a second layer that borrows the first's cache.
+template <int kDim>
+void add_borrowing(Builder& b, Value x) {
+  const op::Attention::Shape shape{10, 1, kDim};
+  for (const bool stores : {true, false}) {
+    const int lender = static_cast<int>(b.program.ops.size()) - 1,
+              width = stores ? qkv_width(shape) : shape.heads * kDim;
+    op::Attention op = b.attention(b.linear({x}, b.exact_projection(width), Role::attention_activation), shape);
+    op.window = 37, op.window_pages = true, op.interleaved = true;
+    op.soft_cap = 4;
+    op.query_growth = {0.2F, 16};
+    op.v_norm = b.norm(kDim);
+    op.stores = stores;
+    if (!stores) op.cache_of = lender;
+    b.add(op);
+  }
+}
+
 constexpr std::array<std::pair<const char*, Mixer>, 5> kMixers{
     {{"kda", [](Builder& b, Value x) { b.add(exact_kda(b, x, 2)); }},
      {"mamba", [](Builder& b, Value x) { b.add(exact_mamba(b, x, mamba_shape(1, 2))); }},
@@ -319,6 +337,12 @@ Cases draft_cases() {
       cases.push_back({format("{}_{}", each.first, schedule.name), [=] { return mixer(each.second, schedule); }});
     }
   }
+  cases.push_back({"borrowing_d96", [=] { return mixer(add_borrowing<96>, ragged); }});
+  cases.push_back({"borrowing_d512", [=] { return mixer(add_borrowing<512>, ragged); }, true});
+  const Mixer wide_latent = [](Builder& b, Value x) { b.add(exact_latent(b, x, {40, 16, 32, 48, 128})); };
+  cases.push_back({"latent_heads40", [=] { return mixer(wide_latent, ragged); }, true});
+  const Mixer wide_mamba = [](Builder& b, Value x) { b.add(exact_mamba(b, x, {1, 2, 256, 80, 4})); };
+  cases.push_back({"mamba_keys256", [=] { return mixer(wide_mamba, ragged); }, true});
   return cases;
 }
 

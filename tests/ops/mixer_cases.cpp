@@ -376,6 +376,13 @@ Cases variant_cases() {
   for (const NamedSchedule& schedule : kSchedules) {
     add(format("window_pages_{}", schedule.name), {4, 2, 64}, schedule.write, add_window<6, true>);
   }
+  cases.push_back({"fp8_cache_d512", [] { return exact_fp8_cache({4, 2, 512}); }, true});
+  cases.push_back({"fp8_cache_d96", [] { return exact_fp8_cache({4, 2, 96, true}); }, true});
+  cases.push_back({"window_pages_long_context_d512",
+                   [] {
+                     return attention({2, 1, 512}, long_context, add_window<300, true>);
+                   },
+                   true});
   add("axes_gated", {4, 2, 256, true}, mixed_steps, add_axes);
   add("sinks_long_context", {2, 1, 64}, long_context, add_sinks);
   return cases;
@@ -414,6 +421,11 @@ Cases kda_cases() {
 
 Cases mamba_cases() {
   Cases cases{{"strong_decay_chunks", [] { return mamba(mamba_shape(2, 4), chunks, decay_strongly); }},
+              {"keys16",
+               [] {
+                 return mamba({2, 4, 16, 32, 4}, decode_between_chunks);
+               },
+               true},
               {"d80", [] { return mamba(mamba_shape(1, 4, 80), mixed_steps); }},
               {"heads64", [] { return mamba(mamba_shape(8, 64), mixed_steps); }, true}};
   for (const NamedSchedule& schedule : kSchedules) {

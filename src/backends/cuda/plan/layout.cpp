@@ -18,6 +18,10 @@ const op::Operand* operand_of(const Op& op) {
       op.kind);
 }
 
+bool same_norm(const op::Operand& a, const op::Operand& b) {
+  return a.value == b.value && a.norm && b.norm && a.norm->eps == b.norm->eps && a.norm->scale == b.norm->scale;
+}
+
 bool can_stage(const Op& op) {
   const auto* linear = std::get_if<op::Linear>(&op.kind);
   if (linear != nullptr) return linear->residual.has_value();
@@ -103,7 +107,11 @@ Bf16* Layout::address(Value value) const {
 void Layout::place_values() {
   const int ops = static_cast<int>(ops_.size());
   std::vector<Lifetime> lifetimes(program.values.size());
-  std::vector<NormSite*> sites;
+  struct Staged {
+    const op::Operand* operand;
+    size_t lifetime;
+  };
+  std::vector<Staged> staged;
   for (int i = 0; i < ops; ++i) {
     const Op& op = *ops_[i];
     for (const Value value : inputs_of(op)) lifetimes[value.id].last = std::max(lifetimes[value.id].last, i);
@@ -115,6 +123,13 @@ void Layout::place_values() {
 
     const op::Operand* operand = operand_of(op);
     if (operand == nullptr || !operand->norm) continue;
+    // A router and its experts may each name the same norm.
+    if (!staged.empty() && same_norm(*staged.back().operand, *operand) && norms.at(staged.back().operand).by_producer) {
+      norms[operand] = norms.at(staged.back().operand);
+      staged.push_back({operand, staged.back().lifetime});
+      lifetimes[staged.back().lifetime].last = i;
+      continue;
+    }
     const Lifetime source = lifetimes[operand->value.id];
     NormSite& site = norms[operand];
     site.index = i < pass_ops_ ? pass_norms++ : model_norms++;
@@ -122,8 +137,8 @@ void Layout::place_values() {
                     .inverse_width = 1.0F / static_cast<float>(program.info(operand->value).width),
                     .eps = operand->norm->eps};
     site.by_producer = can_stage(*ops_[source.first]) && producer_norms.emplace(operand->value.id, &site).second;
+    staged.push_back({operand, lifetimes.size()});
     lifetimes.push_back({source.bytes, source.first, i});
-    sites.push_back(&site);
   }
 
   // A pass reads what the one before has left.
@@ -138,8 +153,8 @@ void Layout::place_values() {
   value_bytes = arena.bytes;
   auto* base = memory.workspace<std::byte>(arena.bytes);
   for (size_t i = 0; i < program.values.size(); ++i) values.push_back(base + arena.offsets[i]);
-  for (size_t i = 0; i < sites.size(); ++i)
-    sites[i]->staging.scaled = reinterpret_cast<Bf16*>(base + arena.offsets[values.size() + i]);
+  for (const auto& [operand, lifetime] : staged)
+    norms.at(operand).staging.scaled = reinterpret_cast<Bf16*>(base + arena.offsets[lifetime]);
 }
 
 Schedule Layout::schedule(const StepShape& shape) const {
