@@ -62,6 +62,7 @@ __global__ void __launch_bounds__(kRowThreads)
   }
   if (!kRouted && blockIdx.y == 0) {
     if (threadIdx.x < Experts::kRowCounters) combine.finished[blockIdx.x * Experts::kRowCounters + threadIdx.x] = 0;
+    if (threadIdx.x < kMaxChoices) combine.published[blockIdx.x * kMaxChoices + threadIdx.x] = kNoSum;
     for (int i = threadIdx.x; i < combine.logit_stride; i += kRowThreads)
       combine.logits[blockIdx.x * combine.logit_stride + i] = __uint_as_float(kNoSum);
   }

@@ -1,12 +1,12 @@
 #include "backends/cuda/kernels/activation.cuh"
-#include "backends/cuda/kernels/codecs.cuh"
 #include "backends/cuda/kernels/gemm_loaders.cuh"
 #include "backends/cuda/kernels/launch.cuh"
+#include "backends/cuda/kernels/narrow_product.cuh"
 #include "backends/cuda/kernels/scores.cuh"
 
 // A mixture of experts for a few rows, on Hopper. Resident blocks draw tickets for the items of all phases, in order,
 // so weights stream without a break and no block is left with a long tail. An item waits only for its own inputs. Every
-// block routes all rows for itself, which is quicker than telling the others.
+// block groups the rows by expert for itself, which is quicker than telling the others.
 //
 // One warp draws the tickets and streams weights, one brings the inputs, eight multiply and route, and one publishes
 // what they store. A stage holds a Brief, a padded row of inputs for each token, then [strip][tile] weights.
@@ -14,7 +14,7 @@ namespace sluice::cuda {
 namespace {
 
 using Phase = ExpertsPhase;
-constexpr int kWarps = Experts::kWarps, kGroupRows = Experts::kGroupRows, kThreads = 32 * (kWarps + 3);
+constexpr int kWarps = Experts::kWarps, kGroupRows = Experts::kGroupRows, kThreads = 32 * (kWarps + 4);
 constexpr int kTasks = 6;
 constexpr int kExpertGroups = Experts::kMostRows / kGroupRows;  // at most
 
@@ -66,7 +66,7 @@ struct Tables {
 
 static_assert(sizeof(Tables) <= Experts::kTableBytes);
 
-constexpr uint32_t kExpertBits = 2 * kMaxExperts - 1;
+constexpr uint32_t kExpertBits = 2 * kMaxExperts - 1;  // all set for kAbsent
 
 // What all roles share. The second part of a task is full when its results are stored.
 struct Block {
@@ -94,11 +94,11 @@ __device__ __forceinline__ int weights_offset(int stage_tiles) {
   return kInputsOffset + kGroupRows * input_pitch(stage_tiles);
 }
 
-// Of the warps that route and the one that draws tickets.
+// Of the warps that route and the two that read their tables.
 __device__ __forceinline__ void arrive_routed() {
-  asm volatile("bar.arrive 2, %0;" ::"n"(32 * kWarps + 32) : "memory");
+  asm volatile("bar.arrive 2, %0;" ::"n"(32 * kWarps + 64) : "memory");
 }
-__device__ __forceinline__ void await_routed() { asm volatile("bar.sync 2, %0;" ::"n"(32 * kWarps + 32) : "memory"); }
+__device__ __forceinline__ void await_routed() { asm volatile("bar.sync 2, %0;" ::"n"(32 * kWarps + 64) : "memory"); }
 
 // The lanes' mask of the bits of `word` that have from `first` to first + count - 1 set bits below them.
 __device__ __forceinline__ uint32_t set_bits(uint32_t word, int first, unsigned count) {
@@ -228,7 +228,7 @@ class Feeder : Block {
       const Task task = await_task();
       tasks.free().arrive_as_warp();
       if (task.phase == Task::kEnd) break;
-      if (task.phase != Task::kRoute) feed(task, stamp);
+      task.phase == Task::kRoute ? await_routed() : feed(task, stamp);
     }
     await_all_copies();
   }
@@ -311,10 +311,51 @@ class Feeder : Block {
   unsigned seen_finished_ = 0;  // a bit for each group from that one on
 };
 
-// Publishing waits for the stores to land, which takes as long as several stages.
-__device__ __forceinline__ void publish_hidden_rows(Block block) {
+__device__ __forceinline__ void clear_absent(const Experts& job, int row, const Choice& choice) {
+  const int pieces = job.phases[Phase::kDown].weights.strips * kStripRows / 8;
+  for (unsigned left = __ballot_sync(kAllLanes, choice.expert == kAbsent); left != 0; left &= left - 1) {
+    uint4* output = reinterpret_cast<uint4*>(job.outputs) + (row * job.choices() + __ffs(left) - 1) * pieces;
+#pragma unroll 1
+    for (int i = lane_index(); i < pieces; i += 32) output[i] = {};
+  }
+}
+
+// This lane's choice for a row, as Tables::choices has it.
+template <int kPerLane>
+__device__ __forceinline__ uint32_t choose(const Experts& job, int row) {
+  Scores<kPerLane> scores;
+  do scores.load(job, row);
+  while (!scores.complete());
+  const Choice choice = scores.choose(job);
+  if (__builtin_expect(job.held < job.experts, 0) && blockIdx.x == row) clear_absent(job, row, choice);
+  return (__float_as_uint(choice.weight) + kMaxExperts & ~kExpertBits) | (choice.expert & kExpertBits);
+}
+
+// Memory is idle until the rows are routed. If most experts will be chosen, it fills L2 with some, at its own pace.
+// They lie apart, so that memory has other items to serve while they are multiplied.
+__device__ __forceinline__ void forecast(const Experts& job, const CUtensorMap& map) {
+  constexpr int kSpacing = 3, kDelayStages = 2;  // the launch before is still loading
+  const Phase& phase = job.phases[Phase::kUp];
+  const long long start = clock64();
+  for (int stage = 0; stage < job.forecast_stages; ++stage) {
+    while (clock64() - start < (kDelayStages + stage) * job.stage_cycles) __nanosleep(50);
+    const int run = blockIdx.x % phase.runs, expert = blockIdx.x / phase.runs * kSpacing;
+    if (is_elected()) prefetch_box(map, {stage * phase.stage_tiles, run * kWarps, expert});
+  }
+}
+
+// With more rows than warps, each block routes one for all. Publishing hidden rows waits for their stores to land,
+// which takes as long as several stages.
+template <int kPerLane>
+__device__ __forceinline__ void publish(Block block, uint64_t* stamp) {
+  bool routes = block.rows > kWarps && blockIdx.x < block.rows;
   for (;; block.tasks.advance()) {
     const Task task = block.await_task();
+    if (task.phase != Phase::kRouter && std::exchange(routes, false)) {
+      await_predecessor(stamp);
+      const uint32_t choice = choose<kPerLane>(block.job, blockIdx.x);
+      if (lane_index() < kMaxChoices) __stcg(block.job.published + blockIdx.x * kMaxChoices + lane_index(), choice);
+    }
     block.tasks.await_full(1);
     if (task.phase == Task::kEnd) break;
     block.tasks.free().arrive_as_warp();
@@ -341,46 +382,40 @@ class Multiplier : Block {
 
  private:
   __device__ __forceinline__ void route() const {
-    Scores<kPerLane> next;
-    if (warp_ < rows) next.load(job, warp_);
-#pragma unroll 1
-    for (int row = warp_; row < rows; row += kWarps) {
-      while (!next.complete()) next.load(job, row);
-      const Scores<kPerLane> scores = next;
-      if (row + kWarps < rows) next.load(job, row + kWarps);
-      const Choice choice = scores.choose(job);
-      if (lane_ < job.top_k && choice.expert != kAbsent) {
-        Tables::Tallies& tallies = tables.tallies;
-        const unsigned bit = choice.expert * kExpertGroups + atomicAdd(tallies.counts + choice.expert, 1) / kGroupRows;
-        atomicOr(reinterpret_cast<unsigned*>(tallies.rows_of + choice.expert) + row / 32, 1U << row % 32);
-        atomicOr(tallies.groups + bit / 32, 1U << bit % 32);
-      }
-      if (lane_ < kMaxChoices)
-        tables.choices[row][lane_] =
-            (__float_as_uint(choice.weight) + kMaxExperts & ~kExpertBits) | (choice.expert & kExpertBits);
-      if (__builtin_expect(job.held < job.experts, 0) && blockIdx.x == row % gridDim.x) clear_absent(row, choice);
+    if (rows <= kWarps) {
+      if (warp_ < rows) tally(warp_, lane_, choose<kPerLane>(job, warp_));
+    } else {
+      const int row = threadIdx.x / 4;
+      uint4 four{};
+      do {
+        if (row < rows) four = load_afresh(reinterpret_cast<const uint4*>(job.published) + threadIdx.x);
+      } while (max(max(four.x, four.y), max(four.z, four.w)) == kNoSum);
+      const uint32_t choices[]{four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 4 && row < rows; ++i) tally(row, threadIdx.x % 4 * 4 + i, choices[i]);
     }
     arrive_routed();
   }
 
-  __device__ __forceinline__ void clear_absent(int row, const Choice& choice) const {
-    const int pieces = job.phases[Phase::kDown].weights.strips * kStripRows / 8;
-    for (unsigned left = __ballot_sync(kAllLanes, choice.expert == kAbsent); left != 0; left &= left - 1) {
-      uint4* output = reinterpret_cast<uint4*>(job.outputs) + (row * job.choices() + __ffs(left) - 1) * pieces;
-#pragma unroll 1
-      for (int i = lane_; i < pieces; i += 32) output[i] = {};
-    }
+  __device__ __forceinline__ void tally(int row, int index, uint32_t choice) const {
+    if (index < kMaxChoices) tables.choices[row][index] = choice;
+    const unsigned expert = choice & kExpertBits;
+    if (index >= job.top_k || expert == kExpertBits) return;
+    Tables::Tallies& tallies = tables.tallies;
+    const unsigned bit = expert * kExpertGroups + atomicAdd(tallies.counts + expert, 1) / kGroupRows;
+    atomicOr(reinterpret_cast<unsigned*>(tallies.rows_of + expert) + row / 32, 1U << row % 32);
+    atomicOr(tallies.groups + bit / 32, 1U << bit % 32);
   }
 
   __device__ __forceinline__ void multiply(const Phase& phase, bool router) {
-    float sums[4];
+    float4 sums;
     if (router) {
-      sum<Codec<Packing::bf16>, 1, kWarps>(sums, phase.weights.k_tiles);
+      sums = sum<Codec<Packing::bf16>, 1, kWarps>(phase.weights.k_tiles);
       add_across_warps(sums);
     } else {
       with_codec(static_cast<Packing>(uniform(static_cast<int>(phase.weights.packing))), [&](auto codec) {
         constexpr int kTiles = Experts::stage_tiles_of(decltype(codec)::kPacking);
-        sum<decltype(codec), kTiles, kTiles>(sums, phase.weights.k_tiles);
+        sums = sum<decltype(codec), kTiles, kTiles>(phase.weights.k_tiles);
       });
     }
     if (warp_ < phase.item_strips) store(sums, phase);
@@ -390,57 +425,44 @@ class Multiplier : Block {
 
   // Over the warp's kTiles of each stage. It leaves the last stage unfreed.
   template <typename Codec, int kTiles, int kStageTiles>
-  __device__ __forceinline__ void sum(float (&sums)[4], int k_tiles) {
+  __device__ __forceinline__ float4 sum(int k_tiles) {
     constexpr int kBytes = tile_bytes(Codec::kPacking);
     const int to_scales = in_register(distance_to_scales(Codec::kPacking));
     const int weights = in_register(weights_offset(kStageTiles) + warp_ * kTiles * kBytes + 16 * lane_);
     const int inputs = in_register(kInputsOffset + lane_ % 8 * input_pitch(kStageTiles) + lane_ / 8 * 16 +
                                    (kTiles < kStageTiles ? warp_ * kPanelRowBytes : 0));
-    float chains[2][4] = {};
+    NarrowProduct product;
 #pragma unroll 1
     for (int left = uniform(k_tiles);; stages.advance()) {
       stages.await_full(kWeights);
+      typename Codec::Share shares[kTiles];
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile)
+        shares[tile] = Codec::load(stages.data() + weights + tile * kBytes, to_scales);
       stages.await_full(kInputs);
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const typename Codec::Share share = Codec::load(stages.data() + weights + tile * kBytes, to_scales);
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          Fragment b;
-          load_matrices(b, stages.data() + inputs + tile * kPanelRowBytes + half * 64);
-#pragma unroll
-          for (int step = 0; step < 2; ++step) {
-            Fragment a;
-            Codec::decode(a, share, 2 * half + step);
-            mma(chains[step], a, b[2 * step], b[2 * step + 1]);
-          }
-        }
-      }
+      for (int tile = 0; tile < kTiles; ++tile)
+        product.add_tile<Codec>(shares[tile], stages.data() + inputs + tile * kPanelRowBytes);
       left -= kStageTiles;
-      if (left <= 0) break;
+      if (left <= 0) return product.sums();
       stages.free().arrive_as_warp();
     }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i] = chains[0][i] + chains[1][i];
   }
 
   // Into the first warp, through the tile that each has used up.
-  __device__ __forceinline__ void add_across_warps(float (&sums)[4]) const {
+  __device__ __forceinline__ void add_across_warps(float4& sums) const {
     const auto part = [&](int warp) {
       return at_shared<float4>(stages.data() + weights_offset(kWarps) + warp * tile_bytes(Packing::bf16) + 16 * lane_);
     };
-    *part(warp_) = {sums[0], sums[1], sums[2], sums[3]};
+    *part(warp_) = sums;
     synchronise_first<32 * kWarps>();
     if (warp_ > 0) return GroupCore::see_shared_writes();  // the copy engine will overwrite them
 #pragma unroll
-    for (int warp = 1; warp < kWarps; ++warp) {
-      const float4 x = *part(warp);
-      sums[0] += x.x, sums[1] += x.y, sums[2] += x.z, sums[3] += x.w;
-    }
+    for (int warp = 1; warp < kWarps; ++warp) accumulate(sums, 1, *part(warp));
   }
 
   // A lane has two neighbouring features of two tokens.
-  __device__ __forceinline__ void store(const float (&sums)[4], const Phase& phase) const {
+  __device__ __forceinline__ void store(float4 sums, const Phase& phase) const {
     const Task task = *at_shared<Task>(tasks.data());
     const int own = warp_ * kStripRows + lane_ / 4 * 2, feature = task.run * phase.item_strips * kStripRows + own;
     const int features = phase.weights.strips * kStripRows, first = lane_ % 4 * 2;
@@ -452,8 +474,8 @@ class Multiplier : Block {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const float by = factor(i);
-        write(i < count, targets[i], fmaf(sums[i] * scales.x, by, biases.x),
-              fmaf(sums[2 + i] * scales.y, by, biases.y));
+        write(i < count, targets[i], fmaf((i ? sums.y : sums.x) * scales.x, by, biases.x),
+              fmaf((i ? sums.w : sums.z) * scales.y, by, biases.y));
       }
     };
     const auto norm = [&](int i) {
@@ -504,7 +526,7 @@ __global__ void __maxnreg__(kPerLane > 8 ? 96 : 64)
     if (job.phases[warp].runs > 0) prefetch_map(maps.weights[warp]);
     tables.phases[warp] = job.phases[warp];
   }
-  if (job.bias && threadIdx.x < kPerLane) asm volatile("prefetch.global.L1 [%0];" ::"l"(job.bias + 32 * threadIdx.x));
+  if (warp == 0) Scores<kPerLane>::prepare(job);
   for (int i = threadIdx.x; i < sizeof tables.tallies / 16; i += kThreads)
     reinterpret_cast<uint4*>(&tables.tallies)[i] = {};
   if (threadIdx.x == 0) Barrier{shared_address(&tables.done)}.initialise(1);
@@ -517,8 +539,10 @@ __global__ void __maxnreg__(kPerLane > 8 ? 96 : 64)
     Dealer<kPerLane>(block, maps).run();
   } else if (warp == kWarps + 1) {
     Feeder(block).run(stamp);
+  } else if (warp == kWarps + 2) {
+    publish<kPerLane>(block, stamp);
   } else {
-    publish_hidden_rows(block);
+    forecast(job, maps.weights[Phase::kUp]);
   }
 #endif
 }

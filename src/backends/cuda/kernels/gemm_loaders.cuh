@@ -45,8 +45,8 @@ template <typename Arguments>
 __device__ __forceinline__ void touch_arguments(const Arguments& arguments, uint32_t spare) {
   constexpr int kLineWords = 16, kWords = sizeof(Arguments) / 4;
   static_assert(kWords <= 12 * kLineWords);
-  at_shared<volatile int>(spare)[threadIdx.x] =
-      reinterpret_cast<const int*>(&arguments)[min(warp_index() * kLineWords, kWords - 1)];
+  const int word = reinterpret_cast<const int*>(&arguments)[min(warp_index() * kLineWords, kWords - 1)];
+  if (word == INT32_MIN) *at_shared<volatile int>(spare) = word;  // so that the load is kept
 }
 
 __device__ __forceinline__ void prefetch_maps(const Gemm& gemm, const GemmMaps& maps) {

@@ -24,8 +24,8 @@
 namespace sluice::cuda {
 
 using Kernel = std::variant<BeginStep, Exchange, GatherLogits, Embed, Join, Stage, ReorderInputs, Gemm, RoundInputs,
-                            RoundWeights, Route, ActivateExperts, Experts, Combine, AttentionDecode, AttentionMerge,
-                            AttentionPrepare, AttentionPrefill, AttentionStore, GdnDecode, GdnPrefill, Norm, Pool,
-                            AttentionWide, Latent, Mamba, HandOver, TakeBack, FetchExperts, Sample>;
+                            RoundWeights, Route, ActivateExperts, ExpertStrips, Experts, Combine, AttentionDecode,
+                            AttentionMerge, AttentionPrepare, AttentionPrefill, AttentionStore, GdnDecode, GdnPrefill,
+                            Norm, Pool, AttentionWide, Latent, Mamba, HandOver, TakeBack, FetchExperts, Sample>;
 
 }  // namespace sluice::cuda

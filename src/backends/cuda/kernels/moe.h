@@ -4,7 +4,8 @@
 #include "backends/cuda/kernels/step_view.h"
 #include "runtime/activation.h"
 
-// A mixture of experts is Experts and Combine for a few rows. For more it is Route, two grouped GEMMs and Combine.
+// A mixture of experts runs in one of three ways, from the fewest rows to the most: the router and ExpertStrips twice;
+// Experts and Combine; or the router, Route, two grouped GEMMs and Combine.
 namespace sluice::cuda {
 
 struct Queue;
@@ -104,15 +105,52 @@ struct Experts : Routing {
   int hidden_stride = 0;
   Bf16* outputs = nullptr;  // [row][choice]
 
-  // With a router phase the logits hold kNoSum before the launch, and `finished` holds zeros. Combine restores both.
-  unsigned* finished = nullptr;  // of each group, the runs of its hidden rows that are stored
-  unsigned* tickets = nullptr;   // zeroed when the step begins
+  // Before the launch `published` holds kNoSum, as do the logits if there is a router phase, and `finished` holds
+  // zeros. Combine restores them.
+  uint32_t* published = nullptr;  // [row][kMaxChoices]
+  unsigned* finished = nullptr;   // of each group, the runs of its hidden rows that are stored
+  unsigned* tickets = nullptr;    // zeroed when the step begins
   unsigned* next_turn = nullptr;
   Prefetch next;
 
   int blocks = 0;
   int stages = 0, stage_bytes = 0, window = 0;  // as in GemmTiling
   int shared_bytes = 0;
+  int forecast_stages = 0, stage_cycles = 0;  // see `forecast`
+};
+
+// One of the two launches behind the router in which a block has a single strip of an expert.
+struct ExpertStrips : Routing {
+  static constexpr int kUpWarps = 4;
+
+  struct Bank {
+    PackedMatrix weights;
+    const float* biases = nullptr;
+
+    // Of a strip and a row of inputs.
+    SLUICE_PORTABLE int bytes() const { return weights.k_tiles * (tile_bytes(weights.packing) + 2 * kTileCols); }
+  };
+
+  bool down = false;
+  Bank routed_bank, shared_bank;
+  bool gated = true;
+  Activation activation = Activation::silu;
+
+  int most_rows = 0;
+  const int* rows = nullptr;
+  const Bf16* input = nullptr;
+  Bf16* hidden = nullptr;  // [row][choice]
+  int hidden_stride = 0;
+  const Bf16* residual = nullptr;
+  Bf16* output = nullptr;
+  Staging norm;  // of the input, or of the output
+  unsigned* next_turn = nullptr;
+  int reserved_bytes = 0;
+
+  int shared_bytes() const {
+    return down ? top_k * routed_bank.bytes() + shared_bank.bytes()
+                : std::max(routed_bank.bytes(), shared_bank.bytes());
+  }
 };
 
 // output = residual + the weighted sum of each row's experts.
@@ -132,6 +170,7 @@ struct Combine {
   const float* biases = nullptr;  // [held + 1][width]
 
   // After Experts, whose outputs are in order and weighted: what it has left to be tidied.
+  uint32_t* published = nullptr;
   unsigned* finished = nullptr;
   float* logits = nullptr;
   int logit_stride = 0;
@@ -139,6 +178,7 @@ struct Combine {
 
 void launch(const Route& arguments, const Queue& queue);
 void launch(const ActivateExperts& arguments, const Queue& queue);
+void launch(const ExpertStrips& arguments, const Queue& queue);
 void launch(const Experts& arguments, const Queue& queue);
 void launch(const Combine& arguments, const Queue& queue);
 

@@ -185,6 +185,18 @@ __device__ __forceinline__ void copy_bulk(uint32_t target, const void* source, i
 #endif
 }
 
+// The same for data that is read once. It leaves L2 first, and so evicts nothing of use.
+__device__ __forceinline__ void copy_bulk_once(uint32_t target, const void* source, int bytes, Barrier landed) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;\n"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], once; "
+      "}" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(landed.address)
+      : "memory");
+#endif
+}
+
 // One warp's place in a ring of stages. After the stages come the barriers of each: one that its readers have freed it,
 // and one for each of its two parts that it is full.
 class Ring {

@@ -59,6 +59,7 @@ __global__ void __maxnreg__(56) route_kernel(const __grid_constant__ Route route
   const int per_row = route.choices();
   const bool alone = gridDim.x == 1, one_row = route.rows == 1 && route.held == route.experts;
   admit_successor();
+  if (threadIdx.x < 32) Scores<kPerLane>::prepare(route);
   own_counters[threadIdx.x] = 0;
   __syncthreads();
   await_predecessor(stamp);

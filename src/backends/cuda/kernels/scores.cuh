@@ -11,6 +11,12 @@ namespace sluice::cuda {
 template <int kPerLane>
 class Scores {
  public:
+  // Called by one warp, while it waits.
+  static __device__ __forceinline__ void prepare(const Routing& routing) {
+    if (routing.bias && kPerLane * lane_index() < routing.experts)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(routing.bias + kPerLane * lane_index()));
+  }
+
   __device__ __forceinline__ void load(const Routing& routing, int row) {
     const float* logits = routing.logits + row * routing.stride;
     shared_logit_ = routing.shared_gated ? load_afresh(logits + routing.experts) : INFINITY;

@@ -52,7 +52,6 @@ bool Scheduler::multiplies_in_fp8(const Matrix& matrix, const PackedMatrix& pack
          matrix.input_rounding != InputRounding::none && asked(Role::fp8_prefill, kLeastFp8Rows);
 }
 
-// Two words that are zeroed when the step begins.
 unsigned* Scheduler::take_turn() {
   auto* turn =
       reinterpret_cast<unsigned*>(layout_.squares + std::get<BeginStep>(schedule_.kernels.front()).square_count++);

@@ -191,6 +191,8 @@ void fit_experts(const Gpu& gpu, Experts& experts, Gemm* previous) {
   experts.shared_bytes = alone ? gpu.shared_bytes_per_block(1)
                                : gpu.shared_bytes_per_block(2) + (overlaps ? -kSharedGranule : kSharedGranule);
   experts.blocks = gpu.multiprocessors;
+  const double round_bytes = 1.0 * experts.blocks * experts.phases[ExpertsPhase::kUp].box_bytes;
+  experts.stage_cycles = static_cast<int>(round_bytes / gpu.bytes_per_second * gpu.clock_hz);
   experts.stages = std::min((experts.shared_bytes - Experts::kTableBytes) / experts.stage_bytes, Experts::kMostStages);
   experts.window = std::min(kWindow, experts.stages);
 }

@@ -141,7 +141,8 @@ OpPlanner place(const op::Moe& moe, Layout& layout) {
          kMaxChoices - 1, kMaxExperts, kMaxExpertGroups, moe.top_k, moe.routed_experts(), moe.routing.groups);
   }
   return [mixture = Mixture(moe, layout.memory)](Scheduler& scheduler) {
-    if (!plan_in_one_launch(mixture, scheduler)) plan_grouped_gemms(mixture, scheduler);
+    if (!plan_by_strips(mixture, scheduler) && !plan_in_one_launch(mixture, scheduler))
+      plan_grouped_gemms(mixture, scheduler);
   };
 }
 

@@ -23,6 +23,7 @@ struct Mixture {
   Mixture(const op::Moe& moe, DeviceMemory& memory);
 
   int width() const { return moe.experts.front().down.rows; }
+  int hidden_width() const { return std::max(routed.width(), shared ? shared->width() : 0); }
 
   // Adds the launches that fill Routing::logits, if an earlier op has not.
   Routing plan_router(const Gemm& input, Scheduler& scheduler) const;
@@ -48,7 +49,8 @@ struct Mixture {
   std::vector<std::shared_ptr<const std::vector<float>>> uploaded_;
 };
 
-// The two ways to run it. The first is false, and adds nothing, if it does not suit the step.
+// The three ways to run it; see kernels/moe.h. The first two are false, and add nothing, unless they suit the step.
+bool plan_by_strips(const Mixture& mixture, Scheduler& scheduler);
 bool plan_in_one_launch(const Mixture& mixture, Scheduler& scheduler);
 void plan_grouped_gemms(const Mixture& mixture, Scheduler& scheduler);
 

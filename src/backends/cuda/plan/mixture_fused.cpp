@@ -3,6 +3,8 @@
 namespace sluice::cuda {
 namespace {
 
+constexpr int kForecastStages = 8;  // that memory delivers while the rows are routed
+
 ExpertsPhase phase_of(const PackedMatrix& weights, const float* biases, int item_strips, int stage_tiles) {
   return {ceil_div(weights.strips, item_strips),
           item_strips,
@@ -25,11 +27,11 @@ bool plan_in_one_launch(const Mixture& mixture, Scheduler& scheduler) {
   // Taken in any case, since no step may need more scratch than the largest.
   const int places = std::min(rows, Experts::kMostRows) * mixture.routing.choices();
   const int groups = std::min(places, mixture.routing.held + 1) + ceil_div(places, Experts::kGroupRows);
-  const int hidden_stride = std::max(mixture.routed.width(), mixture.shared ? mixture.shared->width() : 0);
+  const int hidden_stride = mixture.hidden_width();
   Bf16* hidden = scheduler.scratch<Bf16>(int64_t{groups} * Experts::kGroupRows * hidden_stride);
   // A lone row has too few items for all blocks. Weights are decoded once for each group, so most experts must have
   // only one.
-  if (!layout.gpu.hopper || rows < 2 || rows > Experts::kMostRows ||
+  if (!layout.gpu.hopper || rows > layout.gpu.multiprocessors || rows == 1 || rows > Experts::kMostRows ||
       (rows > Experts::kGroupRows && rows * moe.top_k > Experts::kGroupRows * moe.routed_experts()))
     return false;
 
@@ -37,8 +39,9 @@ bool plan_in_one_launch(const Mixture& mixture, Scheduler& scheduler) {
   const bool has_router = !moe.scores && mixture.router.packing == Packing::bf16;
   Experts job{has_router ? mixture.routing : mixture.plan_router(input, scheduler)};
   Tally tally = scheduler.tally().reads(moe.input.value);
+  job.published = reinterpret_cast<uint32_t*>(layout.split_sums);
   if (has_router) {
-    job.logits = reinterpret_cast<float*>(layout.split_sums);
+    job.logits = reinterpret_cast<float*>(job.published) + Experts::kMostRows * kMaxChoices;
     job.phases[ExpertsPhase::kRouter] = phase_of(mixture.router, nullptr, 1, Experts::kWarps);
     tally.multiplies(moe.router);
     if (moe.shared_gate) tally.multiplies(*moe.shared_gate);
@@ -62,8 +65,10 @@ bool plan_in_one_launch(const Mixture& mixture, Scheduler& scheduler) {
   job.hidden_stride = hidden_stride;
   job.outputs = scheduler.scratch<Bf16>(int64_t{rows} * job.choices() * mixture.width());
   job.finished = layout.route_counters;
+  if (expected_experts(moe, rows) > 0.75 * job.held) job.forecast_stages = kForecastStages;
   scheduler.add(job, tally);
   mixture.plan_sum({.expert_outputs = job.outputs,
+                    .published = job.published,
                     .finished = job.finished,
                     .logits = job.logits,
                     .logit_stride = has_router ? job.stride : 0},

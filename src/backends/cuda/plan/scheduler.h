@@ -73,8 +73,10 @@ class Scheduler {
   void add(Gemm gemm, GemmProblem problem, const Tally& tally, const std::string& part = "");
   void add(Experts experts, const Tally& tally);
 
- private:
+  // Gemm::next_turn for the launch that is added next, and a word after it. Both are zeroed when the step begins.
   unsigned* take_turn();
+
+ private:
   Staging staging_of(const Layout::NormSite& site) const;
   int64_t squares_of_pass() const;
 

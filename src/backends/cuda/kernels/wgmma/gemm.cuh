@@ -30,7 +30,7 @@ class Warpgroup {
       float2 factors[kStrips];
       multiply(sums, factors, brief.item);
       Epilogue(gemm_, maps, brief, buffers).store(sums, factors, inbox);
-      briefs.free().arrive_as_warp();
+      briefs.free().arrive();
       GroupCore::await<0>();  // nothing is pending, but this tells ptxas that the warp is converged
     }
     if (gemm_.tiling.splits > 1) Epilogue::join_parts(gemm_);
@@ -245,7 +245,7 @@ __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
     inbox.full.initialise(1);
     inbox.full.expect(WgmmaEpilogue<kTokens, kStrips, kWarpgroups>::inbox_bytes(tiling.joined));
   }
-  briefs.prepare(kWarps, 1);
+  briefs.prepare(32 * kWarps, 32);
   ring.initialise(tiling.paired ? 2 * kWarps : kWarps, 1, gemm.maps_input() ? 1 : 64);
   prefetch_maps(gemm, maps);
   if (tiling.team_size() > 1) synchronise_cluster();

@@ -20,7 +20,7 @@ __device__ __forceinline__ void write_briefs(const Gemm& gemm, Ring briefs, uint
   const int lane = lane_index();
   const auto post = [&](const GemmItem& item) {
     if (lane == 0) at_shared<Brief>(briefs.data())->item = item;
-    briefs.full().arrive_as_warp();
+    briefs.full().arrive();
     briefs.advance();
   };
   bool waited = false;
