@@ -39,9 +39,9 @@ def test_help_lists_the_commands_and_each_has_an_example():
         (["serve", DENSE, "--enable_lora"], "--enable-lora is not supported;"),
         (["serve", "--lora-modules", "a=b", DENSE], "--lora-modules is not supported"),
         (["explain", DENSE, "--hf-overrides", "[]"], "--hf-overrides must be a JSON object"),
-        (["explain", DENSE, "--hf-overrides", '{"rope_scaling": {"rope_type": "su"}}'], 'rope_type is "su"'),
+        (["explain", DENSE, "--hf-overrides", '{"rope_scaling": {"rope_type": "odd"}}'], 'rope_type is "odd"'),
         (["explain", HYBRID, "--hf-overrides", '{"num_hidden_layers": 1}'], "keeps num_hidden_layers in text_config"),
-        (["serve", DENSE, "-tp", "2"], "-tp 2 is not supported"),
+        (["serve", DENSE, "-tp", "0"], "--tensor-parallel-size must be at least 1"),
         (["serve", DENSE, "--dtype=float16"], "--precision sets dtypes"),
         (["serve", DENSE, "--speculative-config", '{"method": "medusa"}'], "medusa"),
         (["serve", DENSE, "--speculative_config.method", "ngram", "--speculative-config.no_such=1"], "no_such"),
@@ -112,7 +112,7 @@ def test_a_seed_repeats_its_text():
 
 
 def test_a_pasted_vllm_command_runs_with_notices():
-    pasted = "--trust-remote-code --tensor_parallel_size 1 --no-enable-chunked-prefill --limit-mm-per-prompt.video 0"
+    pasted = "--trust-remote-code --tensor_parallel_size 1 --no-enable-chunked-prefill --block_size 16 --limit-mm-per-prompt.video 0"
     run = sluice("complete", *pasted.split(), DENSE, "Monday,", *GREEDY, "--max_tokens=2", "--max_model_len", "1.5k")
     assert run.stderr.count("has no effect") == 3
     assert "context 1500" in run.stderr

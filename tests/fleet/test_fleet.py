@@ -44,7 +44,10 @@ def converse(http, topic):
         reply = ok(http.post("/v1/chat/completions", json=body, headers={"X-Session-ID": topic}))
         assert cached_tokens(reply) >= known - 16
         known = reply["usage"]["prompt_tokens"]
-        messages += [{"role": "assistant", "content": reply["choices"][0]["message"]["content"]}, *user(f"Go on {turn}")]
+        messages += [
+            {"role": "assistant", "content": reply["choices"][0]["message"]["content"]},
+            *user(f"Go on {turn}"),
+        ]
 
 
 TOPICS = [f"{letter}{letter}fox" for letter in "abcdefghijklmnop"]
@@ -150,7 +153,9 @@ def test_events_announce_what_the_cache_serves(serve, model, tmp_path):
     replay = f"ipc://{tmp_path}/replay"
     small = ["--max-model-len=512", "--max-num-seqs=1", "--kv-cache-memory-bytes=4M"]
     with (
-        serve(model, *ON_CPU, *small, events_flag(endpoint=f"ipc://{tmp_path}/events", replay_endpoint=replay)) as server,
+        serve(
+            model, *ON_CPU, *small, events_flag(endpoint=f"ipc://{tmp_path}/events", replay_endpoint=replay)
+        ) as server,
         http_client(server) as http,
     ):
         index = Index(replay)
@@ -177,7 +182,9 @@ def test_events_announce_what_the_cache_serves(serve, model, tmp_path):
 
 def test_vllm_router_follows_the_events_to_a_cache_that_it_did_not_fill(serve):
     with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(serve(*TINY, events_flag(endpoint="tcp://127.0.0.1:*"))) for _ in range(2)]
+        servers = [
+            stack.enter_context(serve(*TINY, events_flag(endpoint="tcp://127.0.0.1:*", topic=""))) for _ in range(2)
+        ]
         endpoints = [re.search(r"KV events at (\S+)", server.log())[1] for server in servers]
         direct = [stack.enter_context(http_client(server)) for server in servers]
         sources = [f"--kv-event-source={server.url}={end}" for server, end in zip(servers, endpoints, strict=True)]

@@ -31,7 +31,13 @@ def checkpoint(name):
 
 
 def complete(server, prompt, **fields):
-    body = {"prompt": prompt, "temperature": 0, "max_tokens": 30 if DEVICE == "cpu" else 12, "logprobs": 1, "return_token_ids": True}
+    body = {
+        "prompt": prompt,
+        "temperature": 0,
+        "max_tokens": 30 if DEVICE == "cpu" else 12,
+        "logprobs": 1,
+        "return_token_ids": True,
+    }
     response = httpx.post(f"{server.url}/v1/completions", json=body | fields, timeout=120)
     assert response.status_code == 200, response.text
     return response.json()
@@ -49,7 +55,9 @@ def assert_accurate(server, name):
 
 
 def descendants(pid):
-    children = [int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
+    children = [
+        int(child) for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()
+    ]
     return children + [below for child in children for below in descendants(child)]
 
 
@@ -141,7 +149,10 @@ def test_drafts_masks_and_the_prefix_cache_change_no_reply(serve, alone, split):
 
 def test_a_signal_lets_requests_finish(serve):
     body = {"prompt": "Once", "max_tokens": 300, "ignore_eos": True, "stream": True}
-    with serve(DENSE, *FLAGS, "-tp=2") as server, httpx.stream("POST", f"{server.url}/v1/completions", json=body) as reply:
+    with (
+        serve(DENSE, *FLAGS, "-tp=2") as server,
+        httpx.stream("POST", f"{server.url}/v1/completions", json=body) as reply,
+    ):
         lines = reply.iter_lines()
         next(lines)
         server.process.terminate()
@@ -192,7 +203,9 @@ def test_a_launcher_must_start_the_ranks_that_the_flags_ask_for():
 
 
 def test_ranks_must_have_one_model():
-    first, second = (["-n", 1, program("sluice"), "complete", model, *GREEDY, *FLAGS, "-tp=2"] for model in (DENSE, HYBRID))
+    first, second = (
+        ["-n", 1, program("sluice"), "complete", model, *GREEDY, *FLAGS, "-tp=2"] for model in (DENSE, HYBRID)
+    )
     assert "rank 1: its model or its version of Sluice differs" in mpirun(*first, ":", *second, status=1).stderr
 
 

@@ -22,7 +22,9 @@ SPLITS = {
 def scores(serve, folder, split=""):
     with serve(folder, *OF_TOKENS, *split.split()) as server:
         (choice,) = complete(server, PROMPT, max_tokens=4, prompt_logprobs=0, ignore_eos=True)["choices"]
-    prompt = [entry[str(token)]["logprob"] for token, entry in zip(PROMPT[1:], choice["prompt_logprobs"][1:], strict=True)]
+    prompt = [
+        entry[str(token)]["logprob"] for token, entry in zip(PROMPT[1:], choice["prompt_logprobs"][1:], strict=True)
+    ]
     return prompt + (choice["logprobs"]["token_logprobs"] if DEVICE == "cpu" else [])
 
 
@@ -40,7 +42,10 @@ def test_two_ranks_score_as_one(serve, family, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "split", "cause"),
-    [("olmo2", TENSOR, "normalises 256 columns at once"), ("gemma4_text/borrowing", PIPELINE, "a cache of another stage")],
+    [
+        ("olmo2", TENSOR, "normalises 256 columns at once"),
+        ("gemma4_text/borrowing", PIPELINE, "a cache of another stage"),
+    ],
 )
 def test_what_cannot_be_split_is_named(family, split, cause, tmp_path):
     assert cause in refusal("explain", save_random(family, tmp_path), *split.split())
