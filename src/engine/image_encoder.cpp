@@ -1,5 +1,6 @@
 #include "engine/image_encoder.h"
 
+#include <future>
 #include <utility>
 
 #include "base/log.h"
@@ -114,6 +115,8 @@ std::optional<ImageEncoder::Outcome> ImageEncoder::run(const std::stop_token& st
     return Outcome{tower.encode(*blocks_, *merger_, {bitmap.height, bitmap.width, bitmap.bytes})};
   } catch (const Abandoned&) {
     log::debug("An image was abandoned");
+  } catch (const std::future_error&) {
+    outcome = Outcome{.error = "the engine has stopped"};
   } catch (const std::exception& error) {
     outcome = Outcome{.error = format("the vision tower has failed: {}", error.what())};
     log::error("{}", outcome->error);

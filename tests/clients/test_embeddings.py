@@ -175,6 +175,12 @@ def test_a_bad_request_names_its_field(embedder, path, body, field):
     assert (error["code"], error["param"]) == (400, field), error
 
 
+def test_a_long_query_is_not_multiplied(reranker):
+    for long in ({"query": "a " * 500_000}, {"query": "a", "instruction": "a " * 500_000}):
+        body = {"documents": ["b"] * 4000, "truncate_prompt_tokens": -1} | long
+        assert "Split the request" in reranker.post("/rerank", json=body).json()["error"]["message"]
+
+
 def test_a_model_that_writes_gives_no_vectors(http):
     assert "--runner pooling" in http.post("/v1/embeddings", json={"input": "a"}).json()["error"]["message"]
 

@@ -10,8 +10,8 @@
 namespace sluice::server {
 namespace {
 
-// One query is read with every document.
-constexpr size_t kMaxPairBytes = size_t{64} << 20;
+// Of the instruction and the one query, which are read again with every document.
+constexpr size_t kMaxRepeatedBytes = size_t{64} << 20;
 
 // Jina's and Cohere's clients may wrap a text in an object.
 const std::string& text_of(const Field& field) { return (field.is_object() ? field["text"] : field).string(); }
@@ -28,9 +28,6 @@ class Scoring {
     if (queries_.size() > 1 && queries_.size() != documents_.size()) {
       queries.reject(sluice::format("must have one item, or as many as {}", documents.path()));
     }
-    if (!by_cosine_ && queries_.size() == 1 && text_of(queries_.front()).size() * documents_.size() > kMaxPairBytes) {
-      queries.reject("is too long for so many documents. Split the request.");
-    }
   }
 
   VectorJob job(const Field& body, const Context& context) const {
@@ -44,6 +41,10 @@ class Scoring {
     }
     std::optional<std::string> instruction;
     if (const Field field = body["instruction"]) instruction = field.string();
+    const size_t repeated = instruction.value_or("").size() + (queries_.size() == 1 ? text_of(queries_[0]).size() : 0);
+    if (!by_cosine_ && repeated * documents_.size() > kMaxRepeatedBytes) {
+      reject("documents", "there are too many documents for so long a query. Split the request.");
+    }
     for (size_t i = 0; i < documents_.size(); ++i) {
       const std::string& document = text_of(documents_[i]);
       job.inputs.push_back(by_cosine_
