@@ -298,3 +298,12 @@ def test_certificates(user, certificate):
         assert "set SSL_CERT_FILE" in user.error(HF_ENDPOINT=hub.url)
         for name in ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"]:
             user.locate(HF_ENDPOINT=hub.url, download_dir=name, **{name: str(certificate[0])})
+
+
+def test_an_embedders_modules_come_along_and_older_tokenizer_files_only_if_needed(hub, user):
+    modules = dict.fromkeys(["modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors"], b"[]")
+    older = {"vocab.txt": b"a"}
+    hub.files = NEEDED | modules | older | {"2_Dense/pytorch_model.bin": b"no"}
+    assert contents(user.locate()) == NEEDED | modules
+    del hub.files["tokenizer.json"]
+    assert older.items() <= contents(user.locate(download_dir=str(user.home / "other"))).items()
