@@ -15,8 +15,10 @@
 namespace sluice::ranks {
 namespace {
 
-// On SIGINT or SIGTERM mpirun kills the ranks, with no time to finish their requests. This one it hands on.
-constexpr int kStopSignal = SIGUSR1;
+// On SIGINT or SIGTERM mpirun kills the ranks, with no time to finish their requests. So those go past it: rank 0 finds
+// the launcher's process id in this variable, and tells its own by sending this signal.
+constexpr const char* kLauncher = "SLUICE_LAUNCHER";
+constexpr int kGreeting = SIGUSR1;
 
 // Open MPI's settings for one machine: shared memory, and no socket that another machine can reach. A user's own win.
 void choose_defaults() {
@@ -71,8 +73,9 @@ std::optional<int> launched_rank() {
 
 int launch(int count, const std::vector<std::string>& arguments) {
   choose_defaults();
+  set_env(kLauncher, std::to_string(getpid()));
   // mpirun inherits the mask, so a terminal's Ctrl-C reaches it only through this process.
-  const sigset_t awaited = signal_set({SIGINT, SIGTERM, SIGCHLD});
+  const sigset_t awaited = signal_set({SIGINT, SIGTERM, SIGCHLD, kGreeting});
   sigprocmask(SIG_BLOCK, &awaited, nullptr);
   const pid_t mpirun = fork();
   if (mpirun < 0) fail("cannot start mpirun");
@@ -82,10 +85,17 @@ int launch(int count, const std::vector<std::string>& arguments) {
     become_mpirun(count, arguments);
   }
   int status = 0;
+  pid_t rank_0 = 0;
   while (waitpid(mpirun, &status, WNOHANG) == 0) {
-    int signal = 0;
-    sigwait(&awaited, &signal);
-    if (signal != SIGCHLD) kill(mpirun, kStopSignal);
+    siginfo_t sent{};
+    const int signal = sigwaitinfo(&awaited, &sent);
+    if (signal == kGreeting && rank_0 == 0) rank_0 = sent.si_pid;
+    if (signal != SIGINT && signal != SIGTERM) continue;
+    if (rank_0 > 0) {
+      kill(rank_0, SIGTERM);
+    } else {
+      kill(mpirun, SIGHUP);
+    }
   }
   return WIFEXITED(status) ? WEXITSTATUS(status) : 1;
 }
@@ -96,10 +106,10 @@ void become_rank() {
             own_gpu(env("OMPI_COMM_WORLD_LOCAL_RANK").value_or(env("SLURM_LOCALID").value_or("0"))));
   }
   if (launched_rank() == 0) {
-    std::signal(kStopSignal, [](int) { kill(getpid(), SIGTERM); });
+    if (const auto launcher = env(kLauncher)) kill(std::stoi(*launcher), kGreeting);
   } else {
     // A service manager signals every process, and rank 0 needs the others while it finishes its requests.
-    for (const int signal : {SIGINT, SIGTERM, kStopSignal}) std::signal(signal, SIG_IGN);
+    for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_IGN);
   }
 }
 

@@ -91,6 +91,7 @@ def wait_for_the_end(pids):
         ("qwen3-nvfp4a16", "-pp 3"),
         ("qwen3_5-moe-nvfp4", TENSOR),
         ("qwen3_5-moe-nvfp4", EXPERT),
+        ("qwen3_5-moe-nvfp4", PIPELINE),
         ("qwen3_5-moe-nvfp4", "-tp 4"),  # more ranks than KV heads, and than the recurrent layers' key heads
         ("qwen3_5-moe-nvfp4", "-tp 2 -pp 2"),
         ("qwen3_5-dense", TENSOR),
