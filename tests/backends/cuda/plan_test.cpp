@@ -94,12 +94,12 @@ TEST(Layout, HasRoomForEveryStepWithDrafts) {
 }
 
 TEST(Layout, RunsFewRowsOfExpertsInFewLaunches) {
-  const Capacity capacity{.slots = 100, .pages = 8, .context = 512, .rows = 100, .readouts = 100};
+  const Capacity capacity{.slots = 300, .pages = 8, .context = 512, .rows = 300, .readouts = 300};
   const Program program =
       load_model(test::published_config("Qwen3.6-35B-A3B-NVFP4"), LoadFormat::dummy, {}, {}).program;
   const Layout layout(Gpu{}, program, resolve_precision(Device::cuda, {}), capacity, nullptr);
   const int64_t scratch = layout.largest_schedule().scratch_bytes;
-  for (const auto& [rows, launches] : {std::pair{1, 3}, {2, 3}, {3, 2}, {64, 2}, {100, 5}}) {
+  for (const auto& [rows, launches] : {std::pair{1, 3}, {2, 3}, {3, 2}, {200, 2}, {300, 5}}) {
     const Schedule schedule = layout.schedule({.decode_rows = rows, .readouts = rows});
     const auto of_experts = [](const Launch& launch) { return launch.label.starts_with("layers.7.mlp"); };
     EXPECT_EQ(std::ranges::count_if(schedule.plan.launches, of_experts), launches) << rows << " rows";

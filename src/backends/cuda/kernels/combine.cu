@@ -61,7 +61,10 @@ __global__ void __launch_bounds__(kRowThreads)
                                                           : uint2{};
   }
   if (!kRouted && blockIdx.y == 0) {
-    if (threadIdx.x < Experts::kRowCounters) combine.finished[blockIdx.x * Experts::kRowCounters + threadIdx.x] = 0;
+    // A row makes a group for each choice at most.
+    const int counter = blockIdx.x * kMaxChoices + threadIdx.x;
+    if (threadIdx.x < kMaxChoices && counter < kMaxExperts * kCounterStride / Experts::kFinishedStride)
+      combine.finished[counter * Experts::kFinishedStride] = 0;
     if (threadIdx.x < kMaxChoices) combine.published[blockIdx.x * kMaxChoices + threadIdx.x] = kNoSum;
     for (int i = threadIdx.x; i < combine.logit_stride; i += kRowThreads)
       combine.logits[blockIdx.x * combine.logit_stride + i] = __uint_as_float(kNoSum);

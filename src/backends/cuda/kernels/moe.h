@@ -87,9 +87,11 @@ struct alignas(16) ExpertsPhase {
 
 // Everything from the router to each choice's weighted output, in one launch.
 struct Experts : Routing {
-  static constexpr int kMostRows = 64, kGroupRows = 8, kWarps = 8, kMostStages = 6;
-  static constexpr int kTableBytes = 11648, kBriefBytes = 1408;  // with the padding of the input rows
-  static constexpr int kRowCounters = kMaxChoices * 4;           // of `finished`, for each row
+  static constexpr int kMostRows = 256, kOverlappedRows = 64, kGroupRows = 8, kWarps = 8, kMostStages = 6;
+  static constexpr int kBriefBytes = 1408;  // with the padding of the input rows
+  static constexpr int kFinishedStride = 2;
+
+  static constexpr int table_bytes(int rows) { return 2944 + 136 * rows; }
 
   // A warp takes one tile of a stage of the router, and a strip of an expert's.
   static constexpr int stage_tiles_of(Packing packing) { return std::clamp(2400 / tile_bytes(packing), 1, 4); }
@@ -113,6 +115,7 @@ struct Experts : Routing {
   unsigned* next_turn = nullptr;
   Prefetch next;
 
+  int table_rows = 0;  // kOverlappedRows or kMostRows
   int blocks = 0;
   int stages = 0, stage_bytes = 0, window = 0;  // as in GemmTiling
   int shared_bytes = 0;

@@ -185,15 +185,17 @@ void fit_experts(const Gpu& gpu, Experts& experts, Gemm* previous) {
     const int inputs = Experts::kGroupRows * phase.stage_tiles * kTileCols * 2;
     experts.stage_bytes = std::max(experts.stage_bytes, round_up(Experts::kBriefBytes + inputs + phase.box_bytes, 128));
   }
-  const bool overlaps = previous != nullptr && previous->reserved_bytes > 0;
+  const bool few = experts.table_rows == Experts::kOverlappedRows;
+  const bool overlaps = few && previous != nullptr && previous->reserved_bytes > 0;
   if (overlaps) previous->idle_cycles = static_cast<int>(kLaunchSeconds * gpu.clock_hz);
-  const bool alone = previous != nullptr && previous->tiling.wgmma;
+  const bool alone = !few || (previous != nullptr && previous->tiling.wgmma);
   experts.shared_bytes = alone ? gpu.shared_bytes_per_block(1)
                                : gpu.shared_bytes_per_block(2) + (overlaps ? -kSharedGranule : kSharedGranule);
   experts.blocks = gpu.multiprocessors;
   const double round_bytes = 1.0 * experts.blocks * experts.phases[ExpertsPhase::kUp].box_bytes;
   experts.stage_cycles = static_cast<int>(round_bytes / gpu.bytes_per_second * gpu.clock_hz);
-  experts.stages = std::min((experts.shared_bytes - Experts::kTableBytes) / experts.stage_bytes, Experts::kMostStages);
+  experts.stages = std::min((experts.shared_bytes - Experts::table_bytes(experts.table_rows)) / experts.stage_bytes,
+                            Experts::kMostStages);
   experts.window = std::min(kWindow, experts.stages);
 }
 

@@ -31,7 +31,7 @@ bool plan_in_one_launch(const Mixture& mixture, Scheduler& scheduler) {
   Bf16* hidden = scheduler.scratch<Bf16>(int64_t{groups} * Experts::kGroupRows * hidden_stride);
   // A lone row has too few items for all blocks. Weights are decoded once for each group, so most experts must have
   // only one.
-  if (!layout.gpu.hopper || rows > layout.gpu.multiprocessors || rows == 1 || rows > Experts::kMostRows ||
+  if (!layout.gpu.hopper || rows == 1 || rows > Experts::kMostRows ||
       (rows > Experts::kGroupRows && rows * moe.top_k > Experts::kGroupRows * moe.routed_experts()))
     return false;
 
@@ -56,6 +56,7 @@ bool plan_in_one_launch(const Mixture& mixture, Scheduler& scheduler) {
   mixture.tally_down(tally, true, job.shared);
   tally.writes(Role::linear_output, int64_t{scheduler.shape().rows()} * job.choices() * mixture.width());
 
+  job.table_rows = rows <= Experts::kOverlappedRows ? Experts::kOverlappedRows : Experts::kMostRows;
   job.gated = moe.gated;
   job.activation = moe.activation;
   job.rows = input.count;
