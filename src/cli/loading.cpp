@@ -113,7 +113,6 @@ Model record(const std::filesystem::path& folder, LoadFormat format, const Model
     drafter.dflash = locate_model(speculation.model, hub);
   }
   sluice::Purpose purpose = flags.purpose;
-  if (flags.world != nullptr && flags.world->rank() > 0) purpose.images = false;
   purpose.context = flags.engine.max_model_len.value_or(0);
   return load_model(folder, format, flags.hf_overrides, drafter, flags.quantization, purpose);
 }
