@@ -148,10 +148,12 @@ def events_flag(**config):
     return "--kv-events-config=" + json.dumps({"enable_kv_cache_events": True, "topic": "kv@test"} | config)
 
 
-@pytest.mark.parametrize("model", [DENSE, HYBRID], ids=["pages", "snapshots"])
-def test_events_announce_what_the_cache_serves(serve, model, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "memory"), [(DENSE, "4M"), (HYBRID, "4M"), (HYBRID, "40M")], ids=["dense", "few pages", "few snapshots"]
+)
+def test_events_announce_what_the_cache_serves(serve, model, memory, tmp_path):
     replay = f"ipc://{tmp_path}/replay"
-    small = ["--max-model-len=512", "--max-num-seqs=1", "--kv-cache-memory-bytes=4M"]
+    small = ["--max-model-len=512", "--max-num-seqs=1", f"--kv-cache-memory-bytes={memory}"]
     with (
         serve(
             model, *ON_CPU, *small, events_flag(endpoint=f"ipc://{tmp_path}/events", replay_endpoint=replay)
