@@ -118,7 +118,7 @@ std::shared_ptr<const Picture> Loader::load_one(const std::string& url, const Or
   const std::unique_ptr<std::counting_semaphore<>, decltype([](auto* held) { held->release(); })> turn(&decoders_);
   auto made = std::make_unique<const Picture>(decode(file), order.bounds, order.salt);
   *picture_bytes_ += made->bytes();
-  const std::shared_ptr<const Picture> picture(made.release(), [bytes = picture_bytes_](const Picture* gone) {
+  std::shared_ptr<const Picture> picture(made.release(), [bytes = picture_bytes_](const Picture* gone) {
     *bytes -= gone->bytes();
     delete gone;
   });

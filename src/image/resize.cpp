@@ -29,8 +29,8 @@ class Filter {
     double largest = 0;
     for (int i = 0; i < to; ++i) {
       const double centre = scale * (i + 0.5);
-      taps_[i].first = std::max(static_cast<int>(centre - 2 * stretch + 0.5), 0);
-      const int end = std::min(static_cast<int>(centre + 2 * stretch + 0.5), from);
+      taps_[i].first = std::max(static_cast<int>(std::lround(centre - 2 * stretch)), 0);
+      const int end = std::min(static_cast<int>(std::lround(centre + 2 * stretch)), from);
       for (int j = taps_[i].first; j < end; ++j) exact[i].push_back(cubic((j - centre + 0.5) / stretch));
       const double sum = std::accumulate(exact[i].begin(), exact[i].end(), 0.0);
       for (double& weight : exact[i]) largest = std::max(largest, weight /= sum);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+
 #include "image/bitmap.h"
 
 namespace sluice::image {
