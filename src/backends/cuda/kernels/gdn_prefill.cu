@@ -32,7 +32,8 @@ class Scan {
         sequence_(load_struct(layer.step.prefills + blockIdx.z)),
         first_chunk_(__ldcg(layer.step.first_chunks + blockIdx.z)),
         first_value_(blockIdx.x * 64 + warp_index() * 16) {
-    ring_.initialise(kThreads / 32, kBulk ? 1 : kFeeders, kFeeders / 32);
+    // Every lane arrives, since racecheck follows only a thread's own arrival.
+    ring_.initialise(kThreads, kBulk ? 1 : kFeeders, kFeeders);
   }
 
   // A thread has four channels of four rows.
@@ -69,7 +70,7 @@ class Scan {
         if (first + i < done_rows) *reinterpret_cast<uint2*>(output + i * stride) = outputs;
       }
       if (done >= 0) output += kChunkRows * stride;
-      if (chunk < chunks) ring_.full(kValues).arrive_as_warp();
+      if (chunk < chunks) ring_.full(kValues).arrive();
     }
     await_all_copies();
   }
@@ -264,7 +265,7 @@ class Scan {
     store_outputs(outputs, own_values, chunk);
     Core::template await<0>();
     Core::settle(state_);
-    ring_.free().arrive_as_warp();
+    ring_.free().arrive();
   }
 
   __device__ __forceinline__ void store_outputs(const float (&outputs)[8][4], uint32_t own_values, int chunk) const {
