@@ -39,7 +39,7 @@ class WideBlock {
         group_(layer.shape.heads / layer.shape.kv_heads),
         kv_head_(blockIdx.x % layer.shape.kv_heads),
         first_query_((gridDim.x - 1 - blockIdx.x) / layer.shape.kv_heads * kTile) {
-    ring_.initialise(kWarps, kLoaders);
+    ring_.initialise(32 * kWarps, kLoaders);  // every lane arrives, since racecheck follows only a thread's own arrival
   }
 
   template <typename Body>
@@ -64,7 +64,7 @@ class WideBlock {
   }
 
   __device__ __forceinline__ void release_stage() {
-    ring_.free().arrive_as_warp();
+    ring_.free().arrive();
     ring_.advance();
   }
 

@@ -102,14 +102,14 @@ class WgmmaBlock : public WideBlock<kLatent, kTile> {
   // The caller has waited until the handover is free.
   __device__ __forceinline__ void hand_over(const float (&factors)[2]) {
     shared_.handover.factors[thread()] = {factors[0], factors[1]};
-    handover_.full().arrive_as_warp();
+    handover_.full().arrive();
     handover_.advance();
   }
 
   __device__ __forceinline__ void take_over(float (&factors)[2]) {
     const float2 pair = shared_.handover.factors[thread()];
     factors[0] = pair.x, factors[1] = pair.y;
-    handover_.free().arrive_as_warp();
+    handover_.free().arrive();
     handover_.advance();
   }
 
@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<typename Block::Shared*>(memory);
   const Ring handover(&shared.handover, 1, sizeof(Handover));
-  handover.prepare(4, 4);
+  handover.prepare(kGroupThreads, kGroupThreads);
   Block(layer, shared, handover).run(stamp);
 }
 

@@ -424,16 +424,10 @@ struct StreamSource {
 
   __device__ __forceinline__ void state_taken() const {
     if (threadIdx.x != kThreads - 1 || next >= count) return;
-#if __CUDA_ARCH__ >= 900
     const Item& item = shared.items[next];
     landed().expect(sizeof shared.checkpoint);
-    asm volatile(
-        "{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0;\n"
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], once; "
-        "}" ::"r"(shared_address(shared.checkpoint)),
-        "l"(GdnHead{layer, item.head}.state(item.span.slot)), "n"(sizeof shared.checkpoint), "r"(landed().address)
-        : "memory");
-#endif
+    copy_bulk_once(shared_address(shared.checkpoint), GdnHead{layer, item.head}.state(item.span.slot),
+                   sizeof shared.checkpoint, landed());
   }
 
   __device__ __forceinline__ void log_taken() const {
