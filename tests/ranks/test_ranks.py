@@ -111,7 +111,7 @@ def replies_of(server):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     requests = [
         {},
-        {"temperature": 0.7, "seed": 5, "n": 2},
+        {"temperature": 0.7, "seed": 4, "n": 2},  # seed 6 starts with a tie that bf16 decides either way
         {"repetition_penalty": 1.3, "logit_bias": {"2100": -5}},
         {"structured_outputs": {"json": schema}},
     ]
