@@ -8,6 +8,8 @@
 namespace sluice::cuda {
 namespace {
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
 // Called by the whole warp.
 template <int kPerLane>
 __device__ __forceinline__ Choice choose(const Routing& routing, int row) {
@@ -57,6 +59,8 @@ __device__ __forceinline__ Barrier prepare_barriers(uint64_t* barriers, int coun
   __syncthreads();
   return {shared_address(barriers + threadIdx.x / 32)};
 }
+
+#endif
 
 // A block has one strip for one choice of one row, and its warps split K.
 template <int kPerLane>

@@ -16,7 +16,7 @@ using namespace experts;
 
 // Memory is idle until the rows are routed. If most experts will be chosen, it fills L2 with some, at its own pace.
 // They lie apart, so that memory has other items to serve while they are multiplied.
-__device__ __forceinline__ void forecast(const Experts& job, const CUtensorMap& map) {
+[[maybe_unused]] __device__ __forceinline__ void forecast(const Experts& job, const CUtensorMap& map) {
   constexpr int kSpacing = 3, kDelayStages = 2;  // the launch before is still loading
   const Phase& phase = job.phases[Phase::kUp];
   const long long start = clock64();
