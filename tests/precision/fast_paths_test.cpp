@@ -27,6 +27,8 @@ TEST(FastPaths, EveryDeltaNetLayerDecodesPackedAfterOneProjection) {
     const Config config = text_config(Config(folder.path() / "config.json"));
     const auto layers = std::ranges::count(config.texts("layer_types"), "linear_attention");
     if (layers > 0) value_heads.insert(config.count("linear_num_value_heads"));
+    const bool kda = config.has("linear_attn_config");
+    const auto kda_layers = kda ? std::ssize(config.child("linear_attn_config").integers("kda_layers")) : 0;
     const Program program = load_model(folder, LoadFormat::dummy).program;
     for (const int rows : {1, 8, 64}) {
       const std::vector<Launch> launches = decode_plan(program, rows).launches;
@@ -34,13 +36,14 @@ TEST(FastPaths, EveryDeltaNetLayerDecodesPackedAfterOneProjection) {
       for (size_t i = 1; i < launches.size(); ++i) {
         if (!launches[i].kernel.starts_with("gdn")) continue;
         ASSERT_EQ(launches[i].kernel, "gdn_decode_packed");
+        ++packed;
+        if (kda) continue;  // its gates pass through two projections
         const auto of_layer = [&](const char* name) { return EndsWith(launches[i].label + name); };
         ASSERT_THAT(launches[i - 1].weights,
                     ::testing::UnorderedElementsAre(of_layer(".in_proj_qkv"), of_layer(".in_proj_z"),
                                                     of_layer(".in_proj_b"), of_layer(".in_proj_a")));
-        ++packed;
       }
-      EXPECT_EQ(packed, layers) << rows << " rows";
+      EXPECT_EQ(packed, layers + kda_layers) << rows << " rows";
     }
   }
   EXPECT_THAT(value_heads, ::testing::ElementsAre(16, 32, 48, 128));
@@ -56,10 +59,10 @@ TEST(FastPaths, EachShardRunsInItsStoredFormat) {
     }
     int gemms = 0;
     for (const Launch& launch : decode_plan(program, 1).launches) {
-      if (!launch.kernel.starts_with("gemm")) continue;
+      if (launch.kernel.find('[') == std::string::npos) continue;
       ++gemms;
       for (const std::string& name : launch.weights) {
-        const std::string format(name_of(formats.at(name)));
+        const std::string format(formats.at(name) == WeightFormat::mxfp4 ? "table4" : name_of(formats.at(name)));
         ASSERT_THAT(launch.kernel, ::testing::ContainsRegex("[[+]" + format + "[]+]")) << name;
       }
     }
