@@ -175,8 +175,9 @@ void add_engine(CLI::App& app, ModelFlags& flags) {
   group.count("--kv-cache-memory-bytes", engine.kv_cache_memory_bytes, "Size of the KV cache, such as 8G",
               {.most = kLargest});
   group.toggle("--enable-prefix-caching", engine.enable_prefix_caching, "Computes every prompt from its start");
-  group.value("--kv-offloading-size", "GIB", "Host memory that a GPU's prefix cache may grow into [a tenth of it]",
-              [&engine](const std::string& text) { engine.spill_bytes = parse_gibibytes("--kv-offloading-size", text); });
+  group.value(
+      "--kv-offloading-size", "GIB", "Host memory that a GPU's prefix cache may grow into [a tenth of it]",
+      [&engine](const std::string& text) { engine.spill_bytes = parse_gibibytes("--kv-offloading-size", text); });
   group.value("--speculative-config", "auto|none|JSON",
               R"(Such as '{"method": "mtp", "num_speculative_tokens": 2}' [auto])",
               [&engine](const std::string& text) { engine.speculation = parse_speculation(text); });

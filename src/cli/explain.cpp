@@ -125,7 +125,8 @@ void run(const Explain& command) {
                        prepared.model.architecture, hardware.name, plan.shape.decode_rows, plan.shape.prefill_rows,
                        plan.shape.context));
   const bool split = command.model.topology.per_replica() > 1;
-  if (split) print("\nEach rank; what follows is rank 0's, and no bound counts the collectives\n" + ranks_table(stages));
+  if (split)
+    print("\nEach rank; what follows is rank 0's, and no bound counts the collectives\n" + ranks_table(stages));
   print("\nPrecision\n" + precision_table(plan.precision));
   print("\nLaunches, folded over the layers; bytes and time are those of one\n" + launch_table(folded));
   print("\nWhole step\n" + totals_table(hardware, plan, folded.total));

@@ -61,8 +61,8 @@ Json json_of(const std::vector<StageReport>& stages) {
 }
 
 std::string ranks_table(const std::vector<StageReport>& stages) {
-  std::vector<TableRow> rows{
-      {"ranks", "weights", "workspace", "KV a token", "state a sequence", "bytes a step", "collectives", "their bytes"}};
+  std::vector<TableRow> rows{{"ranks", "weights", "workspace", "KV a token", "state a sequence", "bytes a step",
+                              "collectives", "their bytes"}};
   for (const StageReport& stage : stages) {
     const int last = stage.first_rank + stage.ranks - 1;
     rows.push_back({stage.ranks == 1 ? std::to_string(last) : sluice::format("{}-{}", stage.first_rank, last),

@@ -37,9 +37,9 @@ class Engine {
 
   const Model& model() const;
   int replicas() const { return static_cast<int>(replicas_.size()); }
-  const Capacity& capacity() const;  // of each
+  const Capacity& capacity() const;                          // of each
   const std::optional<image::Bounds>& image_bounds() const;  // empty if it takes no images
-  EngineStats stats() const;  // of all
+  EngineStats stats() const;                                 // of all
 
   // False for good once an executor has failed, which ends every request with FinishReason::error.
   bool healthy() const;

@@ -21,8 +21,9 @@ class ReplicaChooser {
 
  private:
   std::mutex mutex_;
-  std::vector<std::vector<uint64_t>> seen_;  // for each replica, hashes of blocks, of which a later one replaces another
-  int last_ = -1;                            // equals take turns
+  std::vector<std::vector<uint64_t>>
+      seen_;       // for each replica, hashes of blocks, of which a later one replaces another
+  int last_ = -1;  // equals take turns
 };
 
 }  // namespace sluice

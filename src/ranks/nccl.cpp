@@ -31,7 +31,8 @@ struct Nccl {
   }
 };
 
-// It lasts as long as the process: to destroy a communicator, NCCL waits for its peers and for every graph that uses it.
+// It lasts as long as the process: to destroy a communicator, NCCL waits for its peers and for every graph that uses
+// it.
 class GpuGroup final : public Group {
  public:
   explicit GpuGroup(Group& hosts) : Group(hosts.rank, hosts.size) {

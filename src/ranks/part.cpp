@@ -59,10 +59,10 @@ Program part_of(const Program& whole, const Topology& topology, const Groups& gr
 }
 
 Program part_of(const Program& whole, const Topology& topology, int rank) {
-  return part_of(whole, topology,
-                 Groups{planned(topology.share_of(rank), topology.tensor),
-                        planned(topology.stage_of(rank), topology.pipeline),
-                        planned(rank % topology.per_replica(), topology.per_replica())});
+  return part_of(
+      whole, topology,
+      Groups{planned(topology.share_of(rank), topology.tensor), planned(topology.stage_of(rank), topology.pipeline),
+             planned(rank % topology.per_replica(), topology.per_replica())});
 }
 
 }  // namespace sluice::ranks

@@ -165,7 +165,9 @@ std::shared_ptr<const Station> take_station(World& world, const Topology& topolo
   const int rank = world.rank(), replica = topology.replica_of(rank);
   Groups groups{.tensor = group(topology.tensor, rank / topology.tensor),
                 .stages = group(topology.pipeline, replica * topology.tensor + topology.share_of(rank))};
-  groups.replica = !groups.stages ? groups.tensor : !groups.tensor ? groups.stages : group(topology.per_replica(), replica);
+  groups.replica = !groups.stages   ? groups.tensor
+                   : !groups.tensor ? groups.stages
+                                    : group(topology.per_replica(), replica);
 
   // NCCL has taken its memory by now.
   world.send(0, 1, World::Channel::answers, Writer().write(share_of(backend->hardware(), world.neighbours())).bytes());

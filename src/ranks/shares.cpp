@@ -52,7 +52,8 @@ class Declarations {
     const Run keys = heads.shared.times(shape.key_dim), values = heads.own.times(shape.value_dim);
     const int key_width = shape.key_heads * shape.key_dim;
     declare(delta.qkv, {keys, keys.after(key_width), values.after(2 * key_width)});
-    declare(delta.gates, delta.rule == Rule::gdn ? Runs{heads.own, heads.own.after(shape.value_heads)} : Runs{heads.own});
+    declare(delta.gates,
+            delta.rule == Rule::gdn ? Runs{heads.own, heads.own.after(shape.value_heads)} : Runs{heads.own});
     if (delta.rule != Rule::mamba2) declare(delta.z, {values});
     if (delta.rule == Rule::kda) declare(delta.decays, {heads.own.times(shape.key_dim)});
     declare(delta.output, {values});
@@ -62,7 +63,8 @@ class Declarations {
 
   void pass_on(const op::Norm& norm) {
     auto found = columns_.find(columns_.contains(norm.source.id) ? norm.source.id : norm.output.id);
-    if (found == columns_.end() && norm.factor && program_.info(*norm.factor).width == program_.info(norm.source).width) {
+    if (found == columns_.end() && norm.factor &&
+        program_.info(*norm.factor).width == program_.info(norm.source).width) {
       found = columns_.find(norm.factor->id);
     }
     if (found == columns_.end()) return;

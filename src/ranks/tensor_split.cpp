@@ -86,8 +86,8 @@ class Splitter {
     const int count = matrix.cols / share_.count;
     for (int first = 0; first < matrix.cols; first += count) {
       if (can_slice_columns(matrix, first, count)) continue;
-      throw Indivisible(format("{} columns for each rank would cut the {} groups of {}", count, name_of(matrix.format),
-                               matrix.name));
+      throw Indivisible(
+          format("{} columns for each rank would cut the {} groups of {}", count, name_of(matrix.format), matrix.name));
     }
     return column_slice(matrix, share_.index * count, count);
   }
@@ -96,7 +96,8 @@ class Splitter {
     int first = 0;
     for (const Matrix& shard : std::exchange(output.shards, {})) {
       for (const Run& run : runs) {
-        if (const Run part = overlap(run, {first, shard.rows}); part.count > 0) output.shards.push_back(rows(shard, part));
+        if (const Run part = overlap(run, {first, shard.rows}); part.count > 0)
+          output.shards.push_back(rows(shard, part));
       }
       first += shard.rows;
     }
@@ -214,7 +215,7 @@ class Splitter {
   Columns columns_;
   bool expert_parallel_;
   const Op* op_ = nullptr;
-  std::optional<op::Collective> sum_;       // follows that op
+  std::optional<op::Collective> sum_;      // follows that op
   std::vector<int> places_, pass_places_;  // where each op of the current list, and of the drafter's pass, has gone
 };
 

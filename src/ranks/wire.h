@@ -14,8 +14,8 @@
 // What ranks tell each other, as bytes. Both ends are one build of Sluice.
 namespace sluice::ranks {
 
-// Calls `visit` with the fields of a struct that cannot be copied as bytes. A binding must name every field, so one that
-// is added cannot be forgotten here.
+// Calls `visit` with the fields of a struct that cannot be copied as bytes. A binding must name every field, so one
+// that is added cannot be forgotten here.
 template <typename Struct, typename Visit>
 void with_fields(Struct& whole, const Visit& visit) {
   using Type = std::remove_const_t<Struct>;
@@ -44,7 +44,9 @@ void with_fields(Struct& whole, const Visit& visit) {
 }
 
 template <typename T>
-concept Resizable = requires(T& items) { items.resize(0); };
+concept Resizable = requires(T& items) {
+  items.resize(0);
+};
 
 class Writer {
  public:

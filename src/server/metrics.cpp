@@ -99,8 +99,9 @@ void Metrics::record(Measure measure, double value) { histograms_[static_cast<si
 std::string Metrics::text() const {
   const EngineStats stats = engine_.stats();
   const int pages = engine_.capacity().pages * engine_.replicas();
-  const double usage = std::max(stats.used_pages / std::max<double>(pages, 1),
-                                stats.claimed_window_pages / std::max<double>(engine_.capacity().window_pages * engine_.replicas(), 1));
+  const double usage =
+      std::max(stats.used_pages / std::max<double>(pages, 1),
+               stats.claimed_window_pages / std::max<double>(engine_.capacity().window_pages * engine_.replicas(), 1));
   std::string text;
   const auto declare = [&](std::string_view name, std::string_view type, std::string_view help) {
     text += sluice::format("# HELP vllm:{0} {2}\n# TYPE vllm:{0} {1}\n", name, type, help);

@@ -31,12 +31,15 @@ class CudaBackend : public Backend {
         .rows = shape.rows(),
         .readouts = shape.readouts,
         .drafts = std::max(shape.drafted, ceil_div(shape.draft_rows, std::max(shape.decodes(), 1)))};
-    return Layout(card_.gpu, program, precision, capacity, nullptr, Offload::of(program, options_).get()).schedule(shape).plan;
+    return Layout(card_.gpu, program, precision, capacity, nullptr, Offload::of(program, options_).get())
+        .schedule(shape)
+        .plan;
   }
 
   MemoryNeeds memory(const Program& program, const Precision& precision, const Capacity& capacity) const override {
     constexpr int64_t kGraphsAndKernels = int64_t{384} << 20;  // what the driver allocates after loading
-    MemoryNeeds needs = Layout(card_.gpu, program, precision, capacity, nullptr, Offload::of(program, options_).get()).memory.needs();
+    MemoryNeeds needs =
+        Layout(card_.gpu, program, precision, capacity, nullptr, Offload::of(program, options_).get()).memory.needs();
     needs.workspace += kGraphsAndKernels;
     return needs;
   }

@@ -11,7 +11,8 @@ namespace sluice::cuda {
 // A step of more rows copies experts from host memory to the GPU, which needs a second copy of them there.
 constexpr int kMostHostRows = 512;
 
-// Runs one of some ops on the host. The arrays have the rows of its input, its scores, and its output less the residual.
+// Runs one of some ops on the host. The arrays have the rows of its input, its scores, and its output less the
+// residual.
 using MixOnHost = std::function<void(int index, int rows, const float* x, const float* scores, float* y)>;
 
 // Packs the weights of ops that have `scores` and no shared expert.

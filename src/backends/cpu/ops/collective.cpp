@@ -10,7 +10,8 @@ void plan_op(Planner& planner, const Op& /*op*/, const op::Collective& collectiv
   const int width = planner.program.info(held).width;
   planner.add_whole(collective.root ? "broadcast" : "all_reduce", [=, &collective](Frame& frame) {
     const int64_t count = int64_t{frame.row_count()} * width;
-    if (collective.root) return collective.group->broadcast(frame[held], count * sizeof(float), *collective.root, nullptr);
+    if (collective.root)
+      return collective.group->broadcast(frame[held], count * sizeof(float), *collective.root, nullptr);
     collective.group->sum(frame[collective.input], frame[held], count, DType::f32, nullptr);
     if (!collective.residual) return;
     frame.team.run(frame.row_count(), [&](int64_t row, std::byte* /*scratch*/) {
@@ -24,7 +25,9 @@ void plan_gather(Planner& planner, const op::Head::Split& split, Buffer<float> l
   const Buffer<float> shares = planner.buffer<float>(split.group->size * planner.capacity.readouts * share);
   const auto gather = [=, &split](Frame& frame) {
     const int readouts = frame.readout_count();
-    const auto share_of = [&](int member, int readout) { return frame[shares] + (member * readouts + readout) * share; };
+    const auto share_of = [&](int member, int readout) {
+      return frame[shares] + (member * readouts + readout) * share;
+    };
     const auto width_of = [&](int member) { return std::min(share, split.whole_rows - member * share); };
     frame.team.run(readouts, [&](int64_t readout, std::byte* /*scratch*/) {
       std::copy_n(frame[logits] + readout * stride, width_of(split.group->rank), share_of(split.group->rank, readout));

@@ -58,9 +58,11 @@ bool records_end(const Kernel& kernel) {
 
 class CudaExecutor : public Executor {
  public:
-  CudaExecutor(const Gpu& gpu, const Program& program, const Precision& precision, const Capacity& capacity, const Options& options)
+  CudaExecutor(const Gpu& gpu, const Program& program, const Precision& precision, const Capacity& capacity,
+               const Options& options)
       : offload_(Offload::of(program, options)),
-        memory_(allocate_device<std::byte>(Layout(gpu, program, precision, capacity, nullptr, offload_.get()).memory.size())),
+        memory_(allocate_device<std::byte>(
+            Layout(gpu, program, precision, capacity, nullptr, offload_.get()).memory.size())),
         layout_(gpu, program, precision, capacity, memory_.get(), offload_.get()),
         stamps_(allocate_device<uint64_t>(layout_.largest_schedule().kernels.size() + 1)),
         copier_(layout_.memory, capacity) {

@@ -21,8 +21,8 @@ ExpertHost::ExpertHost(Offload& offload, const LoadOnHost& load, int most_rows) 
   size_t width = 0, experts = 0;
   for (const Offload::Layer& layer : offload.layers) {
     const op::Moe& moe = *mixtures.emplace_back(&offload.moe_of(layer));
-    width = std::max<size_t>({width, static_cast<size_t>(moe.experts.front().up.cols),
-                              static_cast<size_t>(moe.experts.front().down.rows)});
+    width = std::max<size_t>(
+        {width, static_cast<size_t>(moe.experts.front().up.cols), static_cast<size_t>(moe.experts.front().down.rows)});
     experts = std::max<size_t>(experts, moe.routed_experts());
   }
   signals_ = allocate_pinned<HostSignals>(1);

@@ -23,7 +23,8 @@ __device__ __forceinline__ float block_sum(float value) {
 
 class NormBlock {
  public:
-  __device__ __forceinline__ explicit NormBlock(const Norm& norm) : norm_(norm), grouped_(static_cast<int>(blockIdx.y) < norm.groups) {
+  __device__ __forceinline__ explicit NormBlock(const Norm& norm)
+      : norm_(norm), grouped_(static_cast<int>(blockIdx.y) < norm.groups) {
     if (grouped_) {
       first_ = __ldg(norm.edges + blockIdx.y), end_ = __ldg(norm.edges + blockIdx.y + 1);
     } else {

@@ -28,8 +28,8 @@ struct Schedule {
 // Where a program's weights, caches and activations lie on the device, given the address of its one allocation.
 struct Layout {
   // With `offload` it lays out the program of that.
-  Layout(const Gpu& gpu, const Program& whole, const Precision& precision, const Capacity& capacity,
-         const void* base, Offload* offload = nullptr);
+  Layout(const Gpu& gpu, const Program& whole, const Precision& precision, const Capacity& capacity, const void* base,
+         Offload* offload = nullptr);
 
   Schedule schedule(const StepShape& shape) const;
   Schedule largest_schedule() const;
