@@ -112,7 +112,8 @@ def test_a_seed_repeats_its_text():
 
 
 def test_a_pasted_vllm_command_runs_with_notices():
-    pasted = "--trust-remote-code --tensor_parallel_size 1 --no-enable-chunked-prefill --block_size 16 --limit-mm-per-prompt.video 0"
+    pasted = "--trust-remote-code --tensor_parallel_size 1 --no-enable-chunked-prefill --block_size 16"
+    pasted += " --limit-mm-per-prompt.video 0"
     run = sluice("complete", *pasted.split(), DENSE, "Monday,", *GREEDY, "--max_tokens=2", "--max_model_len", "1.5k")
     assert run.stderr.count("has no effect") == 3
     assert "context 1500" in run.stderr

@@ -145,9 +145,10 @@ def test_nothing_fails_and_nothing_is_left(serve):
         assert len(done) == len(KINDS)
 
         def left():
-            names = "num_requests_running num_requests_waiting kv_cache_usage_perc prefix_cache_pages prefix_cache_snapshots"
+            names = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
+            names += ["prefix_cache_pages", "prefix_cache_snapshots"]
             httpx.post(f"{server.url}/reset_prefix_cache").raise_for_status()
-            return {name: value for name in names.split() if (value := metric(server.url, name))}
+            return {name: value for name in names if (value := metric(server.url, name))}
 
         # The last cancellations may still be on their way.
         for _ in range(100):
