@@ -124,12 +124,17 @@ def replies_of(server):
 
 
 def assert_same(replies, others):
-    # bf16 may decide a near tie the other way, after which two replies have nothing in common.
-    compared, tolerance = (None, 2e-4) if DEVICE == "cpu" else (4, 0.1)
+    # bf16 may decide a near tie the other way, after which two replies have nothing in common. The greedy reply to
+    # "The little fox" has one of 0.04 at its third token, and is asked for twice.
+    compared, tolerance, ties = (None, 2e-4, 0) if DEVICE == "cpu" else (4, 0.1, 3)
+    parted = 0
     for ours, theirs in zip(replies, others, strict=True):
-        assert ours["token_ids"][:compared] == theirs["token_ids"][:compared]
-        scores = [choice["logprobs"]["token_logprobs"][:compared] for choice in (ours, theirs)]
+        tokens = [choice["token_ids"][:compared] for choice in (ours, theirs)]
+        parted += tokens[0] != tokens[1]
+        common = len(os.path.commonprefix(tokens))
+        scores = [choice["logprobs"]["token_logprobs"][:common] for choice in (ours, theirs)]
         assert scores[0] == pytest.approx(scores[1], abs=tolerance)
+    assert parted <= ties
 
 
 @pytest.fixture(scope="module")
