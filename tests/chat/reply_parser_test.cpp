@@ -273,8 +273,10 @@ TEST(Harmony, ChannelsAndRecipientsSortTheMessages) {
                {reasoning("Hmm.\nHmm."), text("Phi ends with <|end|>.")}, Reason::stop);
   for (const char* header : {"<|channel|>commentary to=functions.ls <|constrain|>json",
                              " to=functions.ls<|channel|>commentary json", "<|channel|>analysis to=ls code"}) {
-    expect_reply(thought + "<|channel|>commentary<|message|>On it." + next + header + R"(<|message|>{"a": 1})", harmony,
-                 {reasoning("Hmm."), text("On it."), call("ls"), arguments(R"({"a": 1})")}, Reason::tool_calls);
+    expect_reply(sluice::format("{}<|channel|>commentary<|message|>On it.{}{}<|message|>{}", thought, next, header,
+                                R"({"a": 1})"),
+                 harmony, {reasoning("Hmm."), text("On it."), call("ls"), arguments(R"({"a": 1})")},
+                 Reason::tool_calls);
   }
   expect_reply("<|channel|>analysis to=browser.search<|message|>{}", harmony, {reasoning("{}")}, Reason::stop);
   expect_reply("No format.", harmony, {text("No format.")}, Reason::stop);

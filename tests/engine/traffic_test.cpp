@@ -8,7 +8,6 @@ namespace {
 
 using test::caching;
 using test::Dice;
-using test::kFakeVocabulary;
 using test::Rig;
 
 class Traffic : public ::testing::TestWithParam<test::FakeKind> {
