@@ -92,6 +92,7 @@ def test_no_input_causes_a_fault(name, build, tmp_path):
     options = [
         "-detect_leaks=0",
         "-malloc_limit_mb=1024",
+        "-rss_limit_mb=0",  # the peak that it reads is inherited from pytest, which may hold torch
         "-close_fd_mask=2",
         "-print_funcs=0",
         f"-artifact_prefix={OUTPUT}/{name}-",
