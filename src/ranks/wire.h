@@ -21,9 +21,9 @@ void with_fields(Struct& whole, const Visit& visit) {
   using Type = std::remove_const_t<Struct>;
   if constexpr (std::is_same_v<Type, Step>) {
     auto& [state_copies, page_copies, admissions, pages, sequences, tokens, readouts, window_page_copies, window_pages,
-           features, shifts, types, pools] = whole;
+           features, shifts, types, pools, coordinates, conditions] = whole;
     visit(state_copies, page_copies, admissions, pages, sequences, tokens, readouts, window_page_copies, window_pages,
-          features, shifts, types, pools);
+          features, shifts, types, pools, coordinates, conditions);
   } else if constexpr (std::is_same_v<Type, Step::Admission>) {
     auto& [slot, sampling, biases, prompt, output, position, stops] = whole;
     visit(slot, sampling, biases, prompt, output, position, stops);

@@ -80,8 +80,15 @@ void Batcher::add(const Step::Readout& readout) {
 }
 
 void Batcher::annotate(const Step& step) {
-  for (size_t row = 0; row < step.types.size(); ++row) batch_.rows[row].type = step.types[row];
-  for (size_t row = 0; row < step.shifts.size(); ++row) batch_.rows[row].shift = step.shifts[row];
+  for (size_t i = 0; i < batch_.rows.size(); ++i) {
+    Batch::Row& row = batch_.rows[i];
+    if (!step.types.empty()) row.type = step.types[i];
+    if (!step.conditions.empty()) row.conditions = &step.conditions[int64_t{row.type} * program_.condition_width];
+    if (!step.shifts.empty()) std::ranges::copy(step.shifts[i], row.shift.begin());
+    for (size_t axis = 0; !step.coordinates.empty() && axis < row.shift.size(); ++axis) {
+      row.shift[axis] = double{step.coordinates[i][axis]} - row.position;
+    }
+  }
   for (const Step::Features& run : step.features) {
     for (int i = 0; i < run.rows; ++i) {
       batch_.rows[run.first_row + i].features = run.values.get() + int64_t{i} * program_.feature_width;

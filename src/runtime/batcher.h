@@ -17,8 +17,9 @@ struct Batch {
     int slot = 0;
     int position = 0;
     int type = 0;
-    Step::Shift shift{};
+    std::array<double, 3> shift{};  // from Step::shifts or Step::coordinates
     const float* features = nullptr;
+    const float* conditions = nullptr;
   };
 
   struct Sequence {

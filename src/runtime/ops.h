@@ -60,8 +60,16 @@ struct Features {
 //
 //   x = activation(source) * factor
 //   in each group: x = x - mean(x) if `centred`, then x = x / sqrt(mean(x^2) + eps) * scale + bias
+//   x = x * modulation.scale + modulation.shift
 //   output = x + residual_gain * residual
 struct Norm {
+  // Adaptive norms and their gates (AdaLN-Zero; Peebles and Xie, arXiv 2212.09748). Each is the column of
+  // Step::conditions that meets the first of x, and is a multiple of 4.
+  struct Modulation {
+    int scale = 0;
+    std::optional<int> shift;
+  };
+
   Value source;
   Activation activation = Activation::none;
   std::optional<Value> factor;
@@ -74,6 +82,7 @@ struct Norm {
   std::optional<Value> residual;
   float residual_gain = 1;
   Value output;
+  std::optional<Modulation> modulation;
 };
 
 // Projections of one input, run as one launch. Each shard keeps its own format and scales.
@@ -133,8 +142,8 @@ struct Attention {
 
   bool interleaved = false;  // the pairs that turn are 2j and 2j + 1
   float rotary_gain = 1;     // multiplies the dimensions that turn, of both q and k
-  // If there are any, pair j turns by (position + Step::shifts[axes[j]]) * frequencies[j]. Otherwise shifts are
-  // ignored.
+  // If there are any, pair j turns by (position + Step::shifts[axes[j]]) * frequencies[j], or in a step that has
+  // them by Step::coordinates[axes[j]] * frequencies[j]. Otherwise both are ignored.
   std::vector<uint8_t> axes;
   std::optional<QueryGrowth> query_growth;
   std::optional<RmsNorm> v_norm;  // for each head

@@ -1,6 +1,19 @@
 #include "runtime/program.h"
 
 namespace sluice {
+namespace {
+
+int table_rows(const std::vector<Op>& ops, op::Embed::By by, int otherwise) {
+  for (const Op& op : ops) {
+    const auto* embed = std::get_if<op::Embed>(&op.kind);
+    if (embed != nullptr && embed->by == by) return embed->table.rows;
+  }
+  return otherwise;
+}
+
+}  // namespace
+
+int Program::vocab_size() const { return table_rows(ops, op::Embed::By::token, 1); }
 
 int Program::pooled_width() const {
   int width = 0;
@@ -10,13 +23,7 @@ int Program::pooled_width() const {
   return width;
 }
 
-int Program::token_types() const {
-  for (const Op& op : ops) {
-    const auto* embed = std::get_if<op::Embed>(&op.kind);
-    if (embed != nullptr && embed->by == op::Embed::By::type) return embed->table.rows;
-  }
-  return 0;
-}
+int Program::token_types() const { return table_rows(ops, op::Embed::By::type, condition_types); }
 
 int Program::window() const {
   int widest = 0;

@@ -40,13 +40,14 @@ struct Drafter {
   Token token_of(int row) const { return row < frequent ? row : row + omitted; }
 };
 
-// A model, recorded once: a flat list of ops in which every value is written by exactly one. It starts with an Embed,
-// or with Features if it has no tokens but 0. It ends with a Head if it produces tokens, and a Pool if vectors.
+// A model, recorded once: a flat list of ops in which every value is written by exactly one. It starts with an Embed
+// or with Features. It ends with a Head if it produces tokens, and a Pool if vectors.
 struct Program {
   std::vector<ValueInfo> values;  // the drafter's too
   std::vector<Op> ops;
   std::optional<Drafter> drafter;
-  int feature_width = 0;  // of Step::Features; 0 if it takes none
+  int feature_width = 0;                         // of Step::Features; 0 if it takes none
+  int condition_types = 0, condition_width = 0;  // of Step::conditions, which every step then has
 
   Value add_value(int width, Role role) {
     values.push_back({width, role});
@@ -55,11 +56,7 @@ struct Program {
 
   const ValueInfo& info(Value value) const { return values[value.id]; }
 
-  int vocab_size() const {
-    const auto* embed = std::get_if<op::Embed>(&ops.front().kind);
-    return embed != nullptr ? embed->table.rows : 1;
-  }
-
+  int vocab_size() const;    // 1 without an Embed by token
   int pooled_width() const;  // 0 without a Pool
   int token_types() const;   // how many Step::types it tells apart; 0 if it ignores them
   int window() const;        // the widest of the ops with window pages, or 0

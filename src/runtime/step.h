@@ -143,6 +143,12 @@ struct Step {
   std::vector<Shift> shifts;       // for each row, or none if all are 0. A drafter ignores them.
   std::vector<uint8_t> types;      // for each row, or none if all are 0
   std::vector<Pool> pools;
+
+  // In place of shifts: each row's rotary position on the three axes, which need not be whole. Such a step has no
+  // drafts.
+  std::vector<std::array<float, 3>> coordinates;
+  // [Program::condition_types, Program::condition_width]. A row reads those of its type; see op::Norm::Modulation.
+  std::vector<float> conditions;
 };
 
 }  // namespace sluice

@@ -97,8 +97,8 @@ Buffer<float> Planner::rotations(const Rotary& rotary) {
          frame.team.run(frame.row_count(), [&](int row, std::byte* /*scratch*/) {
            float* cosines = frame[table] + 2 * pairs * row;
            for (int j = 0; j < pairs; ++j) {
-             const int shift = rotary.axes.empty() ? 0 : frame.rows[row].shift[rotary.axes[j]];
-             const double angle = static_cast<double>(frame.rows[row].position + shift) * rotary.frequencies[j];
+             const double shift = rotary.axes.empty() ? 0 : frame.rows[row].shift[rotary.axes[j]];
+             const double angle = (frame.rows[row].position + shift) * rotary.frequencies[j];
              cosines[j] = static_cast<float>(rotary.gain * std::cos(angle));
              cosines[pairs + j] = static_cast<float>(rotary.gain * std::sin(angle));
            }

@@ -171,7 +171,8 @@ class ReferenceExecutor final : public Executor {
 
   void run(const op::Norm& op) {
     for (StepRow& row : rows_)
-      row[op.output] = general_norm(op, row[op.source], row.or_none(op.factor), row.or_none(op.residual));
+      row[op.output] =
+          general_norm(op, row[op.source], row.or_none(op.factor), row.or_none(op.residual), row.conditions);
   }
 
   void run(const op::Pool& op) {

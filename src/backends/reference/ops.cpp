@@ -237,7 +237,8 @@ Row soft_capped(Row x, float cap) {
   return x;
 }
 
-Row general_norm(const op::Norm& op, const Row& source, const Row& factor, const Row& residual) {
+Row general_norm(const op::Norm& op, const Row& source, const Row& factor, const Row& residual,
+                 const float* conditions) {
   Row x = activated(op.activation, source);
   for (size_t i = 0; op.factor && i < x.size(); ++i) x[i] *= factor[op.first_factor + i];
   int first = 0;
@@ -250,7 +251,12 @@ Row general_norm(const op::Norm& op, const Row& source, const Row& factor, const
     for (int i = first; i < first + width; ++i) x[i] = static_cast<float>((x[i] - mean) / deviation * op.scale[i]);
     first += width;
   }
-  return add(add(x, op.bias), scaled(residual, op.residual_gain));
+  x = add(x, op.bias);
+  for (size_t i = 0; op.modulation && i < x.size(); ++i) {
+    x[i] *= conditions[op.modulation->scale + i];
+    if (op.modulation->shift) x[i] += conditions[*op.modulation->shift + i];
+  }
+  return add(x, scaled(residual, op.residual_gain));
 }
 
 Row project(Weights& weights, const op::Linear::Output& output, const Row& x) {

@@ -28,7 +28,8 @@ Row columns(const Row& x, int first, int count);
 Row soft_capped(Row x, float cap);
 
 // `factor` and `residual` are empty if the op has none.
-Row general_norm(const op::Norm& op, const Row& source, const Row& factor, const Row& residual);
+Row general_norm(const op::Norm& op, const Row& source, const Row& factor, const Row& residual,
+                 const float* conditions = nullptr);
 
 Row project(Weights& weights, const op::Linear::Output& output, const Row& x);
 Row swiglu(Weights& weights, const op::SwiGlu& op, const Row& x);
@@ -41,7 +42,7 @@ struct KeysAndValues {
 
 struct Place {
   int position = 0;
-  Step::Shift shift{};
+  std::array<double, 3> shift{};
 };
 
 // Reads the keys and values with which `qkv` ends.

@@ -32,6 +32,7 @@ StepCheck::StepCheck(const Capacity& capacity, const Program& program)
   takes_features_ = program.feature_width > 0;
   pools_ = program.pooled_width() > 0;
   token_types_ = program.token_types();
+  conditions_ = int64_t{program.condition_types} * program.condition_width;
 }
 
 void StepCheck::operator()(const Step& step) {
@@ -167,9 +168,11 @@ void StepCheck::check_window_pages(const Step& step) {
 }
 
 void StepCheck::check_annotations(const Step& step) const {
-  for (const size_t count : {step.shifts.size(), step.types.size()}) {
-    require(count == 0 || count == step.tokens.size(), "shifts and types are for every row or none");
+  for (const size_t count : {step.shifts.size(), step.types.size(), step.coordinates.size()}) {
+    require(count == 0 || count == step.tokens.size(), "shifts, types and coordinates are for every row or none");
   }
+  require(step.shifts.empty() || step.coordinates.empty(), "coordinates take the place of shifts");
+  require(std::ssize(step.conditions) == conditions_, "it must have the program's conditions");
   for (const int type : step.types) require(token_types_ == 0 || type < token_types_, "a type must be known");
   int free_row = 0;
   for (const Step::Features& run : step.features) {

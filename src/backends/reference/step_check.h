@@ -46,6 +46,7 @@ class StepCheck {
   int most_drafted_;
   bool paged_, causal_ = true, takes_features_ = false, pools_ = false;
   int window_ = 0, token_types_ = 0;
+  int64_t conditions_ = 0;
   std::vector<SlotState> slots_;  // those in host memory too
   std::set<int> spilled_pages_;
 };

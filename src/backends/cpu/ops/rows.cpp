@@ -54,7 +54,8 @@ void plan_op(Planner& planner, const Op& /*op*/, const op::Norm& norm) {
   const auto body = [factor_width, &norm](Frame& frame, int64_t row, std::span<float> y, std::byte* /*scratch*/) {
     const int width = static_cast<int>(y.size());
     const float* x = frame[norm.source] + row * width;
-    if (norm.activation != Activation::none || norm.factor || std::ssize(norm.scale) < width) {
+    const bool gate_only = norm.modulation && norm.groups.empty();
+    if (norm.activation != Activation::none || norm.factor || (std::ssize(norm.scale) < width && !gate_only)) {
       const float* factors = norm.factor ? frame[norm.factor] + row * factor_width + norm.first_factor : nullptr;
       frame.kernels.activate({norm.activation, std::exchange(x, y.data()), factors, y.data(), width});
     }
@@ -64,6 +65,11 @@ void plan_op(Planner& planner, const Op& /*op*/, const op::Norm& norm) {
           x + first, {count, norm.eps, &norm.scale[first], data_or_none(norm.bias, first), norm.centred}, &y[first]);
       first += count;
     }
+    if (!norm.modulation) return;
+    const float* conditions = frame.rows[row].conditions;
+    frame.kernels.activate(
+        {Activation::none, gate_only ? x : y.data(), conditions + norm.modulation->scale, y.data(), width});
+    if (norm.modulation->shift) frame.kernels.add_scaled(conditions + *norm.modulation->shift, 1, width, y.data());
   };
   plan_rows(planner, "norm", norm, norm.residual_gain, body);
 }

@@ -13,6 +13,7 @@ OpPlanner place(const op::Norm& norm, Layout& layout) {
     edges.push_back(edges.back() + width);
     widest = std::max(widest, width);
   }
+  if (norm.modulation) lacks("modulated norms");
   if (norm.first_factor % 4 != 0) lacks("factors that start at column {}, only at multiples of 4", norm.first_factor);
 
   DeviceMemory& memory = layout.memory;
