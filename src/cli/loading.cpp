@@ -123,6 +123,12 @@ std::filesystem::path model_folder(const ModelFlags& flags) {
   return locate(flags, [&](const std::filesystem::path& folder) { record(folder, LoadFormat::dummy, flags); });
 }
 
+OpenDevice open_device(const ModelFlags& flags) {
+  const Device device = choose_device(flags);
+  const Precision precision = resolve_precision(device, precision_overrides(flags));
+  return {make_backend(device, flags.threads, Purpose::tokens), precision};
+}
+
 Prepared prepare(ModelFlags flags, Purpose purpose) {
   if (purpose == Purpose::plan) {
     flags.load_format = LoadFormat::dummy;

@@ -13,6 +13,14 @@ namespace sluice::cli {
 // Downloads no weights for LoadFormat::dummy, and refuses those of a model that Sluice cannot run on any machine.
 std::filesystem::path model_folder(const ModelFlags& flags);
 
+// The device that the flags choose, for what runs without an engine.
+struct OpenDevice {
+  std::unique_ptr<Backend> backend;
+  Precision precision;
+};
+
+OpenDevice open_device(const ModelFlags& flags);
+
 // A model and its back end, before anything is allocated.
 struct Prepared {
   std::vector<std::unique_ptr<Backend>> backends;  // one for each replica
