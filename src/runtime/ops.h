@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "runtime/activation.h"
+#include "runtime/taps.h"
 #include "tensor/matrix.h"
 
 // The coarse operations that a model is recorded into. The comments here define them; the reference back end spells
@@ -309,6 +311,54 @@ struct Collective {
   std::optional<Value> input, residual, output;
 };
 
+// The next three belong to convolutional networks, and their values have Role::signal. Each sees the rows of a
+// sequence, back to back, as one signal of [lines, columns, channels]: a picture, or with one column a sound. A row
+// holds whole lines, so a signal is resampled by making its rows wider or narrower. A sequence must come whole.
+
+// output[y, x] = bias + residual[y, x] + the sum over i and j of weights[i, j] * input[down's source, across's source]
+//
+// On each axis the output has 1 / stride of the input's points.
+struct Convolution {
+  Value input;
+  int channels = 0;  // of the input, as are the columns
+  int columns = 1;
+  Taps down, across;
+  std::vector<float> weights;  // [outputs, down.count, across.count, channels]
+  std::vector<float> bias;
+  std::optional<Value> residual;
+  Value output;
+
+  int reach() const { return down.count * across.count * channels; }
+  int outputs() const { return static_cast<int>(weights.size() / reach()); }
+};
+
+// Group normalisation (Wu and He, arXiv 1803.08494). A group is a run of neighbouring channels at every point:
+//
+//   output = silu((input - the group's mean) / sqrt(its variance + eps) * scale + bias)
+struct GroupNorm {
+  Value input;
+  int groups = 0;
+  float eps = 0;
+  std::vector<float> scale, bias;  // of each channel
+  Value output;
+};
+
+// BigVGAN's periodic activation, taken at twice the rate against aliasing (Lee et al., arXiv 2206.04658). In each
+// channel of a signal with one column, where an index outside `input` or `s` stands for the nearest one inside:
+//
+//   u[n] = sum over t of up[n + kLead - 2t] * input[t]
+//   s[n] = u[n] + gain * sin(frequency * u[n])^2
+//   output[t] = sum over k of down[k] * s[2t + k - kLead]
+struct Snake {
+  static constexpr int kTaps = 12;
+  static constexpr int kLead = kTaps / 2 - 1;
+
+  Value input;
+  std::array<float, kTaps> up{}, down{};
+  std::vector<float> frequency, gain;  // of each channel
+  Value output;
+};
+
 // The rest occur only in a Drafter.
 
 // The input of multi-token prediction (MTP; DeepSeek-V3, arXiv 2412.19437):
@@ -341,7 +391,8 @@ struct Store {
 struct Op {
   std::string label;  // such as "layers.3.self_attn", for plans and profiles
   std::variant<op::Embed, op::Linear, op::SwiGlu, op::Attention, op::GatedDelta, op::Moe, op::Head, op::Join, op::Store,
-               op::Norm, op::LatentAttention, op::Features, op::Pool, op::Collective>
+               op::Norm, op::LatentAttention, op::Features, op::Pool, op::Collective, op::Convolution, op::GroupNorm,
+               op::Snake>
       kind;
 };
 

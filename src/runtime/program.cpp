@@ -37,7 +37,9 @@ int Program::window() const {
 bool Program::causal() const {
   return std::ranges::all_of(ops, [](const Op& op) {
     const auto* attention = std::get_if<op::Attention>(&op.kind);
-    return attention == nullptr || attention->causal;
+    if (attention != nullptr) return attention->causal;
+    return !std::holds_alternative<op::Convolution>(op.kind) && !std::holds_alternative<op::GroupNorm>(op.kind) &&
+           !std::holds_alternative<op::Snake>(op.kind);
   });
 }
 

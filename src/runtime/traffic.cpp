@@ -64,6 +64,11 @@ Values inputs_of(const Op& op) {
                                  return distinct({sum.input, sum.residual});
                                },
                                [](const op::Pool& pool) { return pool.sources; },
+                               [](const op::Convolution& filter) {
+                                 return distinct({filter.input, filter.residual});
+                               },
+                               [](const op::GroupNorm& norm) { return Values{norm.input}; },
+                               [](const op::Snake& snake) { return Values{snake.input}; },
                                [](const op::Join& join) { return Values{join.hidden.value}; },
                                [](const op::Store& store) { return Values{store.kv}; },
                                [](const auto& other) { return Values{other.input.value}; }},
@@ -253,6 +258,10 @@ Tally& Tally::runs(const Op& op) {
                           multiplies(attention.expand).extends_cache(attention).attends(attention);
                         },
                         [&](const op::GatedDelta& delta) { convolves(delta).recurs(delta); },
+                        [&](const op::Convolution& filter) {
+                          launch_.weight_bytes += std::ssize(filter.weights) * size_of(DType::f32);
+                          launch_.flops += 2.0 * static_cast<double>(elements(filter.output)) * filter.reach();
+                        },
                         [&](const op::Moe& moe) {
                           if (!moe.scores) multiplies(moe.router);
                           if (moe.shared_gate) multiplies(*moe.shared_gate);

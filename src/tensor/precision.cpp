@@ -29,6 +29,7 @@ std::vector<DType> choices(Device device, Role role) {
     case Role::nvfp4_prefill:
     case Role::kv_cache: return {bf16, fp8};
     case Role::router_logits:  // bf16 scores tie often enough to change which experts run
+    case Role::signal:         // bf16 makes BigVGAN audibly worse
     case Role::ssm_state: return {f32};
     default: return {bf16};
   }

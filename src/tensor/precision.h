@@ -31,12 +31,14 @@ enum class Role : uint8_t {
   nvfp4_prefill,      // the same for NVFP4 weights, where fp8 rounds both them and their inputs
   quantised_product,  // the activations, as they meet weights of integer levels: GGUF's, AWQ's, GPTQ's and FP4
   batched_product,    // both operands of a product of several rows, if the processor has instructions for this dtype
+  signal,             // what an autoencoder's reference keeps in f32: its convolutions' values, and its residual stream
 };
 
-constexpr std::array<std::string_view, 18> kRoleNames{
+constexpr std::array<std::string_view, 19> kRoleNames{
     "residual",  "linear_input",   "linear_output", "activation",    "router_logits",     "attention_activation",
     "gdn_input", "gdn_activation", "gdn_gates",     "gdn_output",    "kv_cache",          "conv_state",
-    "ssm_state", "logits",         "fp8_prefill",   "nvfp4_prefill", "quantised_product", "batched_product"};
+    "ssm_state", "logits",         "fp8_prefill",   "nvfp4_prefill", "quantised_product", "batched_product",
+    "signal"};
 
 constexpr std::string_view name_of(Role role) { return kRoleNames[static_cast<size_t>(role)]; }
 

@@ -86,7 +86,7 @@ TEST_F(Policy, TheGpuIsBf16ExceptForTheStateTheRouterAndFp8Prompts) {
   const Precision precision = resolve_precision(Device::cuda, user_precision(""));
   for (size_t i = 0; i < kRoleNames.size(); ++i) {
     const auto role = static_cast<Role>(i);
-    const bool wide = role == Role::ssm_state || role == Role::router_logits;
+    const bool wide = role == Role::ssm_state || role == Role::router_logits || role == Role::signal;
     EXPECT_EQ(precision[role], wide                        ? DType::f32
                                : role == Role::fp8_prefill ? DType::fp8
                                                            : DType::bf16)

@@ -143,5 +143,8 @@ void plan_op(Planner& planner, const Op& op, const op::Norm& norm);
 void plan_op(Planner& planner, const Op& op, const op::LatentAttention& attention);
 void plan_op(Planner& planner, const Op& op, const op::Features& features);
 void plan_op(Planner& planner, const Op& op, const op::Pool& pool);
+void plan_op(Planner& planner, const Op& op, const op::Convolution& filter);
+void plan_op(Planner& planner, const Op& op, const op::GroupNorm& norm);
+void plan_op(Planner& planner, const Op& op, const op::Snake& snake);
 
 }  // namespace sluice::cpu

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "backends/reference/ops.h"
+#include "backends/reference/signals.h"
 #include "backends/reference/step_check.h"
 #include "base/error.h"
 #include "runtime/batcher.h"
@@ -260,6 +261,23 @@ class ReferenceExecutor final : public Executor {
       }
     }
   }
+
+  template <typename Filter>
+  void filter(const Filter& op, const std::optional<Value>& residual = {}) {
+    const int width = program_.info(op.output).width;
+    for (const Batch::Sequence& sequence : batch_->sequences) {
+      const std::span rows = std::span(rows_).subspan(sequence.first_row, sequence.rows);
+      Row input;
+      for (StepRow& row : rows) input.insert(input.end(), row[op.input].begin(), row[op.input].end());
+      const Row output = filtered(op, input);
+      for (int i = 0; i < sequence.rows; ++i)
+        rows[i][op.output] = rows[i].plus(residual, columns(output, i * width, width));
+    }
+  }
+
+  void run(const op::Convolution& op) { filter(op, op.residual); }
+  void run(const op::GroupNorm& op) { filter(op); }
+  void run(const op::Snake& op) { filter(op); }
 
   void run(const op::Join& op) {
     for (const Batch::Sequence& sequence : batch_->sequences) {

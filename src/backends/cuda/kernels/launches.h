@@ -14,6 +14,7 @@
 #include "backends/cuda/kernels/offload.h"
 #include "backends/cuda/kernels/rows.h"
 #include "backends/cuda/kernels/sample.h"
+#include "backends/cuda/kernels/signals.h"
 
 // The arguments of every kernel, as plain data that the planner fills without CUDA. Each family has its header.
 //
@@ -23,9 +24,10 @@
 // behind them is loading meanwhile.
 namespace sluice::cuda {
 
-using Kernel = std::variant<BeginStep, Exchange, GatherLogits, Embed, Join, Stage, ReorderInputs, Gemm, RoundInputs,
-                            RoundWeights, Route, ActivateExperts, ExpertStrips, Experts, Combine, AttentionDecode,
-                            AttentionMerge, AttentionPrepare, AttentionPrefill, AttentionStore, GdnDecode, GdnPrefill,
-                            Norm, Pool, AttentionWide, Latent, Mamba, HandOver, TakeBack, FetchExperts, Sample>;
+using Kernel =
+    std::variant<BeginStep, Exchange, GatherLogits, Embed, Join, Stage, ReorderInputs, Gemm, RoundInputs, RoundWeights,
+                 Route, ActivateExperts, ExpertStrips, Experts, Combine, AttentionDecode, AttentionMerge,
+                 AttentionPrepare, AttentionPrefill, AttentionStore, GdnDecode, GdnPrefill, Norm, Pool, AttentionWide,
+                 Latent, Mamba, HandOver, TakeBack, FetchExperts, Sample, Convolution, GroupNorm, Snake>;
 
 }  // namespace sluice::cuda

@@ -1,4 +1,5 @@
 #include "backends/cuda/kernels/codecs.cuh"
+#include "backends/cuda/kernels/fours.cuh"
 #include "backends/cuda/kernels/row_writer.cuh"
 #include "backends/cuda/kernels/rows.h"
 #include "backends/cuda/kernels/step_view.cuh"
@@ -37,7 +38,8 @@ __global__ void __launch_bounds__(kRowThreads)
     }
     if (embed.residual) accumulate(x, 1, load_four(embed.residual + writer.offset()));
   }
-  writer.write(embed.output, x);
+  if (writer.live()) store_four(embed.output.data, writer.offset(), embed.output.wide, x);
+  writer.write(nullptr, x);
 }
 
 // A row in the registers of one block.

@@ -28,7 +28,7 @@ struct Embed {
   PackedMatrix table;
   int first_feature = -1;  // unless it is negative, a row with features takes those from this one on instead
   const Bf16* residual = nullptr;
-  Bf16* output = nullptr;
+  RowArray output;
   Staging norm;
 };
 

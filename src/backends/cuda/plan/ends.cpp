@@ -11,7 +11,7 @@ template <typename Kind>
 OpPlanner place_rows(const Kind& kind, Embed placed, Layout& layout) {
   placed.width = layout.stride(kind.output);
   placed.residual = kind.residual ? layout.address(*kind.residual) : nullptr;
-  placed.output = layout.address(kind.output);
+  placed.output = layout.rows_of(kind.output);
   return [&kind, placed](Scheduler& scheduler) {
     Tally tally = scheduler.tally().runs(scheduler.op());
     Embed kernel = placed;

@@ -108,5 +108,8 @@ OpPlanner place(const op::Head& head, Layout& layout);
 OpPlanner place(const op::Pool& pool, Layout& layout);
 OpPlanner place(const op::Join& join, Layout& layout);
 OpPlanner place(const op::Store& store, Layout& layout);
+OpPlanner place(const op::Convolution& filter, Layout& layout);
+OpPlanner place(const op::GroupNorm& norm, Layout& layout);
+OpPlanner place(const op::Snake& snake, Layout& layout);
 
 }  // namespace sluice::cuda
