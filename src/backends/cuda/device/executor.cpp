@@ -22,7 +22,7 @@ struct Mailbox {
   PinnedArray<Token> decoded_tokens;
   PinnedBuffer<Patch> patches;
   PinnedBuffer<uint32_t> masks;
-  PinnedBuffer<float> features, vectors;
+  PinnedBuffer<float> features, conditions, vectors;
   std::span<const float> pooled;  // within `vectors`
   Event drafted = make_event(), done = make_event();
   std::vector<int> top_logprobs;  // of each readout
@@ -179,6 +179,11 @@ class CudaExecutor : public Executor {
     ++submitted_;
     Mailbox& mailbox = last_mailbox();
     update_slots(step, mailbox);
+    if (!step.conditions.empty()) {
+      check(cudaMemcpyAsync(layout_.conditions, mailbox.conditions.hold(step.conditions), std::span(step.conditions).size_bytes(),
+                            cudaMemcpyHostToDevice, stream_.get()),
+            "copying conditions");
+    }
     mailbox.top_logprobs.clear();
     for (const Step::Readout& readout : step.readouts) mailbox.top_logprobs.push_back(readout.top_logprobs);
 

@@ -16,6 +16,12 @@ __device__ __forceinline__ int64_t page_of(const AttentionLayer& layer, int slot
   return __ldg(layer.page_tables + slot * layer.pages_per_slot + position / kPageTokens);
 }
 
+__device__ __forceinline__ int64_t cached_row(const AttentionLayer& layer, CachePart part, int slot, int position,
+                                              int kv_head) {
+  const int64_t head = page_of(layer, slot, position) * layer.shape.kv_heads + kv_head;
+  return (head * 2 + part) * kPageTokens + position % kPageTokens;
+}
+
 __device__ __forceinline__ std::byte* cached_latent(const AttentionLayer& layer, int slot, int position) {
   const int64_t row = page_of(layer, slot, position) * kPageTokens + position % kPageTokens;
   return layer.cache + row * (layer.fp8_cache ? kLatentKeyDim : 2 * kLatentKeyDim);
@@ -51,9 +57,7 @@ struct AttentionAddresses {
   }
 
   __device__ std::byte* cached(CachePart part, int slot, int position, int kv_head) const {
-    const int64_t row = ((page_of(layer, slot, position) * layer.shape.kv_heads + kv_head) * 2 + part) * kPageTokens +
-                        position % kPageTokens;
-    return layer.cache + row * (layer.fp8_cache ? kDim : 2 * kDim);
+    return layer.cache + cached_row(layer, part, slot, position, kv_head) * (layer.fp8_cache ? kDim : 2 * kDim);
   }
 };
 
@@ -80,13 +84,14 @@ __device__ __forceinline__ void compute_turns(float2* turns, const AttentionLaye
   constexpr double kTwoPi = 6.283185307179586;
 #pragma unroll 1
   for (int j = thread; j < layer.frequency_count; j += threads) {
-    int shift = 0;
+    float place = position;
     if (layer.axes) {  // all three are asked for at once, without waiting for the axis
-      const int* shifts = layer.step.extras[row].shifts;
-      const int axis = __ldg(layer.axes + j), time = __ldcg(shifts), y = __ldcg(shifts + 1), x = __ldcg(shifts + 2);
-      shift = axis == 0 ? time : axis == 1 ? y : x;
+      const RowExtras extras = load_struct(layer.step.extras + row);
+      const int axis = __ldg(layer.axes + j);
+      const float shift = axis == 0 ? extras.shifts[0] : axis == 1 ? extras.shifts[1] : extras.shifts[2];
+      place = extras.shifts_from_zero ? shift : place + shift;
     }
-    const double angle = static_cast<float>(position + shift) * __ldg(layer.frequencies + j);
+    const double angle = place * __ldg(layer.frequencies + j);
     float2 turn;
     __sincosf(static_cast<float>(angle - kTwoPi * rint(angle * (1 / kTwoPi))), &turn.y, &turn.x);
     turns[j] = {turn.x * layer.rotary_gain, turn.y * layer.rotary_gain};

@@ -1,8 +1,12 @@
-#include "backends/cuda/kernels/attention.cuh"
+#include "backends/cuda/kernels/attention_pages.cuh"
 
 // Attention for prompt chunks, after FlashAttention-3 (Shah et al., arXiv 2407.08608). A block takes one tile of
-// one head's queries. One warpgroup copies pages of keys and values; the others each take 64 queries, and drift apart
-// so that one's softmax hides behind the other's products.
+// one head's queries. One warpgroup loads keys and values; the others each take 64 queries, and take turns so that
+// one's softmax hides behind the other's products.
+#ifndef K_PAIR
+#define K_PAIR 1
+#define K_TURNS 1
+#endif
 namespace sluice::cuda {
 namespace {
 
@@ -10,118 +14,125 @@ namespace {
 template <int kDim, bool kWgmma, bool kPlain>
 class PrefillBlock {
  public:
+  // Narrow heads leave registers for the queries and for two pages of scores, which spares shared memory half its
+  // reads.
+  static constexpr bool kRoomy = kWgmma && kDim <= 128;
+  using Loader = PageLoader<kDim, kRoomy ? 2 : 1, kWgmma>;
   static constexpr int kRows = query_tile_rows(kWgmma);
   static constexpr int kWarps = kRows / 16;
-  static constexpr int kLoaders = 128;
-  static constexpr int kThreads = 32 * kWarps + kLoaders;
+  static constexpr int kThreads = 32 * kWarps + Loader::kThreads;
   static constexpr int kQueryBytes = kRows * kDim * 2;
-  static constexpr int kPageBytes = kPageTokens * kDim * 2;
   static constexpr int kMaxStages = 8;
   static constexpr int kFixedBytes = kQueryBytes + Ring::kBarrierBytes * kMaxStages;
 
-  __device__ __forceinline__ PrefillBlock(const AttentionPrefill& layer, std::byte* shared, int stages)
+  __device__ __forceinline__ PrefillBlock(const AttentionPrefill& layer, std::byte* shared, int stages, int tiles)
       : layer_(layer),
         at_{layer},
         queries_(shared_address(shared)),
-        ring_(shared + kQueryBytes, stages, kPageBytes),
-        tile_(load_struct(layer.step.query_tiles + blockIdx.y)) {}
+        ring_(shared + kQueryBytes, stages, Loader::kStageBytes) {
+    const Share own = share_of(blockIdx.x, tiles);
+    tile_ = own.tile, head_ = own.head, span_ = span_of(own);
+    const int partner = blockIdx.x ^ 1;
+    paired_ = K_PAIR && Loader::maps(layer) && partner < tiles * layer.shape.heads &&
+              span_ == span_of(share_of(partner, tiles));
+  }
 
-  __device__ __forceinline__ void run(uint64_t* stamp) {
-    ring_.initialise(kWarps, kLoaders);
+  __device__ __forceinline__ void run(const CUtensorMap& map, int stages, uint64_t* stamp) {
+    ring_.initialise(paired_ ? 2 * kWarps : kWarps, Loader::maps(layer_) ? 1 : Loader::kThreads);
+    if (paired_) synchronise_cluster();
     await_predecessor(stamp);
     if (warp_index() >= kWarps) {
       if constexpr (kWgmma) give_registers();
-      load();
+      Loader(layer_, map, span_, paired_).run(ring_, stages);
     } else {
       if constexpr (kWgmma) take_registers();
+      load_queries();
       attend();
     }
   }
 
  private:
   using Core = std::conditional_t<kWgmma, GroupCore, WarpCore>;
-  static constexpr int kPanels = kDim / 64;
-  static constexpr int kKeyPanelBytes = kPageTokens * kPanelRowBytes, kQueryPanelBytes = kRows * kPanelRowBytes;
+  static constexpr int kStageKeys = Loader::kStageKeys;
+  static constexpr int kQueryPanelBytes = kRows * kPanelRowBytes;
+  // A warp moves its 16 rows in rounds, each lane a piece of 8 columns.
+  static constexpr int kPieces = kDim / 8, kRoundRows = 32 / kPieces, kRounds = 16 / kRoundRows;
 
-  // Of the keys.
-  __device__ __forceinline__ int begin() const {
-    return kPlain ? 0 : first_visible(layer_, tile_.position) / kPageTokens * kPageTokens;
+  struct Share {
+    RowSpan tile;
+    int head;
+  };
+
+  // Causal tiles differ in length, and the longest start first. Otherwise one KV head follows another, so that its
+  // cache stays in L2.
+  __device__ __forceinline__ Share share_of(int block, int tiles) const {
+    const int heads = layer_.shape.heads, together = kPlain || layer_.causal ? heads : heads / layer_.shape.kv_heads;
+    return {load_struct(layer_.step.query_tiles + block / together % tiles),
+            block / (together * tiles) * together + block % together};
   }
-  __device__ __forceinline__ int end() const {
-    return tile_.position + tile_.rows + (kPlain || layer_.causal ? 0 : tile_.after);
+
+  __device__ __forceinline__ KeySpan span_of(const Share& share) const {
+    const RowSpan& tile = share.tile;
+    return {tile.slot, share.head / (layer_.shape.heads / layer_.shape.kv_heads),
+            kPlain ? 0 : first_visible(layer_, tile.position) / kPageTokens * kPageTokens,
+            tile.position + tile.rows + (kPlain || layer_.causal ? 0 : tile.after)};
   }
 
-  // Rows past the end are zeroed, since a weight of zero would not cancel a NaN that a page's last owner left.
-  __device__ __forceinline__ void load() {
-    const int first_row = threadIdx.x % kLoaders / 8, piece = threadIdx.x % 8;
-    const auto copy_rows = [&](uint32_t target, int rows, const Bf16* source, int stride, int live_rows) {
-#pragma unroll
-      for (int round = 0; round < rows / 16; ++round) {
-        const int row = first_row + 16 * round;
-#pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          copy_async(target + panel * rows * kPanelRowBytes + panel_offset(first_row, piece) + round * 2048,
-                     source + (row < live_rows ? row : 0) * stride + 64 * panel + 8 * piece, row < live_rows);
-        }
-      }
-    };
-    copy_rows(queries_, kRows, layer_.queries + at_.padded_offset(tile_.first_row, blockIdx.x),
-              layer_.shape.heads * kDim, tile_.rows);
-    if (layer_.fp8_cache) await_all_copies();
+  // Of one of the warp's queries.
+  __device__ __forceinline__ uint32_t place(int row, int piece) const {
+    return queries_ + piece / 8 * kQueryPanelBytes + 16 * warp_index() * kPanelRowBytes + panel_offset(row, piece % 8);
+  }
 
-    const int kv_head = blockIdx.x / (layer_.shape.heads / layer_.shape.kv_heads);
-    // Keys run one page ahead of values.
-    const int units = 2 * ceil_div(end() - begin(), kPageTokens);
-    for (int unit = 0; unit < units; ++unit) {
-      const bool values = unit == units - 1 || (unit > 0 && unit % 2 == 0);
-      const int key = begin() + (values ? (unit - 1) / 2 : (unit + 1) / 2) * kPageTokens;
-      const std::byte* source = at_.cached(values ? kValues : kKeys, tile_.slot, key, kv_head);
-      ring_.await_free();
-      if (layer_.fp8_cache) {
-        widen_rows(source, end() - key, first_row, piece);
-        ring_.full().arrive();
-      } else {
-        copy_rows(ring_.data(), kPageTokens, reinterpret_cast<const Bf16*>(source), kDim, end() - key);
-        ring_.full().arrive_after_copies();
-      }
-      ring_.advance();
-    }
-    if (const int row = threadIdx.x % kLoaders; layer_.shape.gated && row < tile_.rows) {
+  __device__ __forceinline__ void load_queries() {
+    const int piece = lane_index() % kPieces;
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel)
-        prefetch_line(at_.gate(tile_.first_row + row, blockIdx.x) + 64 * panel);
+    for (int i = 0; i < kRounds; ++i) {
+      const int own_row = lane_index() / kPieces + i * kRoundRows, row = 16 * warp_index() + own_row;
+      const int index = tile_.first_row + (row < tile_.rows ? row : 0);
+      copy_async(place(own_row, piece), layer_.queries + at_.padded_offset(index, head_) + 8 * piece, row < tile_.rows);
+      if (layer_.shape.gated && piece % 8 == 0) prefetch_line(at_.gate(index, head_) + 8 * piece);
     }
     await_all_copies();
-  }
-
-  __device__ __forceinline__ void widen_rows(const std::byte* source, int live_rows, int first_row, int piece) const {
-    uint2 codes[4 * kPanels];
+    Core::see_shared_writes();
+    synchronise_first<32 * kWarps>();
+    if constexpr (kRoomy) {
 #pragma unroll
-    for (int i = 0; i < 4 * kPanels; ++i) {
-      const int row = first_row + i % 4 * 16;
-      codes[i] =
-          row < live_rows ? __ldcg(reinterpret_cast<const uint2*>(source + row * kDim + i / 4 * 64) + piece) : uint2{};
-    }
-#pragma unroll
-    for (int i = 0; i < 4 * kPanels; ++i) {
-      const uint32_t target = ring_.data() + i / 4 * kKeyPanelBytes + panel_offset(first_row + i % 4 * 16, piece);
-      *at_shared<uint4>(target) = widen_fp8(codes[i]);
+      for (int step = 0; step < kDim / 16; ++step)
+        load_fragment(held_queries_[step], queries_ + step / 4 * kQueryPanelBytes, 16 * warp_index(), step % 4);
     }
   }
 
-  using Scores = float[8][4];
+  using Scores = float[kStageKeys / 8][4];
+  using Weights = Fragment[kStageKeys / 16];
   using Sums = float[kDim / 8][4];
 
-  struct Page {
+  struct Stage {
     uint32_t data;
     Barrier free;
   };
 
-  __device__ __forceinline__ Page take_page() {
+  __device__ __forceinline__ Stage take_stage() {
     ring_.await_full();
-    const Page page{ring_.data(), ring_.free()};
+    if (layer_.fp8_cache) Core::see_shared_writes();
+    const Stage stage{within_block(ring_.data()), ring_.free()};
     ring_.advance();
-    return page;
+    return stage;
+  }
+
+  __device__ __forceinline__ void release(const Stage& stage) const {
+    if constexpr (kWgmma) {
+      stage.free.arrive_in_pair(paired_);
+    } else {
+      stage.free.arrive_as_warp();
+    }
+  }
+
+  // A warpgroup starts its products only after the other has started its own.
+  static __device__ __forceinline__ void await_turn() {
+    if constexpr (kWgmma && K_TURNS) asm volatile("bar.sync %0, 256;" ::"r"(2 + warp_index() / 4) : "memory");
+  }
+  static __device__ __forceinline__ void pass_turn() {
+    if constexpr (kWgmma && K_TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(3 - warp_index() / 4) : "memory");
   }
 
   __device__ __forceinline__ void start_scores(Scores& scores, uint32_t keys) const {
@@ -129,16 +140,22 @@ class PrefillBlock {
     Core::begin();
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      Core::multiply_panels(scores, queries + step / 4 * kQueryPanelBytes, keys + step / 4 * kKeyPanelBytes, step % 4,
-                            step > 0);
+      const uint32_t panel = keys + Loader::offset(kKeys, 0, step / 4);
+      if constexpr (kRoomy) {
+        Core::template multiply<kStageKeys / 8>(scores, held_queries_[step], panel, step % 4, step > 0);
+      } else {
+        Core::multiply_panels(scores, queries + step / 4 * kQueryPanelBytes, panel, step % 4, step > 0);
+      }
     }
     Core::commit();
   }
 
-  static __device__ __forceinline__ void start_sums(Sums& sums, const Fragment (&weights)[4], uint32_t values) {
+  static __device__ __forceinline__ void start_sums(Sums& sums, const Weights& weights, uint32_t values) {
     Core::begin();
 #pragma unroll
-    for (int step = 0; step < 4; ++step) Core::template multiply_rows<kDim / 8>(sums, weights[step], values, step);
+    for (int step = 0; step < kStageKeys / 16; ++step)
+      Core::template multiply_rows<kDim / 8>(sums, weights[step], values + Loader::offset(kValues, step / 4, 0),
+                                             step % 4);
     Core::commit();
   }
 
@@ -147,49 +164,51 @@ class PrefillBlock {
     if (!kPlain) factor = cap_scores(layer_, scores);
     const int first = tile_.position + 16 * warp_index(), own_key = key + lane_index() % 4 * 2;
     const bool causal = kPlain || layer_.causal;
-    if (key + kPageTokens > (causal ? first : end()) || (!kPlain && key < first_visible(layer_, first + 15))) {
+    if (key + kStageKeys > (causal ? first : span_.end) || (!kPlain && key < first_visible(layer_, first + 15))) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int position = first + lane_index() / 4 + 8 * half;
         hide_scores(scores, half, kPlain ? 0 : first_visible(layer_, position) - own_key,
-                    (causal ? position : end() - 1) - own_key);
+                    (causal ? position : span_.end - 1) - own_key);
       }
     }
     softmax.weigh(scores, factor);
   }
 
-  // A page's softmax hides behind the product with the values of the page before.
+  // A stage's softmax hides behind the product with the values of the stage before.
   __device__ __forceinline__ void attend() {
     const float factor = score_factor(layer_);
     Sums sums = {};
     Scores scores;
     RowSoftmax softmax;
-    Fragment weights[4];
+    Weights weights;
     const auto keep_weights = [&] {
 #pragma unroll
-      for (int step = 0; step < 4; ++step) to_fragment(weights[step], scores[2 * step], scores[2 * step + 1]);
+      for (int step = 0; step < kStageKeys / 16; ++step)
+        to_fragment(weights[step], scores[2 * step], scores[2 * step + 1]);
       Core::settle(weights), Core::settle(sums);
     };
 
-    const Page first = take_page();
-    Core::see_shared_writes();
+    const Stage first = take_stage();
     start_scores(scores, first.data);
+    if (warp_index() >= 4) pass_turn();
     Core::template await<0>();
     Core::settle(scores);
-    first.free.arrive_as_warp();
-    weigh(scores, softmax, begin(), factor);
+    release(first);
+    weigh(scores, softmax, span_.begin, factor);
     keep_weights();
 
-    const int last_key = uniform(end());
+    const int last_key = uniform(span_.end);
 #pragma unroll 1
-    for (int key = (kPlain ? 0 : uniform(begin())) + kPageTokens; key < last_key; key += kPageTokens) {
-      const Page keys = take_page(), values = take_page();
-      Core::see_shared_writes();
+    for (int key = (kPlain ? 0 : uniform(span_.begin)) + kStageKeys; key < last_key; key += kStageKeys) {
+      const Stage keys = take_stage(), values = take_stage();
+      await_turn();
       start_scores(scores, keys.data);
       start_sums(sums, weights, values.data);
+      pass_turn();
       Core::template await<1>();
       Core::settle(scores);
-      keys.free.arrive_as_warp();
+      release(keys);
       weigh(scores, softmax, key, factor);
       Core::settle(scores);
       if (softmax.corrects()) {
@@ -199,27 +218,25 @@ class PrefillBlock {
       }
       Core::template await<0>();
       Core::settle(sums);
-      values.free.arrive_as_warp();
+      release(values);
       keep_weights();
     }
 
-    const Page last = take_page();
-    Core::see_shared_writes();
+    const Stage last = take_stage();
+    if (warp_index() < 4) await_turn();
     start_sums(sums, weights, last.data);
     Core::template await<0>();
     Core::settle(sums);
+    release(last);
     store(sums, softmax);
   }
 
   // The results pass through the place of the warp's queries, so that gates and outputs move in whole lines.
   __device__ __forceinline__ void store(const float (&sums)[kDim / 8][4], const RowSoftmax& softmax) const {
     const int first = 16 * warp_index(), lane = lane_index();
-    const auto place = [&](int row, int piece) {
-      return queries_ + piece / 8 * kQueryPanelBytes + first * kPanelRowBytes + panel_offset(row, piece % 8);
-    };
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sink = kPlain ? 0 : sink_weight(layer_, blockIdx.x, softmax.largest[half]);
+      const float sink = kPlain ? 0 : sink_weight(layer_, head_, softmax.largest[half]);
       const float scale = value_factor(layer_) / (lanes_sum<1, 4>(softmax.total[half]) + sink);
 #pragma unroll
       for (int n = 0; n < kDim / 8; ++n) {
@@ -229,7 +246,6 @@ class PrefillBlock {
     }
     __syncwarp();
 
-    constexpr int kPieces = kDim / 8, kRoundRows = 32 / kPieces, kRounds = 16 / kRoundRows;
     const int own_row = lane / kPieces, piece = lane % kPieces;
     const int rows = kPlain || 8 * piece < at_.dim() ? tile_.rows - first - own_row : 0;
     const int index = tile_.first_row + first + own_row;
@@ -237,8 +253,8 @@ class PrefillBlock {
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
       const bool wanted = layer_.shape.gated && i * kRoundRows < rows;
-      gates[i] = wanted ? __ldcg(reinterpret_cast<const uint4*>(at_.gate(index + i * kRoundRows, blockIdx.x)) + piece)
-                        : uint4{};
+      gates[i] =
+          wanted ? __ldcg(reinterpret_cast<const uint4*>(at_.gate(index + i * kRoundRows, head_)) + piece) : uint4{};
     }
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
@@ -249,7 +265,7 @@ class PrefillBlock {
       };
       if (layer_.shape.gated)
         x = {gated(x.x, gates[i].x), gated(x.y, gates[i].y), gated(x.z, gates[i].z), gated(x.w, gates[i].w)};
-      if (i * kRoundRows < rows) reinterpret_cast<uint4*>(at_.output(index + i * kRoundRows, blockIdx.x))[piece] = x;
+      if (i * kRoundRows < rows) reinterpret_cast<uint4*>(at_.output(index + i * kRoundRows, head_))[piece] = x;
     }
   }
 
@@ -258,13 +274,18 @@ class PrefillBlock {
   uint32_t queries_;
   Ring ring_;
   RowSpan tile_;
+  int head_;
+  KeySpan span_;
+  bool paired_;
+  Fragment held_queries_[kDim / 16];
 };
 
 template <typename Block>
 __global__ void __launch_bounds__(Block::kThreads, 1)
-    attention_prefill_kernel(const __grid_constant__ AttentionPrefill layer, int stages, uint64_t* stamp) {
+    attention_prefill_kernel(const __grid_constant__ AttentionPrefill layer, const __grid_constant__ CUtensorMap map,
+                             int stages, int tiles, uint64_t* stamp) {
   extern __shared__ __align__(1024) std::byte shared[];
-  Block(layer, shared, stages).run(stamp);
+  if (blockIdx.x < tiles * layer.shape.heads) Block(layer, shared, stages, tiles).run(map, stages, stamp);
 }
 
 }  // namespace
@@ -275,10 +296,14 @@ void launch(const AttentionPrefill& layer, const Queue& queue) {
     dispatch<false, true>(layer.wgmma, [&](auto wgmma) {
       dispatch<false, true>(plain, [&](auto plain) {
         using Block = PrefillBlock<dim.value, wgmma.value, plain.value>;
-        const int stages = std::min((layer.shared_bytes - Block::kFixedBytes) / Block::kPageBytes, Block::kMaxStages);
-        const Grid grid{dim3(layer.shape.heads, queue.counts.query_tiles), Block::kThreads,
-                        Block::kFixedBytes + stages * Block::kPageBytes};
-        enqueue<attention_prefill_kernel<Block>>(queue, grid, layer, stages);
+        constexpr int kStageBytes = Block::Loader::kStageBytes;
+        const bool mapped = Block::Loader::maps(layer);
+        const int stages = std::min((layer.shared_bytes - Block::kFixedBytes) / kStageBytes, Block::kMaxStages);
+        const int tiles = queue.counts.query_tiles, cluster = mapped && K_PAIR ? 2 : 1;
+        const Grid grid{dim3(round_up(tiles * layer.shape.heads, cluster)), Block::kThreads,
+                        Block::kFixedBytes + stages * kStageBytes, static_cast<unsigned>(cluster)};
+        enqueue<attention_prefill_kernel<Block>>(queue, grid, layer, mapped ? map_pages(layer) : CUtensorMap{}, stages,
+                                                 tiles);
       });
     });
   });

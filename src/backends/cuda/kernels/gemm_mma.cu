@@ -180,7 +180,7 @@ __device__ __forceinline__ void stream_inputs(const Gemm& gemm, const GemmMaps& 
         ring.full(kInputs).arrive_after_copies();
       } else if (is_elected()) {
         ring.full(kInputs).expect(tiling.stage_input_bytes());
-        copy_input_box(ring.data(), maps.input, item.group.first, tile, ring.full(kInputs), false);
+        copy_shared_box(ring.data(), maps.input, {0, item.group.first, tile}, ring.full(kInputs), false);
       }
     }
   }

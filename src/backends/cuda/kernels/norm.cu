@@ -40,6 +40,7 @@ class NormBlock {
     if (!live) return;
     read();
     if (grouped_) normalise();
+    if (norm_.modulation.scale) modulate();
     if (norm_.residual.data)
       for_each([&](float4& x, int column) { accumulate(x, norm_.residual_gain, at(norm_.residual, column)); });
     write();
@@ -107,6 +108,14 @@ class NormBlock {
     for_each([&](float4& x, int column) { squares += dot(x, x), x = x * load_four(norm_.scale + column); });
     const float factor = rsqrtf(block_sum(squares) * inverse_width + norm_.eps);
     for_each([&](float4& x, int column) { x = x * factor + (norm_.bias ? load_four(norm_.bias + column) : float4{}); });
+  }
+
+  __device__ __forceinline__ void modulate() {
+    const Norm::Modulation& by = norm_.modulation;
+    const int64_t row = int64_t{__ldcg(&by.extras[blockIdx.x].type)} * by.type_stride;
+    for_each([&](float4& x, int column) {
+      x = x * load_four(by.scale + row + column) + (by.shift ? load_four(by.shift + row + column) : float4{});
+    });
   }
 
   __device__ __forceinline__ void write() {

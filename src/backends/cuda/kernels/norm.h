@@ -11,6 +11,7 @@ constexpr int kMaxNormGroup = 16384;
 //
 //   x = outer_gain * activation(inner_gain * source + source_bias) * factor
 //   in each group, the norm
+//   x = x * modulation.scale + modulation.shift
 //   output = x + residual_gain * residual
 struct Norm {
   const int* count = nullptr;  // of rows
@@ -32,6 +33,14 @@ struct Norm {
   float eps = 0;
   const float* scale = nullptr;
   const float* bias = nullptr;
+
+  // Columns of Step::conditions, for rows of type 0.
+  struct Modulation {
+    const float* scale = nullptr;
+    const float* shift = nullptr;
+    int type_stride = 0;
+    const RowExtras* extras = nullptr;
+  } modulation;
 };
 
 void launch(const Norm& arguments, const Queue& queue);

@@ -61,6 +61,9 @@ __device__ __forceinline__ uint32_t in_block(uint32_t address, int block) {
   return address;
 }
 
+// An address without its block's rank in the cluster, which would spill into other fields of a `wgmma` descriptor.
+__device__ __forceinline__ uint32_t within_block(uint32_t address) { return address & 0xFFFFFF; }
+
 // Stores to another block, and counts the 16 bytes at its `barrier`.
 __device__ __forceinline__ void send(uint32_t target, const float (&values)[4], uint32_t barrier) {
 #if __CUDA_ARCH__ >= 900
@@ -131,13 +134,13 @@ struct Barrier {
         : "memory");
   }
 
-  // The same, here and in the other block of a cluster of two.
-  __device__ void arrive_in_pair() const {
+  // The same, here and, if `both`, in the other block of a cluster of two.
+  __device__ void arrive_in_pair(bool both = true) const {
     __syncwarp();
 #if __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, 2; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
-                     in_block(address, lane_index() % 2)),
-                 "r"(lane_index())
+    asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, %2; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+                     both ? in_block(address, lane_index() % 2) : address),
+                 "r"(lane_index()), "r"(both ? 2 : 1)
                  : "memory");
 #endif
   }

@@ -52,7 +52,8 @@ struct Row {
 // What few programs want to know of a row.
 struct RowExtras {
   const float* features;  // in pinned memory, if it has any
-  int shifts[3];
+  float shifts[3];        // of its rotary position
+  int shifts_from_zero;   // and not from its position in the cache
   int type;
 };
 

@@ -57,13 +57,13 @@ __device__ __forceinline__ void copy_box(uint32_t target, const CUtensorMap& map
 }
 
 // Called by one lane. With `to_pair`, the box and its signal go to the same places in both blocks of the cluster.
-__device__ __forceinline__ void copy_input_box(uint32_t target, const CUtensorMap& map, int row, int panel,
-                                               Barrier landed, bool to_pair) {
+__device__ __forceinline__ void copy_shared_box(uint32_t target, const CUtensorMap& map, int3 corner, Barrier landed,
+                                                bool to_pair) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-#define SLUICE_COPY(qualifier, mask)                                                                   \
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" qualifier \
-               " [%1], [%2, {%3, %4, %5, %3}], [%0]" mask ";" ::"r"(landed.address),                   \
-               "r"(target), "l"(&map), "r"(0), "r"(row), "r"(panel), "h"(uint16_t{3})                  \
+#define SLUICE_COPY(qualifier, mask)                                                                         \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" qualifier       \
+               " [%1], [%2, {%3, %4, %5, %7}], [%0]" mask ";" ::"r"(landed.address),                         \
+               "r"(target), "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "h"(uint16_t{3}), "r"(0) \
                : "memory")
   if (to_pair) {
     SLUICE_COPY(".multicast::cluster", ", %6");

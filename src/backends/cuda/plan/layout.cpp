@@ -55,7 +55,9 @@ Layout::Layout(const Gpu& gpu, const Program& whole, const Precision& precision,
   page_tables = memory.per_slot<int>(pages_per_slot);
   if (program.window() > 0) window_page_tables = memory.per_slot<int>(pages_per_slot);
   if (program.feature_width % 4 != 0) lacks("features of {}, only multiples of 4", program.feature_width);
-  step_needs = {.extras = program.feature_width > 0,
+  if (program.condition_width % 4 != 0) lacks("conditions of {}, only multiples of 4", program.condition_width);
+  conditions = memory.workspace<float>(int64_t{program.condition_types} * program.condition_width);
+  step_needs = {.extras = program.feature_width > 0 || program.condition_width > 0,
                 .feature_width = program.feature_width,
                 .pooled_width = program.pooled_width()};
   cursors = memory.recurrent_state<Cursor>(1);

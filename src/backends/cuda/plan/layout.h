@@ -77,6 +77,7 @@ struct Layout {
   LogitBias* biases = nullptr;
   uint32_t* token_records = nullptr;
 
+  float* conditions = nullptr;  // Step::conditions
   std::byte* step = nullptr;
   int inbox_bytes = 0;
   uint32_t* masks = nullptr;

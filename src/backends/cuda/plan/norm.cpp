@@ -13,11 +13,10 @@ OpPlanner place(const op::Norm& norm, Layout& layout) {
     edges.push_back(edges.back() + width);
     widest = std::max(widest, width);
   }
-  if (norm.modulation) lacks("modulated norms");
   if (norm.first_factor % 4 != 0) lacks("factors that start at column {}, only at multiples of 4", norm.first_factor);
 
   DeviceMemory& memory = layout.memory;
-  const Norm placed{.width = layout.program.info(norm.output).width,
+  Norm placed{.width = layout.program.info(norm.output).width,
                     .source = layout.rows_of(norm.source),
                     .factor = norm.factor ? layout.rows_of(*norm.factor).from(norm.first_factor) : RowArray{},
                     .residual = norm.residual ? layout.rows_of(*norm.residual) : RowArray{},
@@ -32,8 +31,14 @@ OpPlanner place(const op::Norm& norm, Layout& layout) {
                     .eps = norm.eps,
                     .scale = memory.floats(norm.scale),
                     .bias = memory.floats(norm.bias)};
+  if (const auto& columns = norm.modulation) {
+    placed.modulation = {layout.conditions + columns->scale,
+                         columns->shift ? layout.conditions + *columns->shift : nullptr,
+                         layout.program.condition_width};
+  }
   return [&norm, placed](Scheduler& scheduler) {
     Norm kernel = placed;
+    kernel.modulation.extras = scheduler.step().extras;
     Tally tally = scheduler.tally().runs(scheduler.op());
     kernel.staging = scheduler.staging_of(norm.output, tally);
     scheduler.add_rowwise("norm", kernel, tally);

@@ -147,8 +147,9 @@ StepCounts StepLayout::write(const Step& step, std::byte* inbox, const HostVecto
 
 void StepLayout::write_extras(const Step& step, const float* features, RowExtras* extras) const {
   for (size_t row = 0; row < step.tokens.size(); ++row) {
-    const Step::Shift shift = step.shifts.empty() ? Step::Shift{} : step.shifts[row];
-    extras[row] = {nullptr, {shift[0], shift[1], shift[2]}, step.types.empty() ? 0 : step.types[row]};
+    extras[row] = {.shifts_from_zero = !step.coordinates.empty(), .type = step.types.empty() ? 0 : step.types[row]};
+    if (!step.shifts.empty()) std::ranges::copy(step.shifts[row], extras[row].shifts);
+    if (!step.coordinates.empty()) std::ranges::copy(step.coordinates[row], extras[row].shifts);
   }
   for (const Step::Features& run : step.features) {
     for (int i = 0; i < run.rows; ++i, features += needs_.feature_width) extras[run.first_row + i].features = features;

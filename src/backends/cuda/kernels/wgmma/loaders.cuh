@@ -73,7 +73,7 @@ __device__ __forceinline__ void load_inputs(const Gemm& gemm, const GemmMaps& ma
         if (is_elected()) {
           ring.full(kInputs).expect(tiling.stage_input_bytes());
           if (copies)
-            copy_input_box(ring.data(), maps.input, item.group.first, panel, ring.full(kInputs), tiling.paired);
+            copy_shared_box(ring.data(), maps.input, {0, item.group.first, panel}, ring.full(kInputs), tiling.paired);
         }
         copies ^= tiling.paired;
       });
