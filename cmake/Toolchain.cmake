@@ -13,7 +13,13 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # False alarms inside libstdc++ (GCC bugs 105329 and 80635).
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict;-Wno-maybe-uninitialized>")
 endif()
-add_link_options(-static-libstdc++ -static-libgcc)
+
+set(SLUICE_SANITIZERS "" CACHE STRING "The value of -fsanitize, such as address,undefined")
+if(SLUICE_SANITIZERS)
+  include(cmake/Sanitizers.cmake) # with a shared libstdc++, whose __cxa_throw they intercept
+else()
+  add_link_options(-static-libstdc++ -static-libgcc)
+endif()
 
 find_program(CCACHE ccache)
 if(CCACHE)

@@ -1,6 +1,7 @@
 """Finds and runs the programs that the build made."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -13,10 +14,15 @@ HYBRID = CHECKPOINTS / "qwen3_5-moe-nvfp4"
 ON_CPU = ["--device", "cpu", "--threads", "1"]
 # For comparing replies across batch sizes, which narrower types round differently.
 IN_FLOAT32 = "--precision=kv_cache=f32,quantised_product=f32,batched_product=f32"
+BUILD = ROOT / os.environ.get("SLUICE_BUILD", "build/release")
 
 
 def program(name):
-    return ROOT / os.environ.get("SLUICE_BUILD", "build/release") / "bin" / name
+    return BUILD / "bin" / name
+
+
+def sanitized():
+    return any(re.search(r"^SLUICE_SANITIZERS:\w+=.", file.read_text(), re.M) for file in BUILD.glob("CMakeCache.txt"))
 
 
 def environment(extra=None):

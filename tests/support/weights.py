@@ -7,7 +7,7 @@ import subprocess
 
 import gguf
 import numpy as np
-from programs import program
+from programs import program, sanitized
 
 DTYPES = {
     "F32": "<f4",
@@ -26,12 +26,12 @@ class Refused(Exception):
 
 
 def drive(model, *arguments, stdin=""):
-    """In 512 MB of address space, so that believing a size that lies would crash."""
+    """In 512 MB of address space, so that believing a size that lies would crash. Sanitizers need terabytes."""
     run = subprocess.run(
         [program("weights_driver"), model, *arguments],
         input=stdin.encode(),
         capture_output=True,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**29, 2**29)),
+        preexec_fn=None if sanitized() else lambda: resource.setrlimit(resource.RLIMIT_AS, (2**29, 2**29)),
     )
     if run.returncode == 1:
         raise Refused(run.stderr.decode(errors="replace"))
