@@ -82,7 +82,10 @@ std::set<fs::path> indexed_shards(const fs::path& index) {
 }
 
 std::set<fs::path> find_shards(const fs::path& folder) {
-  if (const fs::path index = folder / "model.safetensors.index.json"; fs::exists(index)) return indexed_shards(index);
+  if (is_regular_file(folder)) return {folder};
+  for (const char* name : {"model.safetensors.index.json", "diffusion_pytorch_model.safetensors.index.json"}) {
+    if (fs::exists(folder / name)) return indexed_shards(folder / name);
+  }
   std::set<fs::path> shards;
   for (const fs::path& file : fs::directory_iterator(folder)) {
     if (file.extension() == ".safetensors" && !file.filename().string().starts_with('.')) shards.insert(file);

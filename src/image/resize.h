@@ -6,7 +6,12 @@
 
 namespace sluice::image {
 
-// Bicubic with antialiasing, rounded as torchvision rounds bytes on a CPU: in fixed point, across and then down.
-Bitmap resize(Bitmap source, int width, int height);
+enum class Kernel : uint8_t {
+  bicubic,  // rounded as torchvision rounds bytes on a CPU
+  lanczos,  // rounded as Pillow does
+};
+
+// With antialiasing, in fixed point, across and then down.
+Bitmap resize(Bitmap source, int width, int height, Kernel kernel = Kernel::bicubic);
 
 }  // namespace sluice::image

@@ -20,6 +20,7 @@ struct Source {
   int context = 0;  // as Purpose has it
   bool images = false;
   bool classifies = false;
+  int layers = 0;  // unless it is 0, a Stack ends after this many, without its norm and head
 
   // The first of these modules that holds `table`. Without a head, a model is often saved without its prefix.
   Weights body(const std::vector<std::string_view>& paths, std::string_view table = "embed_tokens") const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "models/conditioner.h"
 #include "models/ends.h"
 #include "nn/drafters.h"
 #include "nn/rope.h"
@@ -84,7 +85,40 @@ bool has_mtp(const Weights& mtp, const Config& text, LoadFormat format) {
   return !layers.empty() && layers.front() > 0;
 }
 
+Weights tower_of(const Weights& root) {
+  return root / ((root / "visual.pos_embed").has_matrix() ? "visual" : "model.visual");
+}
+
+bool has_tower(const models::Family& family, const Config& config, const Weights& visual, LoadFormat format) {
+  return family.has_tower && config.has("vision_config") &&
+         (format == LoadFormat::dummy || (visual / "pos_embed").has_matrix());
+}
+
+std::string architecture_of(const Config& config) {
+  const std::vector<std::string> named = config.texts("architectures");
+  return named.empty() ? "" : named.front();
+}
+
 }  // namespace
+
+Model load_conditioner(const Config& config, std::unique_ptr<Checkpoint> weights, LoadFormat format, int layers,
+                       const ModelFiles& preprocessing) {
+  Model model{.architecture = architecture_of(config)};
+  const models::Family family = find_family(config, model.architecture);
+  const auto checkpoint = renamed(std::move(weights), family.renames);
+  const Weights root(*checkpoint), visual = tower_of(root);
+  const models::Source source{.program = model.program,
+                              .root = root,
+                              .top = config,
+                              .text = text_config(config).completed(family.defaults, family.keys),
+                              .images = has_tower(family, config, visual, format),
+                              .layers = layers};
+  const Value state = family.record(source).output.value;
+  model.program.ops.push_back({"pool", op::Pool{{state}}});
+  if (source.images) model.tower = models::record_tower(source, visual, preprocessing);
+  checkpoint->finish();
+  return model;
+}
 
 Model load_model(const std::filesystem::path& path, LoadFormat format, std::string_view overrides,
                  const DrafterOptions& drafter, std::string_view quantization, const Purpose& purpose) {
@@ -93,22 +127,19 @@ Model load_model(const std::filesystem::path& path, LoadFormat format, std::stri
     fail("{} has no config.json; name a GGUF file, or the folder of a model in the Hugging Face format", path.string());
   }
   const Config config = files.config("config.json", overrides);
-  const std::vector<std::string> named = config.texts("architectures");
-  Model model{.architecture = named.empty() ? "" : named.front()};
+  Model model{.architecture = architecture_of(config)};
   const models::Family family = find_family(config, model.architecture);
   const auto checkpoint =
       renamed(open_checkpoint(files, config, {format == LoadFormat::dummy, quantization}), family.renames);
   const Weights root(*checkpoint);
-  const Weights visual = root / ((root / "visual.pos_embed").has_matrix() ? "visual" : "model.visual");
-  const bool has_tower = family.has_tower && config.has("vision_config") &&
-                         (format == LoadFormat::dummy || (visual / "pos_embed").has_matrix());
+  const Weights visual = tower_of(root);
   const bool pooled = pools(purpose, files, model.architecture);
   const models::Source source{.program = model.program,
                               .root = root,
                               .top = config,
                               .text = text_config(config).completed(family.defaults, family.keys),
                               .context = purpose.context,
-                              .images = purpose.images && has_tower && !pooled,
+                              .images = purpose.images && has_tower(family, config, visual, format) && !pooled,
                               .classifies = pooled && model.architecture.ends_with(kClassifier)};
   const models::Trunk trunk = family.record(source);
   if (!source.text.flag("is_causal", true) && (model.program.causal() || (trunk.head && !pooled))) {

@@ -10,10 +10,6 @@ namespace {
 
 constexpr nn::Norm::Options kNorm{.eps = 1e-6F, .centred = true, .bias = true};
 
-nn::Tensor features(Program& program, int first, int width, Role role) {
-  return nn::evaluate({&program, width, "features", op::Features{first}}, role);
-}
-
 // The first half of a head's pairs turn with the patch's row, and the second with its column.
 nn::Attention attention_of(const Weights& module, const Config& c) {
   nn::Attention attention(module, c, {.rotates = false, .fused = "qkv", .output = "proj"});
@@ -36,8 +32,8 @@ void record_blocks(Tower& tower, const Weights& w, const Config& c) {
   const int width = c.size("hidden_size"), pixels = 3 * tower.frames * tower.patch_side * tower.patch_side;
   Program& program = tower.blocks;
   program.feature_width = pixels + width;
-  const nn::Tensor patch = features(program, 0, pixels, Role::linear_input);
-  nn::Tensor x = features(program, pixels, width, Role::residual);
+  const nn::Tensor patch = nn::features(program, 0, pixels, Role::linear_input);
+  nn::Tensor x = nn::features(program, pixels, width, Role::residual);
   x = x + nn::Linear{w / "patch_embed.proj", width, {.bias = true}}({patch});
   std::vector<Value> results;
   for (int i = 0, depth = c.count("depth"); i < depth; ++i) {
@@ -68,7 +64,7 @@ void record_merger(Tower& tower, const Weights& w, int patch_width, int out_widt
   op::Pool pool;
   for (int part = 0; part * width < program.feature_width; ++part) {
     const Weights module = part == 0 ? w / "merger" : w / "deepstack_merger_list" / (part - 1);
-    const nn::Tensor x = features(program, part * width, width, Role::residual);
+    const nn::Tensor x = nn::features(program, part * width, width, Role::residual);
     // The last layer's patches are normalised one by one, and the others' together.
     const int groups = part == 0 ? patches : 1;
     const op::Norm norm{.source = x.value,

@@ -1,5 +1,7 @@
 #include "models/stack.h"
 
+#include "base/format.h"
+
 namespace sluice::models {
 
 Stack::Stack(const Source& from)
@@ -50,8 +52,10 @@ Trunk Stack::finish(nn::Tensor x) const { return {nn::Norm{body / "norm", norm}(
 
 Trunk Stack::record() const {
   const int count = source.text.count("num_hidden_layers");
+  const int used = source.layers > 0 ? source.layers : count;
+  if (used > count) source.text.refuse("num_hidden_layers", sluice::format("{} are needed", used));
   nn::Tensor x = embed();
-  for (int i = 0; i < count; ++i) {
+  for (int i = 0; i < used; ++i) {
     const Weights weights = body / "layers" / i;
     x = layer(weights, i)(x);
     if (i >= deepstack) continue;
@@ -59,8 +63,11 @@ Trunk Stack::record() const {
   }
   // DeepSeek's and GLM's layers for multi-token prediction follow the model's.
   const int extra = std::min(source.text.number("num_nextn_predict_layers", 0), Config::kMaxCount);
-  for (int i = count; i < count + extra; ++i) (body / "layers" / i).skip();
-  return finish(x);
+  for (int i = used; i < count + extra; ++i) (body / "layers" / i).skip();
+  if (source.layers == 0) return finish(x);
+  (body / "norm").skip();
+  head.weights.skip();
+  return {{x}};
 }
 
 std::function<Trunk(const Source&)> stacked(const std::function<void(Stack&, const Config&)>& change) {

@@ -2,33 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <memory>
 
+#include "runtime/whole_sequence.h"
 #include "tensor/rows.h"
 
 namespace sluice {
 namespace {
-
-Capacity one_sequence(int rows) {
-  return {.slots = 1, .pages = ceil_div(rows, kPageTokens), .context = rows, .rows = rows};
-}
-
-// The result of each row of one sequence that consists of features.
-std::vector<float> run(Executor& executor, const Program& program, std::vector<float> features,
-                       std::vector<Step::Shift> shifts) {
-  const int rows = static_cast<int>(features.size() / program.feature_width);
-  const auto owner = std::make_shared<std::vector<float>>(std::move(features));
-  Step step{.admissions = {{}},
-            .sequences = {{.rows = rows}},
-            .tokens = std::vector<Token>(rows),
-            .features = {{.rows = rows, .values = {owner, owner->data()}}},
-            .shifts = std::move(shifts),
-            .pools = {{.rows = rows, .each = true}}};
-  for (int page = 0; page < ceil_div(rows, kPageTokens); ++page) step.pages.push_back({.index = page, .page = page});
-  executor.submit(step);
-  executor.collect();
-  return executor.take_vectors();
-}
 
 // Writes [channel, frame, y, x], and returns its end.
 float* write_pixels(const Tower& tower, const Tower::Image& image, int top, int left, float* out) {
@@ -103,9 +82,11 @@ std::vector<float> Tower::encode(Executor& on_blocks, Executor& on_merger, const
     grid.add(y, x, write_pixels(*this, image, y * patch_side, x * patch_side, features));
     shifts.push_back({0, y - row, x - row});
   }
-  std::vector<float> encoded = run(on_blocks, blocks, std::move(patches), std::move(shifts));
+  Step step = whole_step(std::move(patches), blocks.feature_width);
+  step.shifts = std::move(shifts);
+  std::vector<float> encoded = run_whole(on_blocks, step);
   gather_parts(encoded, per_token, blocks.pooled_width() / positions.cols, positions.cols);
-  return run(on_merger, merger, std::move(encoded), {});
+  return run_whole(on_merger, whole_step(std::move(encoded), merger.feature_width));
 }
 
 }  // namespace sluice

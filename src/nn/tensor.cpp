@@ -21,6 +21,10 @@ Tensor evaluate(Branch branch, Role role) {
   return {&program, result};
 }
 
+Tensor features(Program& program, int first, int width, Role role) {
+  return evaluate({&program, width, "features", op::Features{first}}, role);
+}
+
 std::string label_of(const Weights& module) {
   const std::string& path = module.path();
   for (size_t dot = path.find('.'); dot != std::string::npos; dot = path.find('.', dot + 1)) {

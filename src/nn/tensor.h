@@ -41,6 +41,9 @@ Tensor operator+(Tensor residual, Branch branch);
 // Records a branch that is added to nothing.
 Tensor evaluate(Branch branch, Role role = Role::linear_output);
 
+// The columns from `first` on of the rows' Step::Features.
+Tensor features(Program& program, int first, int width, Role role);
+
 using Sublayer = std::function<Branch(const Normed&)>;
 
 // "layers." and a module's path from its first number on, or else its last part.

@@ -35,8 +35,6 @@ std::optional<int> take_inner_index(std::string& name) {
   return std::nullopt;
 }
 
-int64_t elements(const Tensor& tensor) { return int64_t{tensor.rows} * tensor.count * tensor.cols; }
-
 class GgufCheckpoint final : public Checkpoint {
  public:
   explicit GgufCheckpoint(std::shared_ptr<const File> file)
@@ -70,7 +68,7 @@ class GgufCheckpoint final : public Checkpoint {
     const Place place = require(name);
     const Change change = place.name->change;
     if (change == Change::bias_halves) return interleaved(place, spec.shape, size);
-    const int64_t stored_size = elements(*place.tensor);
+    const int64_t stored_size = place.tensor->elements();
     const int64_t first = place.index ? *place.index * size : offset_in(place, stored_size, size, spec.shape);
     if (first + size > stored_size) wrong_shape(place, spec.shape);
     const std::vector<float> stored = take_floats(place.stem + place.suffix, *place.tensor, size);
@@ -93,23 +91,29 @@ class GgufCheckpoint final : public Checkpoint {
   std::optional<float> scale(const std::string& name) override {
     const Place place = find(name);
     if (place.tensor == nullptr) return std::nullopt;
-    if (elements(*place.tensor) != 1) wrong_shape(place, {1});
+    if (place.tensor->elements() != 1) wrong_shape(place, {1});
     const float value = take_floats(place.stem, *place.tensor, 1).front();
     return value > 0 ? std::optional(value) : std::nullopt;
   }
 
   void skip(const std::string& name) override {
     if (const Place place = find(name + ".weight"); place.tensor != nullptr) skipped_.insert(place.stem);
+    const std::string module = name + ".";
+    std::string_view rest = module;
+    const std::optional<int> layer = take_index(rest, architecture_.names->layers);
+    if (layer && rest.empty()) skipped_layers_.insert(*layer);
   }
 
   void finish() const override {
     for (const auto& [name, tensor] : file_->tensors()) {
       std::string_view rest = name;
-      const bool drafts = take_index(rest, "blk.").value_or(0) >= layers_;
-      if (drafts || name.starts_with("rope_") || skipped_.contains(name.substr(0, name.rfind('.')))) continue;
+      const int layer = take_index(rest, "blk.").value_or(-1);
+      if (layer >= layers_ || skipped_layers_.contains(layer)) continue;
+      if (name.starts_with("rope_") || skipped_.contains(name.substr(0, name.rfind('.')))) continue;
       const auto read = elements_read_.find(name);
       if (read == elements_read_.end()) file_->refuse(name, "is a tensor that no part of the model uses");
-      if (read->second != elements(tensor)) file_->refuse(name, "has another number of rows than the metadata implies");
+      if (read->second != tensor.elements())
+        file_->refuse(name, "has another number of rows than the metadata implies");
     }
   }
 
@@ -210,7 +214,7 @@ class GgufCheckpoint final : public Checkpoint {
   }
 
   Matrix whole(const Place& place, const std::string& name, const Shuffle& order = {}) {
-    elements_read_[place.stem + place.suffix] = elements(*place.tensor);
+    elements_read_[place.stem + place.suffix] = place.tensor->elements();
     const Part part{.tensor = *place.tensor, .rows = place.tensor->rows * place.tensor->count, .row_order = order};
     return scaled(matrix_of(part, file_, name), place, {});
   }
@@ -240,7 +244,7 @@ class GgufCheckpoint final : public Checkpoint {
     std::vector<float> values(size);
     int64_t first = 0;
     for (const Place& half : {even, partner_of(even)}) {
-      if (2 * elements(*half.tensor) != size) wrong_shape(half, shape);
+      if (2 * half.tensor->elements() != size) wrong_shape(half, shape);
       const std::vector<float> stored = take_floats(half.stem, *half.tensor, size / 2);
       for (int64_t i = 0; i < size / 2; ++i) values[2 * i + first] = stored[i];
       ++first;
@@ -250,15 +254,8 @@ class GgufCheckpoint final : public Checkpoint {
 
   // All of a tensor, of whose values the caller uses `used`.
   std::vector<float> take_floats(const std::string& name, const Tensor& tensor, int64_t used) {
-    const int rows = tensor.rows * tensor.count;
-    const Matrix matrix = matrix_of({.tensor = tensor, .rows = rows}, file_, name);
-    std::vector<float> values(elements(tensor));
-    for (int row = 0; row < rows; ++row) dense_row(matrix, row, &values[int64_t{row} * tensor.cols]);
-    if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
-      file_->refuse(name, "holds a value that is not finite, so the file is damaged; download it again");
-    }
     elements_read_[name] += used;
-    return values;
+    return finite_values(tensor, file_, name);
   }
 
   Matrix scaled(Matrix matrix, const Place& place, const MatrixSpec& spec) {
@@ -277,11 +274,11 @@ class GgufCheckpoint final : public Checkpoint {
     const std::string name = place.stem + suffix;
     const Tensor* scales = metadata_.tensor(name);
     if (scales == nullptr) return std::nullopt;
-    if (scales->format != WeightFormat::f32 || (elements(*scales) != 1 && elements(*scales) != place.tensor->count)) {
+    if (scales->format != WeightFormat::f32 || (scales->elements() != 1 && scales->elements() != place.tensor->count)) {
       file_->refuse(name, "must hold one F32 for each matrix");
     }
-    elements_read_[name] = elements(*scales);
-    const float value = load_float(DType::f32, scales->data, elements(*scales) == 1 ? 0 : place.index.value_or(0));
+    elements_read_[name] = scales->elements();
+    const float value = load_float(DType::f32, scales->data, scales->elements() == 1 ? 0 : place.index.value_or(0));
     if (!std::isfinite(value)) file_->refuse(name, "is not finite, so the file is damaged; download it again");
     return value;
   }
@@ -292,6 +289,7 @@ class GgufCheckpoint final : public Checkpoint {
   int layers_;
   std::map<std::string, int64_t, std::less<>> elements_read_;
   std::set<std::string, std::less<>> skipped_;  // stems
+  std::set<int> skipped_layers_;
 };
 
 }  // namespace

@@ -21,6 +21,7 @@ struct Tensor {
 
   // NVFP4 keeps four scales before every 64 codes, unlike the WeightFormat of that name.
   StoredBlock block() const { return format == WeightFormat::nvfp4 ? StoredBlock{64, 36} : stored_block(format); }
+  int64_t elements() const { return int64_t{rows} * count * cols; }
   int64_t row_bytes() const { return int64_t{cols} / block().cols * block().bytes; }
 };
 

@@ -1,6 +1,7 @@
 #include "checkpoint/gguf/rows.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <utility>
 
@@ -135,6 +136,18 @@ Matrix matrix_of(const Part& part, std::shared_ptr<const File> file, std::string
     matrix.owner = source;
   }
   return matrix;
+}
+
+std::vector<float> finite_values(const Tensor& tensor, const std::shared_ptr<const File>& file,
+                                 const std::string& name) {
+  const int rows = tensor.rows * tensor.count;
+  const Matrix matrix = matrix_of({.tensor = tensor, .rows = rows}, file, name);
+  std::vector<float> values(tensor.elements());
+  for (int row = 0; row < rows; ++row) dense_row(matrix, row, &values[int64_t{row} * tensor.cols]);
+  if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+    file->refuse(name, "holds a value that is not finite, so the file is damaged; download it again");
+  }
+  return values;
 }
 
 Matrix joined_by_head(Matrix keys, Matrix values, int heads) {
