@@ -17,11 +17,13 @@
 namespace sluice::diffusion {
 
 // What is left out gets the checkpoint's default. A BadRequest names its field as vLLM-Omni's /v1/videos does: prompt,
-// size, seconds, num_frames, fps, num_inference_steps, flow_shift, audio_flow_shift, input_reference or last_frame.
+// size, aspect_ratio, seconds, num_frames, fps, num_inference_steps, flow_shift, audio_flow_shift, input_reference or
+// last_frame.
 struct Request {
   std::string prompt;
   std::optional<image::Bitmap> first_frame, last_frame;  // of any size
   std::optional<int> width, height;                      // both or neither
+  std::optional<double> aspect_ratio;                    // width / height, unless there is a size or a keyframe
   std::optional<double> seconds;                         // this or `frames`, rounded up to a length that it can make
   std::optional<int> frames;
   std::optional<int> fps;
@@ -37,7 +39,7 @@ struct Clip {
   int width = 0, height = 0;
   int frames = 0, fps = 0;
   int sample_rate = 0;
-  int steps = 0;
+  int steps = 0;  // as diffusers counts them, with both ends: the transformer runs once less
 
   double seconds() const { return static_cast<double>(frames) / fps; }
   int64_t samples() const { return int64_t{frames} * sample_rate / fps; }  // of each channel

@@ -125,8 +125,8 @@ TEST(Published, OnlyTheRoutedExpertsOfTheLargestFp8ReleaseAreQuantised) {
 }
 
 TEST(Published, EveryProgramHasTheFormThatBackEndsRelyOn) {
-  for (const auto& folder : std::filesystem::directory_iterator(published_config(""))) {
-    SCOPED_TRACE(folder.path());
+  for (const auto& folder : test::published_configs()) {
+    SCOPED_TRACE(folder);
     const Program program = load_model(folder, LoadFormat::dummy).program;
     ASSERT_TRUE(std::holds_alternative<op::Embed>(program.ops.front().kind));
     ASSERT_TRUE(std::holds_alternative<op::Head>(program.ops.back().kind));

@@ -22,9 +22,9 @@ Plan decode_plan(const Program& program, int rows) {
 
 TEST(FastPaths, EveryDeltaNetLayerDecodesPackedAfterOneProjection) {
   std::set<int> value_heads;
-  for (const auto& folder : std::filesystem::directory_iterator(published_config(""))) {
-    SCOPED_TRACE(folder.path());
-    const Config config = text_config(Config(folder.path() / "config.json"));
+  for (const auto& folder : test::published_configs()) {
+    SCOPED_TRACE(folder);
+    const Config config = text_config(Config(folder / "config.json"));
     const auto layers = std::ranges::count(config.texts("layer_types"), "linear_attention");
     if (layers > 0) value_heads.insert(config.count("linear_num_value_heads"));
     const bool kda = config.has("linear_attn_config");
@@ -50,8 +50,8 @@ TEST(FastPaths, EveryDeltaNetLayerDecodesPackedAfterOneProjection) {
 }
 
 TEST(FastPaths, EachShardRunsInItsStoredFormat) {
-  for (const auto& folder : std::filesystem::directory_iterator(published_config(""))) {
-    SCOPED_TRACE(folder.path());
+  for (const auto& folder : test::published_configs()) {
+    SCOPED_TRACE(folder);
     const Program program = load_model(folder, LoadFormat::dummy).program;
     std::map<std::string_view, WeightFormat> formats;
     for (const Op& op : program.ops) {

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 // Tests run in the repository's root.
 namespace sluice::test {
@@ -10,6 +11,15 @@ namespace sluice::test {
 // A folder that holds the config.json of a published model, and no weights.
 inline std::filesystem::path published_config(std::string_view name) {
   return std::filesystem::path("tests/data/models") / name;
+}
+
+// Those of all the language models.
+inline std::vector<std::filesystem::path> published_configs() {
+  std::vector<std::filesystem::path> folders;
+  for (const std::filesystem::path& folder : std::filesystem::directory_iterator(published_config(""))) {
+    if (exists(folder / "config.json")) folders.push_back(folder);
+  }
+  return folders;
 }
 
 // A tiny trained checkpoint that the repository holds: qwen3_5-moe-nvfp4 or qwen3-nvfp4a16.
