@@ -87,7 +87,17 @@ Json as_answer(const ReplyFormat& reply, Json text) {
   return reply.has_headers() ? sequence({literal("<|channel|>final<|message|>"), std::move(text)}) : text;
 }
 
+Json text_or_named_messages_format(const ReplyFormat& reply) {
+  const CallSyntax::Frame& frame = reply.calls->frame;
+  std::vector<std::string> starts{std::string(frame.between)};
+  for (const Tool& tool : reply.tools) starts.push_back(sluice::format("{}{}{{", tool.name, frame.after_name));
+  const Json calls = calls_format(reply);
+  return either({calls, sequence({grammar::text_without({starts.begin(), starts.end()}),
+                                  grammar::optional(sequence({literal(frame.between), calls}))})});
+}
+
 Json text_or_calls_format(const ReplyFormat& reply) {
+  if (reply.calls->named_messages) return text_or_named_messages_format(reply);
   const Json text = grammar::text_without(reply.calls->openers);
   if (reply.has_headers()) return either({as_answer(reply, text), calls_format(reply)});
   if (!reply.calls->is_bare()) return sequence({text, grammar::optional(calls_format(reply))});

@@ -3,6 +3,8 @@
 #include <cctype>
 #include <utility>
 
+#include "text/utf8.h"
+
 namespace sluice::chat {
 
 using Arguments = CallSyntax::Arguments;
@@ -53,6 +55,11 @@ bool CallParser::read_text() {
     write_text(rest().substr(0, opener.position));
     advance(opener.position);
     if (opener.marker.empty()) return false;
+    if (syntax.named_messages) {
+      advance(opener.marker.size());
+      after_text_ = false;
+      return true;
+    }
   }
   discard_read();
   reset();
@@ -65,6 +72,7 @@ bool CallParser::may_start_bare_call() const {
   const CallSyntax& syntax = *format_.calls;
   if (after_text_ || rest().empty()) return false;
   const auto first = static_cast<unsigned char>(rest()[0]);
+  if (syntax.named_messages) return first != '<';
   if (syntax.arguments == Arguments::python) {
     return calls_ > 0 ? std::isalnum(first) != 0 || first == '_' : syntax.is_bare() && first == '[';
   }
@@ -101,8 +109,8 @@ void CallParser::write_arguments(std::string_view text) { write_call(Piece::Kind
 
 void CallParser::end_call() {
   if (state_ == State::possible_call) {
-    write_text(buffer_.substr(0, 1));  // calls start with ASCII
-    cursor_ = 1;
+    cursor_ = utf8::first(buffer_).size;
+    write_text(buffer_.substr(0, cursor_));
   }
   state_ = State::text;
 }

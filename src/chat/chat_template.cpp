@@ -164,7 +164,10 @@ ChatTemplate::ChatTemplate(const ChatTemplateOptions& options)
       return shows_calls();
     };
     const bool reads_calls = (options.source + options.tool_source).find("tool_calls") != std::string::npos;
-    if (std::ranges::none_of(kCallForms, works)) call_form_ = {.in_content = !reads_calls};
+    if (std::ranges::none_of(kCallForms, works)) {
+      call_form_ = {};
+      (calls_->named_messages ? call_form_.as_metadata : call_form_.in_content) = !reads_calls;
+    }
   }
   for (const char* arguments : {"", R"({"enable_thinking": true})", R"({"enable_thinking": false})"}) {
     transient_endings_.push_back(transient_ending(arguments));

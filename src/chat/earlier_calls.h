@@ -15,6 +15,7 @@ struct CallForm {
   bool null_content = false;      // in place of an empty one
   bool string_arguments = false;  // in place of an object
   bool in_content = false;        // it shows none, so they are written out as the model wrote them
+  bool as_metadata = false;       // GLM-4's: a message's `metadata` names the function, and results are observations
 };
 
 // In the order in which to try them.

@@ -5,6 +5,7 @@
 //   Mistral   [TOOL_CALLS][{"name": NAME, "arguments": {...}}, ...]   or   [TOOL_CALLS]NAME[ARGS]{...}
 //   Kimi      <|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>{...}<|tool_call_end|>
 //   Cohere    <|START_ACTION|>[{"tool_call_id": "0", "tool_name": NAME, "parameters": {...}}, ...]<|END_ACTION|>
+//   GLM-4     NAME, a newline, {...}<|assistant|>NAME, a newline, {...}
 //
 // and others that differ from these only in their markers.
 #include <algorithm>
@@ -56,7 +57,9 @@ class JsonCallParser final : public CallParser {
   explicit JsonCallParser(const ReplyFormat& format) : CallParser(format) {}
 
  private:
-  enum class Part { opener, bare_name, bare_arguments, next_member, key, colon, value, arguments };
+  static constexpr size_t kLongestGap = 256;  // from a name to its first argument
+
+  enum class Part { opener, first_line, bare_name, bare_arguments, next_member, key, colon, value, arguments };
 
   struct Call {
     Part part = Part::opener;
@@ -69,11 +72,12 @@ class JsonCallParser final : public CallParser {
     std::optional<std::string> arguments;  // those that could not be streamed
   };
 
-  void reset() override { call_ = {}; }
+  void reset() override { call_ = {.part = format().calls->named_messages ? Part::first_line : Part::opener}; }
 
   bool read_call() override {
     switch (call_.part) {
       case Part::opener: return read_opener();
+      case Part::first_line: return read_first_line();
       case Part::bare_name: return read_bare_name();
       case Part::bare_arguments: return read_bare_arguments();
       case Part::next_member: return read_next_member();
@@ -103,6 +107,30 @@ class JsonCallParser final : public CallParser {
       call_.part = Part::next_member;
     } else if (!format().calls->name_ends.empty()) {
       call_.part = Part::bare_name;
+    } else {
+      end_call();
+    }
+    return true;
+  }
+
+  // No marker sets these calls apart from text, so it takes a declared name on a line of its own, and then the start of
+  // a JSON object. Under a grammar it takes the grammar's spelling, the only one that text cannot have.
+  bool read_first_line() {
+    const std::string_view name = rest().substr(0, rest().find_first_of(kWhitespace));
+    const std::string_view after = rest().substr(name.size()), object = trim_start(after);
+    const std::string_view gap = after.substr(0, after.size() - object.size());
+    const auto may_grow_into = [&](const Tool& tool) { return tool.name.starts_with(name); };
+    if (after.empty() && std::ranges::any_of(format().tools, may_grow_into)) return false;
+
+    const std::string_view inside = object.starts_with('{') ? trim_start(object.substr(1)) : "";
+    const bool possible = format().find_tool(name) && (object.empty() || object.starts_with('{')) &&
+                          after.size() - inside.size() <= kLongestGap;
+    if (possible && inside.empty()) return false;
+    const bool own_line = format().has_call_grammar() ? gap == "\n" : gap.find('\n') != gap.npos;
+    if (possible && own_line && (inside.starts_with('"') || inside.starts_with('}'))) {
+      advance(name.size() + gap.size());
+      start_scanning(Part::arguments);
+      announce(name, /*has_opener=*/false);
     } else {
       end_call();
     }

@@ -49,6 +49,9 @@ struct CallSyntax {
   Frame frame;
   bool one_a_turn = false;  // the model stops after a call, and the template shows one in a message
 
+  // A call is a message of its own, whose first line is the function's name. The opener starts any later message.
+  bool named_messages = false;
+
   // Whether calls are a JSON object or a Python list with nothing before it.
   bool is_bare() const { return frame.start == "[" || (frame.start.empty() && frame.before_name.starts_with('{')); }
 };

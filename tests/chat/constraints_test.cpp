@@ -109,7 +109,7 @@ INSTANTIATE_TEST_SUITE_P(Calls, EverySyntax,
                                            std::pair("deepseek_v31", ""), std::pair("gemma4", ""),
                                            std::pair("cohere_command3", ""), std::pair("command_r", ""),
                                            std::pair("granite", ""), std::pair("nemotron_json", ""),
-                                           std::pair("olmo3", ""), std::pair("pythonic", "")));
+                                           std::pair("olmo3", ""), std::pair("pythonic", ""), std::pair("glm4", "")));
 
 TEST_P(EverySyntax, AForcedAnswerIsNothingButValidCalls) {
   std::mt19937 dice(7);
@@ -141,12 +141,13 @@ TEST_P(EverySyntax, StrictToolsLeaveTextFreeButNoOtherCall) {
     return sluice::format("{}{}{}{}{}{}{}{}", frame.start, number, frame.before_name, name, frame.after_name,
                           braced ? "{}" : "", frame.after_arguments, frame.end);
   };
+  const bool named = format.calls->named_messages;
   Case strict{format};
   EXPECT_TRUE(strict.allows("No tool fits, as 1 < 2."));
   EXPECT_TRUE(strict.allows(call("ping")));
-  EXPECT_TRUE(strict.allows("Let me see.\n\n" + call("ping")));
+  EXPECT_TRUE(strict.allows("Let me see.\n\n" + std::string(named ? frame.between : "") + call("ping")));
   EXPECT_FALSE(strict.allows(call("paint")));
-  EXPECT_FALSE(strict.allows(call("pong")));
+  EXPECT_EQ(strict.allows(call("pong")), named) << "a first line that names no tool is text";
   for (const std::string_view opener : format.calls->openers) {
     EXPECT_FALSE(strict.allows("Well " + std::string(opener) + "paint")) << opener;
   }
@@ -165,6 +166,16 @@ TEST_P(EverySyntax, AToolWhoseSchemaIsNotEnforcedStillGetsAnObject) {
       EXPECT_TRUE(piece.kind != Kind::arguments || piece.text.starts_with('{')) << piece;
     }
   }
+}
+
+TEST(Glm4Calls, UnderAGrammarNoOtherSpellingIsACall) {
+  Case strict{{.calls = choose_call_syntax("glm4", ""), .tools = {kPaint}}};
+  EXPECT_FALSE(strict.allows("\npaint\n{}"));
+  const std::string loose = "paint \n{}";
+  EXPECT_TRUE(strict.allows(loose));
+  Pieces pieces;
+  ReplyParser(strict.format, strict.options).push(loose, false, pieces);
+  EXPECT_EQ(pieces, (Pieces{{Kind::text, loose}}));
 }
 
 TEST(PythonArguments, AnySubsetOfOptionalOnesHasCommasOnlyBetween) {

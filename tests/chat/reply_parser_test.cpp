@@ -245,6 +245,29 @@ TEST(GlmCalls, ValuesAreTypedByTheSchemaAndKeepAllTheirWhitespace) {
       Reason::tool_calls);
 }
 
+// As the model card of GLM-4-0414 reads a reply: it splits it at <|assistant|>, and each part is a call or text.
+TEST(Glm4Calls, AMessageWhoseFirstLineNamesAToolIsACall) {
+  const Setting glm{.calls = "glm4"};
+  const std::string value = R"({"old": "} <|assistant|>"})";
+  const Pieces calls{call("edit"), arguments(value), call("ls"), arguments("{ }")};
+  expect_reply("edit\n" + value + "<|assistant|>ls \n{ }\n", glm, calls, Reason::tool_calls);
+  expect_reply("On it.\n<|assistant|>ls\n{}<|assistant|>\nDone.", glm,
+               {text("On it."), call("ls"), arguments("{}"), text("\nDone.")}, Reason::tool_calls);
+  expect_reply("Hmm.</think>\nls\n{}", {.calls = "glm4", .thinking = true},
+               {reasoning("Hmm."), call("ls"), arguments("{}")}, Reason::tool_calls);
+  expect_reply("One.<|assistant|>\nTwo.", glm, {text("One.\nTwo.")}, Reason::stop);
+  EXPECT_EQ(streamed("edit\n{\"ol", glm), (Pieces{call("edit"), arguments("{\"ol")}));
+}
+
+TEST(Glm4Calls, TextThatStartsWithAToolsNameStaysText) {
+  for (const char* written : {"ls", "l", "ls\n", "ls\n{", "ls lists files.", "ls\nlists files.", "lsof\n{}", "ls {}",
+                              "ls\n{a, b} expands", "cat\n{}", "Try:\nls\n{}", "édit\n{}", "<b>ls\n{}", "{}"}) {
+    expect_reply(written, {.calls = "glm4"}, {text(written)}, Reason::stop);
+  }
+  for (const char* written : {"H", "lsb", "ls l", "edit\nt"})
+    EXPECT_EQ(streamed(written, {.calls = "glm4"}), Pieces{text(written)});
+}
+
 TEST(LiteralCalls, PythonsLiteralsBecomeJson) {
   const std::string written = R"py(edit(old='it\'s "\x41\d\n', pos={'x': (1, -2.5e3,), "y": """a"b
 """}, flag=True, k=None))py";
@@ -400,15 +423,16 @@ TEST(ReplyParser, AnyJumbleOfMarkupParsesTheSameHoweverItArrives) {
                      "<|tool_call_argument_begin|>",
                      "<|tool_call_end|>"};
   const Markers glm{"<tool_call>edit", "<arg_key>", "old", "</arg_key>", "<arg_value>", "</arg_value>"};
+  const Markers named{"<|assistant|>", "<|assistant|>ls\n{", "edit", "\n", "{", "}", "\""};
   const Markers literals{
       "[ls(", "<function_calls>", "<|tool_call>call:ls{", "(", ")", "]", "}", ",", "a=", "'", "\"", "\\", "\\x",
       "4",    R"(<|"|>)"};
   const Markers harmony{"<|channel|>",      "analysis", "final", "<|message|>", "<|end|>", "<|start|>",
                         " to=functions.ls", "{",        "}"};
   const std::vector<std::pair<std::string_view, const Markers*>> syntaxes{
-      {"qwen3_xml", &xml},  {"qwen3_xml", &xml},   {"hermes", &json},   {"llama3_json", &json},
-      {"mistral", &json},   {"kimi_k2", &json},    {"glm45", &glm},     {"pythonic", &literals},
-      {"olmo3", &literals}, {"gemma4", &literals}, {"openai", &harmony}};
+      {"qwen3_xml", &xml},  {"qwen3_xml", &xml},   {"hermes", &json},    {"llama3_json", &json},
+      {"mistral", &json},   {"kimi_k2", &json},    {"glm45", &glm},      {"pythonic", &literals},
+      {"olmo3", &literals}, {"gemma4", &literals}, {"openai", &harmony}, {"glm4", &named}};
   std::mt19937 random(2);
   for (size_t round = 0; round < 3300 && !HasFailure(); ++round) {
     const auto& [syntax, own] = syntaxes[round % syntaxes.size()];

@@ -131,6 +131,25 @@ TEST(ChatTemplate, CallsGetTheIdsThatTheModelKnows) {
   EXPECT_EQ(ids("kimi_k2"), "functions.cat:1 functions.cat:1");
 }
 
+// The messages are those of GLM-4-0414's model card. Like its template, this one drops any other role.
+TEST(ChatTemplate, Glm4GetsCallsAsMetadataAndResultsAsObservations) {
+  const TextModel model(kQwen, {.chat_template = "{{ tools[0].function.name if tools }}{% for m in messages %}"
+                                                 "{% if m.role == 'observation' %}<|observation|>{% elif m.role != "
+                                                 "'tool' %}<|{{ m.role }}|>{{ m.metadata }}{% else %}{% continue %}"
+                                                 "{% endif %}:{{ m.content }}{% endfor %}"});
+  const Conversation conversation{
+      .messages = {{.role = Role::assistant,
+                    .content = "On it.",
+                    .calls = {{"x", "ls", R"({"a": 1})"}, {"y", "cat", "{}"}}},
+                   {.role = Role::tool, .content = "Y", .call_id = "y"},
+                   {.role = Role::tool, .content = "X", .call_id = "x"},
+                   {.role = Role::assistant, .content = "\n", .calls = {{"z", "ls", "{}"}}}},
+      .tools = {{"ls"}}};
+  EXPECT_EQ(model.prompt(conversation).format->calls, choose_call_syntax("glm4", ""));
+  EXPECT_EQ(render(model, conversation), R"(ls<|assistant|>:On it.<|assistant|>ls:{"a": 1}<|assistant|>cat:{})"
+                                         "<|observation|>:X<|observation|>:Y<|assistant|>ls:{}");
+}
+
 Event decode(std::string_view written, std::optional<FinishReason> finish, const GenerationOptions& options,
              const ReplyFormat& format = {}) {
   Update update{.finish = finish};
