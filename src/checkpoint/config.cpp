@@ -176,6 +176,26 @@ std::vector<int> Config::integers(std::string_view key) const {
   return integers;
 }
 
+std::vector<std::vector<int>> Config::integer_lists(std::string_view key) const {
+  const auto is_integer = [](const Json& item) { return is_integer_in(item, INT32_MIN, INT32_MAX); };
+  std::vector<std::vector<int>> lists;
+  for (const Json* item : list(key)) {
+    if (!item->is_array() || !std::all_of(item->begin(), item->end(), is_integer))
+      refuse(key, "it must be a list of lists of whole numbers");
+    lists.push_back(item->get<std::vector<int>>());
+  }
+  return lists;
+}
+
+std::vector<double> Config::numbers(std::string_view key) const {
+  std::vector<double> numbers;
+  for (const Json* item : list(key)) {
+    if (!item->is_number()) refuse(key, "it must be a list of numbers");
+    numbers.push_back(item->get<double>());
+  }
+  return numbers;
+}
+
 std::vector<double> Config::positives(std::string_view key) const {
   std::vector<double> numbers;
   for (const Json* item : list(key)) {

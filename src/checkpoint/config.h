@@ -53,7 +53,9 @@ class Config {
   // An absent list is empty, and a lone value is a list of one.
   std::vector<std::string> texts(std::string_view key) const;
   std::vector<int> integers(std::string_view key) const;
+  std::vector<double> numbers(std::string_view key) const;
   std::vector<double> positives(std::string_view key) const;
+  std::vector<std::vector<int>> integer_lists(std::string_view key) const;
 
   Config child(std::string_view key) const;
   std::vector<std::pair<std::string, Config>> children() const;

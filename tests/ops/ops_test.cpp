@@ -90,6 +90,7 @@ INSTANTIATE_TEST_SUITE_P(Kda, Ops, ::testing::ValuesIn(on_every_backend(kda_case
 INSTANTIATE_TEST_SUITE_P(Mamba, Ops, ::testing::ValuesIn(on_every_backend(mamba_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Routing, Ops, ::testing::ValuesIn(on_every_backend(routing_cases(), {kCpuNarrow})),
                          param_name);
+INSTANTIATE_TEST_SUITE_P(Signals, Ops, ::testing::ValuesIn(on_every_backend(signal_cases(), {kCpuNarrow})), param_name);
 INSTANTIATE_TEST_SUITE_P(Formats, Ops, ::testing::ValuesIn(on_every_backend(format_cases())), param_name);
 
 }  // namespace

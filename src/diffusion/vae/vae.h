@@ -1,26 +1,17 @@
 #pragma once
 
-#include <cstdint>
 #include <functional>
 #include <span>
 #include <vector>
 
-#include "checkpoint/checkpoint.h"
+#include "diffusion/runner.h"
 #include "image/bitmap.h"
-#include "runtime/backend.h"
 
 // MiniMax-H3's autoencoders. Latents here are normalised, as the transformer knows them.
 //
 // A constructor records a program from its half of a checkpoint, skips the other half and calls Checkpoint::finish.
 // Each run loads the program, and has freed the device when it returns or throws.
 namespace sluice::diffusion::vae {
-
-struct Runner {
-  const Backend& backend;
-  Precision precision;
-  // Called after each part of the work, which takes a GPU a fraction of a second. It throws to cancel.
-  std::function<void(int done, int total)> report = [](int, int) {};
-};
 
 struct VideoLatents {
   int frames = 0, height = 0, width = 0;
@@ -43,27 +34,40 @@ struct VideoShape {
   int latents_of(int frames) const { return (frames - tail_frames) / chunk_frames * chunk_latents + tail_latents; }
 };
 
-// The scale of each channel of the latents: the autoencoder's own are normalised ones * deviation + mean.
-struct LatentScale {
+// Converts between an autoencoder's own latents and normalised ones.
+class LatentScale {
+ public:
   LatentScale(const Config& config, int channels);
 
-  std::vector<float> mean, deviation;
+  float own(float normalised, size_t channel) const {
+    return static_cast<float>(normalised * deviation_[channel] + mean_[channel]);
+  }
+  float normalised(float own, size_t channel) const {
+    return static_cast<float>((own - mean_[channel]) / deviation_[channel]);
+  }
+
+ private:
+  std::vector<double> mean_, deviation_;
 };
+
+struct Tile;
 
 class VideoDecoder {
  public:
   VideoDecoder(Checkpoint& checkpoint, const Config& config);
 
-  MemoryNeeds memory(const Runner& runner) const;
-
-  // Calls `emit` with each frame in order, a chunk at a time.
-  void decode(const Runner& runner, const VideoLatents& latents,
-              const std::function<void(const image::Bitmap&)>& emit) const;
+  // Calls `emit` with each frame in order, and `report` after each tile. It holds two chunks of frames at most.
+  void decode(const Runner& runner, const VideoLatents& latents, const std::function<void(const image::Bitmap&)>& emit,
+              const std::function<void(int done, int total)>& report) const;
 
  private:
+  Step step_of(const VideoLatents& latents, int first_frame, const Tile& tile) const;
+
   VideoShape shape_;
+  LatentScale scale_;
   int registers_ = 0;
   Program program_;
+  std::vector<float> gates_;  // its Step::conditions
 };
 
 // Encodes still frames of one width.
@@ -100,6 +104,7 @@ class AudioDecoder {
 
  private:
   AudioShape shape_;
+  LatentScale scale_;
   Program program_;
 };
 

@@ -250,7 +250,7 @@ std::string differences(const Backend& backend, const Precision& precision, cons
     for (const Role role : {Role::linear_input, Role::quantised_product, Role::batched_product, tolerance.coarsest}) {
       rounding = std::max(rounding, rounding_error(precision[role]));
     }
-    const double limit = tolerance.roundings * rounding;
+    const double limit = tolerance.roundings * (tolerance.all_f32 ? rounding_error(DType::f32) : rounding);
     std::string report;
     std::vector<std::string> wrong_steps;
     for (size_t i = 0; i < want.size(); ++i) {

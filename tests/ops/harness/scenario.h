@@ -16,6 +16,7 @@ struct Tolerance {
   Role coarsest = Role::linear_input;  // the rounding error is that of this role or of a product's input
   bool elementwise = false;            // relative to the element's own size alone
   bool exact_logits = false;           // so tokens and ranks must be equal, not only log probabilities close
+  bool all_f32 = false;                // no op rounds, whatever the device
 };
 
 struct Scenario {
@@ -48,6 +49,7 @@ Cases latent_cases();
 Cases kda_cases();
 Cases mamba_cases();
 Cases routing_cases();
+Cases signal_cases();
 
 struct StepResult {
   std::vector<std::vector<float>> values;  // by id; empty unless kept

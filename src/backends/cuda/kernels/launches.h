@@ -28,6 +28,6 @@ using Kernel =
     std::variant<BeginStep, Exchange, GatherLogits, Embed, Join, Stage, ReorderInputs, Gemm, RoundInputs, RoundWeights,
                  Route, ActivateExperts, ExpertStrips, Experts, Combine, AttentionDecode, AttentionMerge,
                  AttentionPrepare, AttentionPrefill, AttentionStore, GdnDecode, GdnPrefill, Norm, Pool, AttentionWide,
-                 Latent, Mamba, HandOver, TakeBack, FetchExperts, Sample, Convolution, GroupNorm, Snake>;
+                 Latent, Mamba, HandOver, TakeBack, FetchExperts, Sample, Convolve, GroupNorm, Snake>;
 
 }  // namespace sluice::cuda

@@ -23,7 +23,7 @@ class ConvolutionBlock {
  public:
   static constexpr int kThreads = 256, kPoints = 128, kOutputs = 64;
 
-  __device__ __forceinline__ explicit ConvolutionBlock(const Convolution& filter)
+  __device__ __forceinline__ explicit ConvolutionBlock(const Convolve& filter)
       : filter_(filter), reach_(filter.down.count * filter.across.count * filter.signals.channels) {}
 
   __device__ __forceinline__ void run() {
@@ -122,14 +122,14 @@ class ConvolutionBlock {
     }
   }
 
-  const Convolution& filter_;
+  const Convolve& filter_;
   int reach_;
   float patches_[kOwnPoints], weights_[kOwnOutputs];  // on their way to shared memory
   float sums_[kOwnPoints][kOwnOutputs] = {};
 };
 
 __global__ void __launch_bounds__(ConvolutionBlock::kThreads, 2)
-    convolution_kernel(const __grid_constant__ Convolution filter, uint64_t* stamp) {
+    convolution_kernel(const __grid_constant__ Convolve filter, uint64_t* stamp) {
   await_predecessor(stamp);
   ConvolutionBlock(filter).run();
 }
@@ -208,7 +208,7 @@ __global__ void __launch_bounds__(kSnakeThreads) snake_kernel(const __grid_const
 
 }  // namespace
 
-void launch(const Convolution& filter, const Queue& queue) {
+void launch(const Convolve& filter, const Queue& queue) {
   using Block = ConvolutionBlock;
   const int points = filter.signals.rows * (filter.signals.row_points / filter.down.stride / filter.across.stride);
   enqueue<convolution_kernel>(

@@ -18,7 +18,7 @@ struct Signals {
 };
 
 // See op::Convolution.
-struct Convolution {
+struct Convolve {
   Signals signals;
   int columns = 0;
   Taps down, across;
@@ -43,7 +43,7 @@ struct Snake {
   const float *frequency = nullptr, *gain = nullptr;
 };
 
-void launch(const Convolution& arguments, const Queue& queue);
+void launch(const Convolve& arguments, const Queue& queue);
 void launch(const GroupNorm& arguments, const Queue& queue);
 void launch(const Snake& arguments, const Queue& queue);
 

@@ -30,13 +30,13 @@ OpPlanner place_signals(const char* name, const Kind& kind, size_t channels, Arg
 }  // namespace
 
 OpPlanner place(const op::Convolution& filter, Layout& layout) {
-  const Convolution placed{.columns = filter.columns,
-                           .down = filter.down,
-                           .across = filter.across,
-                           .outputs = filter.outputs(),
-                           .weights = layout.memory.floats(filter.weights),
-                           .bias = layout.memory.floats(filter.bias),
-                           .residual = filter.residual ? signal_of(*filter.residual, layout) : nullptr};
+  const Convolve placed{.columns = filter.columns,
+                        .down = filter.down,
+                        .across = filter.across,
+                        .outputs = filter.outputs(),
+                        .weights = layout.memory.floats(filter.weights),
+                        .bias = layout.memory.floats(filter.bias),
+                        .residual = filter.residual ? signal_of(*filter.residual, layout) : nullptr};
   return place_signals("convolution", filter, filter.channels, placed, layout);
 }
 
