@@ -185,6 +185,52 @@ Scenario encoder(int head_dim) {
   return scenario;
 }
 
+// An adaptive norm, a gate under a residual, and a last norm that reads the sum.
+Scenario modulated(int width) {
+  Builder b;
+  b.program.condition_types = 3;
+  b.program.condition_width = 3 * width + 4;
+  const Value x = b.embed(kVocab, width);
+  op::Norm norm = norm_of(b, x, {width}, false);
+  norm.modulation = {width + 4, 4};
+  const Value y = b.linear({b.add(norm, Role::linear_input)}, b.matrix(kBf16, width, width));
+  const Value sum = b.add(op::Norm{.source = y, .residual = x, .modulation = {{2 * width + 4}}}, Role::residual);
+  b.linear(b.normed(sum), b.matrix(kBf16, 64, width));
+  return swept(b, 12);
+}
+
+// A diffusion transformer's start: features through narrow matrices, then tokens that features do not replace.
+Scenario tokens_after_features() {
+  Builder b;
+  b.program.feature_width = 128;
+  const Value video = b.add(op::Features{}, 96), audio = b.add(op::Features{.first = 96}, 32);
+  const Value x = b.add_linear(b.embed(kVocab, 128), {video}, b.matrix(kBf16, 128, 96));
+  b.add_linear(x, {audio}, b.matrix(kBf16, 128, 32));
+  return in_mixed_steps(b);
+}
+
+// Its attention, in which three quarters of a head turn by fractions.
+Scenario coordinates() {
+  const op::Attention::Shape shape{3, 3, 128};
+  Builder b;
+  b.program.condition_types = 1;
+  b.program.condition_width = 4;
+  const Value qkv = b.linear({b.embed(b.two_hot_table())}, b.exact_projection(qkv_width(shape)), Role::attention_activation);
+  op::Attention attention = b.attention(qkv, shape);
+  attention.q_norm = b.norm(shape.head_dim);
+  attention.k_norm = b.norm(shape.head_dim);
+  attention.causal = false;
+  attention.frequencies.clear();
+  for (int j = 0; j < 48; ++j) {
+    attention.frequencies.push_back(std::pow(1e4F, static_cast<float>(j % 16) / -16));
+    attention.axes.push_back(j / 16);
+  }
+  b.add(attention);
+  Scenario scenario{b.program, Script(b.program), {.roundings = 24, .coarsest = Role::kv_cache}};
+  scenario.script.sweep({5, 300, 70, 700});
+  return scenario;
+}
+
 Scenario logits(float soft_cap) {
   Builder b;
   const Value x = b.embed(1003, 128);
@@ -217,6 +263,10 @@ Cases row_cases() {
       {"mlp_of_a_tower", [] { return plain_mlp(Activation::gelu_tanh, 144, 4304); }},
       {"embeddings", embeddings},
       {"features_among_tokens", features_among_tokens},
+      {"tokens_after_features", tokens_after_features},
+      {"attention_by_coordinates", coordinates},
+      {"modulated_128", [] { return modulated(128); }},
+      {"modulated_640", [] { return modulated(640); }},
       {"pooled_tokens", [] { return pooled(false); }},
       {"pooled_features", [] { return pooled(true); }},
       {"head_without_norm", [] { return logits(0); }},

@@ -32,7 +32,8 @@ double root_mean_square(Floats x) {
 }
 
 bool stateless(const Program& program) {
-  return program.feature_width == 0 && std::ranges::all_of(program.ops, [](const Op& op) {
+  return program.feature_width == 0 && program.condition_width == 0 &&
+         std::ranges::all_of(program.ops, [](const Op& op) {
            if (const auto* embed = std::get_if<op::Embed>(&op.kind)) return embed->by == op::Embed::By::token;
            return std::holds_alternative<op::Linear>(op.kind) || std::holds_alternative<op::SwiGlu>(op.kind) ||
                   std::holds_alternative<op::Moe>(op.kind) || std::holds_alternative<op::Norm>(op.kind);

@@ -25,6 +25,7 @@ Script::Script(const Program& program) : tokens_(program.vocab_size()) {
   uses_ = {.window = program.window(),
            .feature_width = program.feature_width,
            .token_types = program.token_types(),
+           .conditions = program.condition_types * program.condition_width,
            .only_features = std::holds_alternative<op::Features>(program.ops.front().kind),
            .pools = program.pooled_width() > 0};
   for (const Op& op : program.ops) {
@@ -112,12 +113,17 @@ void Script::slide(int slot, int first, int end) {
 
 void Script::annotate(Step& step) {
   const bool plain = steps_.size() % 3 == 2;  // a step may leave out shifts and types
+  step.conditions = random_.several(uses_.conditions, -1.5F, 1.5F);
   int first_row = 0;
   for (int i = 0; i < std::ssize(step.sequences); first_row += step.sequences[i++].rows) {
     const Step::Sequence& sequence = step.sequences[i];
     for (int row = 0; row < sequence.rows && !plain; ++row) {
       if (uses_.token_types > 0) step.types.push_back(random_.below(uses_.token_types));
-      if (uses_.shifts) step.shifts.push_back({-random_.below(90), random_.below(90), random_.below(90) - 45});
+      if (uses_.shifts && uses_.conditions > 0) {
+        step.coordinates.push_back({random_.between(0, 900), random_.between(-9, 41), random_.between(-9, 41)});
+      } else if (uses_.shifts) {
+        step.shifts.push_back({-random_.below(90), random_.below(90), random_.below(90) - 45});
+      }
     }
     if (uses_.feature_width > 0 && sequence.drafts == 0 && (uses_.only_features || i % 3 != 1)) {
       const int skipped = uses_.only_features ? 0 : sequence.rows / 3, rows = sequence.rows - 2 * skipped;

@@ -21,7 +21,7 @@ struct Story {
 };
 
 // Writes valid steps as a scheduler would, on random tokens and scattered pages. It takes back window pages as early as
-// it may, and adds random features, shifts, types and pools if the program has a use for them.
+// it may, and adds random features, shifts or coordinates, types, conditions and pools if the program has a use for them.
 class Script {
  public:
   struct Chunk {
@@ -85,7 +85,7 @@ class Script {
   };
 
   struct Uses {
-    int window = 0, feature_width = 0, token_types = 0;
+    int window = 0, feature_width = 0, token_types = 0, conditions = 0;
     bool only_features = false, shifts = false, pools = false;
   };
 
