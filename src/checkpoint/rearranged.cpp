@@ -87,6 +87,42 @@ class Mxfp4Rows final : public RowSource {
   StoredTensor codes_, scales_;
 };
 
+class TiledNvfp4Rows final : public RowSource {
+ public:
+  TiledNvfp4Rows(int cols, StoredTensor codes, StoredTensor scales)
+      : cols_(cols), codes_(std::move(codes)), scales_(std::move(scales)) {}
+
+  MatrixView read(int first, int count, RowBuffer& buffer) const override {
+    MatrixView view{.format = WeightFormat::nvfp4, .scale_dtype = DType::fp8, .rows = count, .cols = cols_};
+    buffer.resize(view.bytes());
+    const std::byte* from = codes_.data.get() + first * view.row_bytes();
+    std::byte* scales = std::transform(from, from + view.code_bytes(), buffer.data(),
+                                       [](std::byte pair) { return pair << 4 | pair >> 4; });
+    view.codes = buffer.data();
+    view.scales = scales;
+    for (int row = first; row < first + count; ++row) {
+      for (int group = 0; group < cols_ / kNvfp4Group; ++group) *scales++ = scales_.data.get()[place_of(row, group)];
+    }
+    return view;
+  }
+
+  void release(int first, int count) const override {
+    drop_pages(codes_.data.get() + int64_t{first} * cols_ / 2, int64_t{count} * cols_ / 2);
+  }
+
+ private:
+  // Within a tile, rows that lie 32 apart are neighbours.
+  int64_t place_of(int64_t row, int group) const {
+    const int64_t tile =
+        row / kScaleTileRows * ceil_div(cols_ / kNvfp4Group, kScaleTileGroups) + group / kScaleTileGroups;
+    const int64_t line = row % 32 * (kScaleTileRows / 32) + row % kScaleTileRows / 32;
+    return (tile * kScaleTileRows + line) * kScaleTileGroups + group % kScaleTileGroups;
+  }
+
+  int cols_;
+  StoredTensor codes_, scales_;
+};
+
 Matrix with_source(Matrix matrix, const std::shared_ptr<const RowSource>& source) {
   matrix.source = source.get();
   matrix.owner = source;
@@ -104,6 +140,12 @@ Matrix from_transposed(Matrix stored, int rows_each) {
 Matrix from_mxfp4_arrays(std::string name, int rows, int cols, StoredTensor codes, StoredTensor scales) {
   return with_source({{.format = WeightFormat::mxfp4, .rows = rows, .cols = cols}, std::move(name)},
                      std::make_shared<const Mxfp4Rows>(cols, std::move(codes), std::move(scales)));
+}
+
+Matrix from_tiled_nvfp4(std::string name, int rows, int cols, StoredTensor codes, StoredTensor scales) {
+  return with_source(
+      {{.format = WeightFormat::nvfp4, .scale_dtype = DType::fp8, .rows = rows, .cols = cols}, std::move(name)},
+      std::make_shared<const TiledNvfp4Rows>(cols, std::move(codes), std::move(scales)));
 }
 
 }  // namespace sluice

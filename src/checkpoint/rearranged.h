@@ -14,4 +14,8 @@ Matrix from_transposed(Matrix stored, int rows_each);
 // MXFP4 as safetensors keep it: E2M1 codes, low nibble first, and apart from them an E8M0 scale for each 32.
 Matrix from_mxfp4_arrays(std::string name, int rows, int cols, StoredTensor codes, StoredTensor scales);
 
+// NVFP4 as ComfyUI keeps it: high nibble first, and the scales in cuBLAS's tiles of this many rows and groups.
+constexpr int kScaleTileRows = 128, kScaleTileGroups = 4;
+Matrix from_tiled_nvfp4(std::string name, int rows, int cols, StoredTensor codes, StoredTensor scales);
+
 }  // namespace sluice

@@ -23,8 +23,8 @@ struct StoredTensor {
 
 using StoredTensors = std::unordered_map<std::string, StoredTensor>;
 
-// Maps the shards that model.safetensors.index.json names, or without it every .safetensors file in `folder`. Each
-// tensor is checked to lie within its file.
+// Maps the shards that an index names, or without one every .safetensors file in `folder`, which may be one itself.
+// Each tensor is checked to lie within its file.
 StoredTensors map_safetensors(const std::filesystem::path& folder);
 
 }  // namespace sluice

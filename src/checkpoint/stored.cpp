@@ -12,6 +12,7 @@
 #include "checkpoint/quantization.h"
 #include "checkpoint/rearranged.h"
 #include "tensor/coding.h"
+#include "tensor/excerpt.h"
 
 namespace sluice {
 namespace {
@@ -40,7 +41,9 @@ class StoredCheckpoint final : public Checkpoint {
 
   Matrix matrix(const std::string& module, const MatrixSpec& spec) override {
     const Tensor codes = take(codes_name(module));
-    if (codes.dtype == kWords || codes.dtype == "I8") return integers(module, codes, spec);
+    if (unread_.contains(module + ".comfy_quant")) return from_comfyui(module, codes, spec);
+    if (codes.dtype == kWords || codes.dtype == "I8")
+      return integers(module, codes, spec, integer_scheme(module, codes, spec));
     if (codes.dtype != kBytes && codes.dtype != kE4m3) {
       const bool is_kernel = codes.shape.size() > 2 && codes.shape[0] == spec.rows && !spec.transposed;
       if (!is_kernel || codes.elements != int64_t{spec.rows} * spec.cols) check_shape(codes, stored_shape(spec));
@@ -302,9 +305,9 @@ class StoredCheckpoint final : public Checkpoint {
     mismatch(sluice::format("{} is stored as int{}, which the config does not declare", module, wide ? 8 : 4));
   }
 
-  Matrix integers(const std::string& module, const Tensor& codes, const MatrixSpec& spec) {
+  Matrix integers(const std::string& module, const Tensor& codes, const MatrixSpec& spec,
+                  const Quantization::Scheme& scheme) {
     using Layout = IntegerTensors::Layout;
-    const Quantization::Scheme scheme = integer_scheme(module, codes, spec);
     if (spec.cols % kChunkCols != 0)
       mismatch(sluice::format("{} has {} columns, not a multiple of 32", module, spec.cols));
     Matrix matrix{{.format = scheme.format, .rows = spec.rows, .cols = spec.cols}, module};
@@ -312,7 +315,7 @@ class StoredCheckpoint final : public Checkpoint {
     const int groups = ceil_div(spec.cols, matrix.group_cols);
     const int per_word = 32 / code_bits(matrix.format);
 
-    const bool transposed = quantization_.method != "compressed-tensors";
+    const bool transposed = quantization_.method == "awq" || quantization_.method == "gptq";
     const Tensor scales = take(module + (transposed ? ".scales" : ".weight_scale"));
     matrix.scale_dtype = float_dtype(scales);
     IntegerTensors tensors{.codes = codes, .scales = scales};
@@ -346,6 +349,39 @@ class StoredCheckpoint final : public Checkpoint {
     any_activation_scale_ |= unread_.erase(module + ".input_scale") > 0;
     any_quantised_ = true;
     return matrix;
+  }
+
+  Matrix tiled_nvfp4(const std::string& module, const Tensor& codes, const MatrixSpec& spec) {
+    if (spec.cols % kNvfp4Group != 0) mismatch(module + " is not NVFP4, which has whole groups of 16 columns");
+    check_shape(codes, {spec.rows, spec.cols / 2});
+    const Tensor scales =
+        take_integers(module + ".weight_scale", kE4m3,
+                      {round_up(spec.rows, kScaleTileRows), round_up(spec.cols / kNvfp4Group, kScaleTileGroups)});
+    Matrix matrix = from_tiled_nvfp4(module, spec.rows, spec.cols, codes, scales);
+    matrix.scale = scalar(take(module + ".weight_scale_2"));
+    return matrix;
+  }
+
+  // ComfyUI's files declare nothing in a config. Each module has a tensor of JSON that names its format.
+  Matrix from_comfyui(const std::string& module, const Tensor& codes, const MatrixSpec& spec) {
+    const Tensor marker = take(module + ".comfy_quant");
+    if (marker.dtype != kBytes) mismatch(marker.name + " must be U8");
+    const std::string_view json(reinterpret_cast<const char*>(marker.data.get()), marker.elements);
+    const Config settings = Config::parse(json, folder_ + ", in " + marker.name);
+    settings.forbid("convrot");
+    const std::string name = settings.choice("format", {"nvfp4", "float8_e4m3fn", "int8_tensorwise"});
+    if (codes.dtype != (name == "nvfp4" ? kBytes : name == "float8_e4m3fn" ? kE4m3 : "I8")) {
+      settings.refuse("format", "the weight has dtype " + codes.dtype);
+    }
+    Matrix matrix = codes.dtype == kBytes ? tiled_nvfp4(module, codes, spec)
+                    : codes.dtype == kE4m3
+                        ? fp8(module, codes, spec)
+                        : integers(module, codes, spec, {.format = WeightFormat::int8, .group_cols = 0});
+    any_quantised_ = true;
+    unread_.erase(module + ".input_scale");
+    // AWQ's scales of the input, where no norm could take them.
+    const std::string smoothing = module + ".pre_quant_scale";
+    return unread_.contains(smoothing) ? scaled_columns(matrix, vector(smoothing, {{spec.cols}})) : matrix;
   }
 
   std::string folder_;

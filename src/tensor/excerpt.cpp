@@ -130,6 +130,18 @@ Matrix reordered(const Matrix& matrix, const std::shared_ptr<const std::vector<i
   return result;
 }
 
+Matrix scaled_columns(const Matrix& matrix, std::vector<float> factors) {
+  const MatrixView shape{.format = WeightFormat::bf16, .rows = matrix.rows, .cols = matrix.cols};
+  return excerpt(matrix, matrix.name, shape, 0,
+                 [factors = std::move(factors)](const Matrix& whole, int row, std::byte* codes, std::byte* /*scales*/) {
+                   const std::vector<float> weights = dense_row(whole, row);
+                   for (size_t col = 0; col < weights.size(); ++col) {
+                     const uint16_t bits = to_bf16(weights[col] * factors[col]);
+                     memcpy(codes + col * sizeof bits, &bits, sizeof bits);
+                   }
+                 });
+}
+
 Matrix coarsened(const Matrix& matrix, int gap, int omitted) {
   const bool coarse = 8 * matrix.bytes() <= int64_t{5} * matrix.rows * matrix.cols;
   if (coarse && omitted == 0) return matrix;
