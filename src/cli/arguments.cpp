@@ -339,6 +339,7 @@ stall-N     the longest wait of a stream for a token, in ms, while a prompt of N
 serve       output tokens a second under load
 serve-N     the same with N clients; sweep-N is serve-1, serve-2, serve-4 and so on up to N
 busy-N      the percentage of serve-N for which the device has a step to run
+denoise-N   seconds for one step of a video model on a clip of N seconds
 start       seconds from launch to the first token; always given for a server of its own
 
 Examples:

@@ -116,6 +116,22 @@ void profile(const Bench& command, const std::vector<Measure>& measures, Report&
   }
 }
 
+void denoise(const Bench& command, const std::vector<Measure>& measures, Report& report) {
+  if (!command.url.empty()) fail("denoise-N loads the model itself, so it takes no --url");
+  for (const Measure& measure : measures) {
+    if (measure.kind != Measure::Kind::denoise) fail("{} is for a language model, and denoise-N is not", measure.name);
+  }
+  for (const Measure& measure : measures) {
+    const Profile profile = profile_denoising(command, measure);
+    if (command.profile) {
+      report.add(measure, profile);
+    } else {
+      const double teraflops = profile.plan.total.flops / profile.wall_seconds / 1e12;
+      report.add({measure.name, profile.wall_seconds, "s", {{"rows", profile.context}, {"tflops", teraflops}}});
+    }
+  }
+}
+
 void take_measures(const Bench& command, const std::vector<Measure>& measures, const Client& client, Prompts& prompts,
                    Report& report) {
   for (const Measure& measure : measures) {
@@ -179,7 +195,9 @@ void measure_own_server(const Bench& command, const std::vector<Measure>& measur
 void run(const Bench& command) {
   const std::vector<bench::Measure> measures = bench::parse_measures(command.measures);
   bench::Report report(command.json);
-  if (command.profile) {
+  if (bench::asks_for(measures, bench::Measure::Kind::denoise)) {
+    bench::denoise(command, measures, report);
+  } else if (command.profile) {
     bench::profile(command, measures, report);
   } else if (command.url.empty()) {
     bench::measure_own_server(command, measures, report);

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "diffusion/rehearsal.h"
 #include "engine/sizing.h"
 #include "runtime/traffic.h"
+#include "runtime/whole_sequence.h"
 
 namespace sluice::cli::bench {
 namespace {
@@ -33,6 +35,33 @@ FoldedPlan median_of(const std::vector<FoldedPlan>& repeats) {
 }
 
 }  // namespace
+
+// It runs as in a job, launch by launch. The first run warms up.
+Profile profile_denoising(const Bench& settings, const Measure& measure) {
+  const ModelFlags& flags = settings.model;
+  const diffusion::PipelineOptions options{flags.load_format == LoadFormat::dummy, flags.quantization};
+  HubOptions hub = flags.hub;
+  hub.weights = !options.dummy;
+  const std::filesystem::path folder = locate_model(flags.model, hub);
+  if (!diffusion::is_pipeline(folder)) fail("{} needs a video model, and {} is none", measure.name, flags.model);
+  const auto [backend, precision] = open_device(flags);
+  const auto [program, step] = diffusion::rehearse(folder, *backend, precision, options, flags.hf_overrides,
+                                                   {.seconds = measure.size}, settings.prompt_tokens);
+  const int rows = static_cast<int>(step.tokens.size());
+  const Plan plan = backend->plan(program, precision, shape_of(step));
+  const Hardware hardware = backend->hardware();
+  const std::unique_ptr<Executor> executor = backend->load(program, precision, one_sequence(rows));
+  std::vector<FoldedPlan> repeats(settings.repeats);
+  std::vector<double> walls;
+  for (int repeat = -1; repeat < settings.repeats; ++repeat) {
+    const Clock::time_point start = Clock::now();
+    run_whole(*executor, step, [] {});
+    if (repeat < 0) continue;
+    walls.push_back(seconds_between(start, Clock::now()));
+    repeats[repeat].add(plan, hardware, executor->last_launch_seconds());
+  }
+  return {.plan = median_of(repeats), .wall_seconds = quantile(walls, 0.5), .context = rows};
+}
 
 Profiler::Profiler(const Bench& settings, const std::vector<Measure>& measures)
     : settings_(settings),

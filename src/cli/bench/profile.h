@@ -17,6 +17,9 @@ struct Profile {
   int context = 0;          // the mean of the sequences'
 };
 
+// One step of a video model, on a clip of the usual size and the measure's seconds.
+Profile profile_denoising(const Bench& settings, const Measure& measure);
+
 // Runs real steps on an executor, with no server or engine thread, and times each launch.
 class Profiler {
  public:

@@ -26,6 +26,7 @@ Measure parse_measure(const std::string& name) {
   if (name.starts_with("stall-")) return {name, stall, size_of(name, kMostTokens)};
   if (name.starts_with("serve-")) return {name, serve, size_of(name, kMostClients)};
   if (name.starts_with("busy-")) return {name, busy, size_of(name, kMostClients)};
+  if (name.starts_with("denoise-")) return {name, denoise, size_of(name, kMostClients)};
   if (name == "serve") return {name, serve};
   if (name == "start") return {name, start};
   if (const size_t dash = name.find('-'); name.starts_with("mtp") && dash != std::string::npos) {
@@ -34,7 +35,7 @@ Measure parse_measure(const std::string& name) {
   }
   fail(
       "--measure: '{}' is not a measure; use decode-N, mtpK-N, json-N, prefill-N, agent-N, stall-N, serve, serve-N, "
-      "sweep-N, busy-N or start",
+      "sweep-N, busy-N, denoise-N or start",
       name);
 }
 

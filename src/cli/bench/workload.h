@@ -21,11 +21,11 @@ inline double seconds_between(Clock::time_point start, Clock::time_point end) {
 constexpr int kWarmUpSteps = 4;
 
 struct Measure {
-  enum class Kind { decode, json, prefill, agent, stall, serve, busy, start };
+  enum class Kind { decode, json, prefill, agent, stall, serve, busy, start, denoise };
 
   std::string name;
   Kind kind = Kind::decode;
-  int size = 0;    // the N of its name: sequences, clients or tokens
+  int size = 0;    // the N of its name: sequences, clients, tokens or seconds
   int drafts = 0;  // from the MTP head, in each step of a decode
 };
 

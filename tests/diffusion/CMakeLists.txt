@@ -1,0 +1,1 @@
+sluice_test(diffusion diffusion backends_reference backends_cpu backends_cuda)
