@@ -16,6 +16,7 @@
 #include "checkpoint/gguf/releases.h"
 #include "checkpoint/hub/download.h"
 #include "checkpoint/hub/http.h"
+#include "checkpoint/hub/names.h"
 #include "checkpoint/tokenizers/folder.h"
 
 namespace sluice {
@@ -24,8 +25,10 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::set<std::string>;
 
-constexpr const char* kIndex = "model.safetensors.index.json";
+constexpr std::array kIndexes{"model.safetensors.index.json", "diffusion_pytorch_model.safetensors.index.json"};
+constexpr std::array kPipelineIndexes{"modular_model_index.json", "model_index.json"};
 constexpr std::array kDescriptions{"config.json",
+                                   "scheduler_config.json",
                                    "generation_config.json",
                                    "hf_quant_config.json",
                                    "tokenizer.json",
@@ -44,20 +47,6 @@ bool is_hex(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
-// Whether `name`, joined to a folder, stays inside it.
-bool is_plain_path(const std::string& name) {
-  const std::string framed = "/" + name + "/";
-  const auto has = [&](std::string_view part) { return framed.find(part) != std::string::npos; };
-  return !has("//") && !has("/./") && !has("/../") && !has("\\") &&
-         std::none_of(name.begin(), name.end(), [](unsigned char byte) { return byte < ' ' || byte == 0x7F; });
-}
-
-bool is_hub_id(const std::string& model) {
-  return is_plain_path(model) && hub::escape_url(model, "/") == model &&
-         std::count(model.begin(), model.end(), '/') <= 1 && model.find('~') == std::string::npos &&
-         model.find("--") == std::string::npos && model[0] != '.';
-}
-
 // sentence-transformers keeps each step after the model in a folder such as 1_Pooling or 2_Dense.
 bool is_pooling_file(const std::string& name) {
   const std::string_view rest =
@@ -65,11 +54,12 @@ bool is_pooling_file(const std::string& name) {
   return rest == "_Pooling/config.json" || rest == "_Dense/config.json" || rest == "_Dense/model.safetensors";
 }
 
-// The shards that the snapshot's index names, or else the weights among `available`.
-Names weight_files(const fs::path& snapshot, const Names& available) {
+// The shards that the folder's index names, or else the weights among `available`.
+Names weight_files(const fs::path& folder, const Names& available) {
   Names names;
-  if (available.contains(kIndex)) {
-    const Json index = read_json(snapshot / kIndex);
+  for (const char* name : kIndexes) {
+    if (!available.contains(name)) continue;
+    const Json index = read_json(folder / name);
     for (const Json& shard : index.at("weight_map")) names.insert(shard.get<std::string>());
     return names;
   }
@@ -78,6 +68,25 @@ Names weight_files(const fs::path& snapshot, const Names& available) {
     if (name.ends_with(".safetensors") && name.find('/') == std::string::npos && !name.starts_with("consolidated"))
       names.insert(name);
   }
+  return names;
+}
+
+bool has_all_weights(const fs::path& folder) {
+  Names present;
+  for (const fs::path& file : fs::directory_iterator(folder)) present.insert(file.filename());
+  const Names weights = weight_files(folder, present);
+  return !weights.empty() &&
+         std::ranges::all_of(weights, [&](const std::string& name) { return exists(folder / name); });
+}
+
+// What is needed of `available` besides the weights.
+Names description_files(const Names& available, bool with_index) {
+  Names names(kDescriptions.begin(), kDescriptions.end());
+  if (with_index) names.insert(kIndexes.begin(), kIndexes.end());
+  if (!available.contains("tokenizer.json"))
+    names.insert(tokenizers::kOtherFiles.begin(), tokenizers::kOtherFiles.end());
+  std::ranges::copy_if(available, std::inserter(names, names.end()), is_pooling_file);
+  std::erase_if(names, [&](const std::string& name) { return !available.contains(name); });
   return names;
 }
 
@@ -123,21 +132,23 @@ class Unwanted : public Error {
 class Repository {
  public:
   Repository(const std::string& id, const std::string& tag, const HubOptions& options)
-      : id_(id), tag_(tag), options_(options) {
-    const fs::path cache = options.download_dir.empty() ? settings_.cache : options.download_dir;
-    std::string folder = "models--" + id;
-    if (const size_t slash = folder.find('/'); slash != std::string::npos) folder.replace(slash, 1, "--");
-    root_ = cache / folder;
-    locks_ = cache / ".locks" / folder;
-  }
+      : id_(id),
+        tag_(tag),
+        options_(options),
+        cache_(options.download_dir.empty() ? settings_.cache : options.download_dir),
+        root_(cache_ / hub::folder_name(id)),
+        locks_(cache_ / ".locks" / hub::folder_name(id)) {}
 
   fs::path locate() {
     try {
-      if (settings_.offline) fail("the cache lacks it and HF_HUB_OFFLINE is set; unset that to download it");
+      if (settings_.offline) {
+        throw hub::HttpError("the cache lacks it and HF_HUB_OFFLINE is set; unset that to download it",
+                             hub::HttpError::Kind::unknown);
+      }
       list();
     } catch (const Error& error) {
       const std::optional<fs::path> snapshot = cached_snapshot();
-      if (!snapshot) throw;
+      if (!snapshot) fail("{}{}", error.what(), suggestion_after(error));
       if (!settings_.offline) log::warning("Using the cached copy of {}: {}", id_, error.what());
       return *snapshot;
     }
@@ -147,6 +158,24 @@ class Repository {
  private:
   fs::path snapshot(const std::string& commit) const { return root_ / "snapshots" / commit; }
   fs::path ref() const { return root_ / "refs" / options_.revision; }
+
+  bool names_safetensors() const { return tag_.ends_with(".safetensors"); }
+
+  std::string suggestion_after(const Error& error) const {
+    const auto* refusal = dynamic_cast<const hub::HttpError*>(&error);
+    const std::string path = hub::suggest_path(id_);
+    const bool unknown = refusal != nullptr && refusal->kind() == hub::HttpError::Kind::unknown && !exists(root_);
+    return path.empty() && unknown ? hub::suggest_id(id_, cache_, settings_) : path;
+  }
+
+  // The folders with a model each, as prefixes of file names: the top one, or a pipeline's parts.
+  template <typename Has>
+  std::vector<HubOptions::Part> folders(Has has) const {
+    if (options_.parts.empty() || std::ranges::none_of(kPipelineIndexes, has)) return {{"", options_.weights}};
+    std::vector<HubOptions::Part> parts;
+    for (const auto& [folder, weights] : options_.parts) parts.push_back({folder + "/", weights && options_.weights});
+    return parts;
+  }
 
   std::string cached_commit() const {
     constexpr size_t kCommitDigits = 40;
@@ -164,31 +193,31 @@ class Repository {
 
   std::optional<fs::path> cached_snapshot() const {
     const fs::path folder = snapshot(cached_commit());
-    if (!tag_.empty() || !fs::exists(folder / "config.json")) return cached_gguf(folder);
-    if (!options_.weights) return folder;
-    Names present;
-    for (const fs::path& file : fs::directory_iterator(folder)) present.insert(file.filename());
-    const Names weights = weight_files(folder, present);
-    const auto is_there = [&](const std::string& name) { return fs::exists(folder / name); };
-    return !weights.empty() && std::all_of(weights.begin(), weights.end(), is_there) ? std::optional(folder)
-                                                                                     : std::nullopt;
+    const auto has = [&](const std::string& name) { return fs::exists(folder / name); };
+    if (names_safetensors()) return has(tag_) ? std::optional(folder / tag_) : std::nullopt;
+    std::vector<HubOptions::Part> models = folders(has);
+    std::erase_if(models, [&](const HubOptions::Part& part) { return !has(part.folder + "config.json"); });
+    if (!tag_.empty() || models.empty()) return cached_gguf(folder);
+    const auto is_whole = [&](const HubOptions::Part& part) {
+      return !part.weights || has_all_weights(folder / part.folder);
+    };
+    return std::ranges::all_of(models, is_whole) ? std::optional(folder) : std::nullopt;
   }
 
   // Asks the hub for the revision's commit and its files.
   void list() {
     constexpr size_t kMostListed = size_t{64} << 20;
     hub::Connection connection(settings_);
+    const bool patient = !fs::exists(ref()) || !cached_snapshot();
     size_t received = 0;
     std::string next_query;
     const auto ask = [&](const std::string& route) {
-      std::string body;
-      const hub::Request request{.route = format("/api/models/{}/{}", id_, route),
-                                 .timeout = settings_.metadata_timeout};
-      next_query = connection.get(request, [&](std::string_view bytes) {
-        if ((received += bytes.size()) > kMostListed) fail("the hub's list of files is too long");
-        body += bytes;
-      });
-      return parse_json(body, "the hub's answer");
+      const hub::Page page = connection.read({.route = format("/api/models/{}/{}", id_, route),
+                                              .timeout = settings_.metadata_timeout,
+                                              .patient = patient});
+      if ((received += page.body.size()) > kMostListed) fail("the hub's list of files is too long");
+      next_query = page.next_query;
+      return parse_json(page.body, "the hub's answer");
     };
     commit_ = ask("revision/" + hub::escape_url(options_.revision)).at("sha");
     if (!is_hex(commit_, 40)) fail("the hub names a commit that is no hash");
@@ -201,7 +230,7 @@ class Repository {
 
   hub::Blob blob_of(const std::string& name) const {
     constexpr int64_t kLargestFile = int64_t{1} << 42;
-    if (!is_plain_path(name)) fail("the file name \"{}\" is not safe", hub::escape_url(name, "/"));
+    if (!hub::is_plain_path(name)) fail("the file name \"{}\" is not safe", hub::escape_url(name, "/"));
     const auto file = files_.find(name);
     if (file == files_.end()) fail("the model needs {}, which the repository lacks", name);
     const std::string hash = file->second.at("oid");
@@ -248,39 +277,62 @@ class Repository {
     }
   }
 
-  fs::path fetch_gguf(const Names& available) const {
-    const std::vector<std::string> parts = gguf::part_names(gguf::choose_release(available, tag_));
-    fetch(missing_blobs({parts.begin(), parts.end()}));
-    return snapshot(commit_) / parts.front();
+  // Without `prefix`.
+  Names files_under(const std::string& prefix) const {
+    Names names;
+    for (const auto& [name, file] : files_) {
+      if (name.starts_with(prefix)) names.insert(name.substr(prefix.size()));
+    }
+    return names;
   }
 
-  fs::path fetch_folder(const Names& available) const {
-    if (!available.contains("config.json"))
+  // Returns the first.
+  fs::path fetch_files(const std::vector<std::string>& names) const {
+    fetch(missing_blobs({names.begin(), names.end()}));
+    return snapshot(commit_) / names.front();
+  }
+
+  fs::path fetch_folders() const {
+    const auto has = [&](const std::string& name) { return files_.contains(name); };
+    const std::vector<HubOptions::Part> parts = folders(has);
+    const auto is_model = [&](const HubOptions::Part& part) { return has(part.folder + "config.json"); };
+    if (std::ranges::none_of(parts, is_model))
       fail("it has no config.json; name a model in the Hugging Face format or GGUF");
-    Names descriptions(kDescriptions.begin(), kDescriptions.end());
-    if (options_.weights) descriptions.insert(kIndex);
-    if (!available.contains("tokenizer.json"))
-      descriptions.insert(tokenizers::kOtherFiles.begin(), tokenizers::kOtherFiles.end());
-    std::ranges::copy_if(available, std::inserter(descriptions, descriptions.end()), is_pooling_file);
-    std::erase_if(descriptions, [&](const std::string& name) { return !available.contains(name); });
-    fetch(missing_blobs(descriptions));
-    if (options_.weights) {
-      const Names weights = weight_files(snapshot(commit_), available);
-      if (weights.empty()) fail("it has no .safetensors files; name a release in that format");
-      const std::vector<hub::Blob> blobs = missing_blobs(weights);
-      if (!blobs.empty()) check();
-      fetch(blobs);
+
+    Names descriptions;
+    std::ranges::copy_if(kPipelineIndexes, std::inserter(descriptions, descriptions.end()), has);
+    for (const auto& [folder, weights] : parts) {
+      for (const std::string& name : description_files(files_under(folder), weights))
+        descriptions.insert(folder + name);
     }
+    fetch(missing_blobs(descriptions));
+
+    Names weights;
+    for (const HubOptions::Part& part : parts) {
+      if (!part.weights || !is_model(part)) continue;
+      const Names names = weight_files(snapshot(commit_) / part.folder, files_under(part.folder));
+      if (names.empty())
+        fail("it has no .safetensors files{}; name a release in that format",
+             part.folder.empty() ? "" : " in " + part.folder);
+      for (const std::string& name : names) weights.insert(part.folder + name);
+    }
+    const std::vector<hub::Blob> blobs = missing_blobs(weights);
+    if (!blobs.empty()) check();
+    fetch(blobs);
     return snapshot(commit_);
   }
 
-  fs::path synchronize() const {
-    Names available;
-    for (const auto& [name, file] : files_) available.insert(name);
+  fs::path fetch_model() const {
+    if (names_safetensors()) return fetch_files({tag_});
+    const Names available = files_under("");
     const bool has_safetensors =
         std::ranges::any_of(available, [](const std::string& name) { return name.ends_with(".safetensors"); });
     const bool is_gguf = !tag_.empty() || (!has_safetensors && std::ranges::any_of(available, gguf::is_model_name));
-    fs::path model = is_gguf ? fetch_gguf(available) : fetch_folder(available);
+    return is_gguf ? fetch_files(gguf::part_names(gguf::choose_release(available, tag_))) : fetch_folders();
+  }
+
+  fs::path synchronize() const {
+    fs::path model = fetch_model();
     // Last, so that an interrupted update leaves the previous snapshot in use offline.
     if (cached_commit() != commit_) {
       publish(ref(), [&](const fs::path& file) {
@@ -294,7 +346,7 @@ class Repository {
   const std::string& id_;
   const std::string& tag_;
   const HubOptions& options_;
-  fs::path root_, locks_;
+  const fs::path cache_, root_, locks_;
   std::string commit_;
   std::map<std::string, Json> files_;  // each with "oid" and "size"
 };
@@ -309,10 +361,10 @@ fs::path locate_model(const std::string& model, const HubOptions& options) {
   const std::string id = model.substr(0, colon);
   const std::string tag = colon == std::string::npos ? "" : model.substr(colon + 1);
   if (fs::is_directory(id, ignored)) return locate_in_folder(id, tag);
-  if (lower_case(id).ends_with(".gguf")) fail("there is no file {}", id);
-  if (!is_hub_id(id) || !is_plain_path(tag.empty() ? id : tag))
-    fail("\"{}\" is neither a folder nor a hub id such as Qwen/Qwen3-0.6B", model);
-  if (!is_plain_path(options.revision)) fail("\"{}\" is not a branch, tag or commit", options.revision);
+  if (lower_case(id).ends_with(".gguf")) fail("there is no file {}{}", id, hub::suggest_path(id));
+  if (!hub::is_id(id) || !hub::is_plain_path(tag.empty() ? id : tag))
+    fail("\"{}\" is neither a folder nor a hub id such as Qwen/Qwen3-0.6B{}", model, hub::suggest_path(id));
+  if (!hub::is_plain_path(options.revision)) fail("\"{}\" is not a branch, tag or commit", options.revision);
   try {
     return Repository(id, tag, options).locate();
   } catch (const Unwanted& error) {
@@ -322,7 +374,7 @@ fs::path locate_model(const std::string& model, const HubOptions& options) {
   } catch (const Json::exception& error) {
     fail("cannot download {}: the hub's answer or the index is malformed: {}", model, error.what());
   } catch (const fs::filesystem_error& error) {
-    fail("cannot download {}: {}: {}; set HF_HOME to a folder that you can write to", model, error.path1().string(),
+    fail("cannot download {}: {}: {}; make room there, or set HF_HOME to another folder", model, error.path1().string(),
          error.code().message());
   }
 }

@@ -9,6 +9,7 @@
 
 #include "base/env.h"
 #include "base/error.h"
+#include "base/suggestion.h"
 #include "cli/dotted_flags.h"
 #include "cli/purpose_flags.h"
 #include "cli/values.h"
@@ -359,21 +360,13 @@ std::vector<std::string> model_flags(const CLI::App& from) {
   return flags;
 }
 
-// A hint at the flag that shares most pairs of letters with `wrong` (Dice's coefficient), if any comes close.
-std::string suggestion(const CLI::App& app, const std::string& wrong) {
-  std::string hint;
-  double best = 0.55;
+std::vector<std::string> listed_flags(const CLI::App& app) {
+  std::vector<std::string> flags;
   for (const CLI::Option* option : app.get_options()) {
-    if (option->get_group().empty() || option->get_lnames().empty()) continue;
-    const std::string name = "--" + option->get_lnames().front();
-    double shared = 0;
-    for (size_t i = 1; i + 1 < wrong.size(); ++i) shared += name.find(wrong.substr(i, 2)) != std::string::npos ? 1 : 0;
-    const double likeness = 2 * shared / static_cast<double>(wrong.size() + name.size() - 4);
-    if (likeness <= best) continue;
-    best = likeness;
-    hint = sluice::format(" (did you mean {}?)", name);
+    if (!option->get_group().empty() && !option->get_lnames().empty())
+      flags.push_back("--" + option->get_lnames().front());
   }
-  return hint;
+  return flags;
 }
 
 void refuse_extras(const CLI::App& app) {
@@ -381,7 +374,8 @@ void refuse_extras(const CLI::App& app) {
     if (extra == "--") continue;
     if (!extra.starts_with('-')) fail("unexpected argument '{}'; see `sluice {} --help`", extra, app.get_name());
     const std::string flag = extra.substr(0, extra.find('='));
-    fail("{} is not supported{}; `sluice {} --help` lists the flags", flag, suggestion(app, flag), app.get_name());
+    fail("{} is not supported{}; `sluice {} --help` lists the flags", flag, suggestion(flag, listed_flags(app)),
+         app.get_name());
   }
 }
 

@@ -36,10 +36,13 @@ class MockHub(ThreadingHTTPServer):
         self.token = None  # which every request must bring
         self.storage = None  # another hub, to which weights are redirected
         self.refusal = None  # the status and error code of every answer
+        self.limits = []  # the headers of a 429, or None, for each of the next requests
+        self.others = []  # the ids that a search finds
         self.ranges = True
         self.cut_after = None  # bytes of each answer, after which the connection drops
         self.served = {}  # contents that differ from what is listed
         self.hashes = {}  # listed in place of the true ones
+        self.sizes = {}  # likewise
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def __exit__(self, *_):
@@ -51,7 +54,7 @@ class MockHub(ThreadingHTTPServer):
 
     def entry(self, name):
         content = self.files[name]
-        blob = {"oid": self.hashes.get(name, blob_hash(name, content)), "size": len(content)}
+        blob = {"oid": self.hashes.get(name, blob_hash(name, content)), "size": self.sizes.get(name, len(content))}
         pointer = {"oid": "0" * 40, "lfs": blob | {"pointerSize": 134}} if name.endswith(".safetensors") else {}
         return {"type": "file", "path": name} | blob | pointer
 
@@ -72,8 +75,12 @@ class Handler(BaseHTTPRequestHandler):
         hub.seen.append(Seen(unquote(url.path), self.headers["Authorization"], self.headers["Range"]))
         if hub.refusal:
             self.answer(hub.refusal[0], headers={"X-Error-Code": hub.refusal[1]})
+        elif hub.limits and (limit := hub.limits.pop(0)):
+            self.answer(429, b"Too many", limit)
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.answer(401)
+        elif url.path == "/api/models":
+            self.search(**{name: value for name, (value,) in parse_qs(url.query).items()})
         elif re.fullmatch(f"/api/models/{MODEL}/revision/(main|refs%2Fpr%2F1|{hub.commit})", url.path):
             self.answer(200, json.dumps({"sha": hub.commit}).encode())
         elif url.path == f"/api/models/{MODEL}/tree/{hub.commit}":
@@ -82,6 +89,10 @@ class Handler(BaseHTTPRequestHandler):
             self.send_file(unquote(url.path.split("/", 5)[5]))
         else:
             self.answer(404)
+
+    def search(self, limit, author="", search="", **_):
+        ids = [name for name in [MODEL, *self.server.others] if author in ("", name.split("/")[0]) and search in name]
+        self.answer(200, json.dumps([{"id": name} for name in ids[: int(limit)]]).encode())
 
     def list_files(self, start):
         hub = self.server

@@ -1,17 +1,6 @@
 #include "checkpoint/hub/curl.h"
 
-#include <dlfcn.h>
-
-#include "base/error.h"
-
 namespace sluice::hub {
-
-void* Curl::address_of(const char* name) {
-  static void* const library = dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
-  void* address = library != nullptr ? dlsym(library, name) : nullptr;
-  if (address == nullptr) fail("downloading needs libcurl.so.4; install it (apt install libcurl4)");
-  return address;
-}
 
 const Curl& curl() {
   static const Curl loaded;

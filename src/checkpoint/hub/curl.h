@@ -2,33 +2,29 @@
 
 #include <curl/curl.h>
 
+#include "base/library.h"
 #include "checkpoint/hub/settings.h"
 
 namespace sluice::hub {
 
 // libcurl's functions. It is loaded when first needed, since it brings some thirty other libraries.
 class Curl {
-  static void* address_of(const char* name);
-
-  template <typename Function>
-  static Function* symbol(const char* name) {
-    return reinterpret_cast<Function*>(address_of(name));
-  }
+  Library library_{"libcurl.so.4", "downloading needs libcurl.so.4; install it (apt install libcurl4)"};
 
  public:
-  Curl() { symbol<decltype(curl_global_init)>("curl_global_init")(CURL_GLOBAL_DEFAULT); }
+  Curl() { static_cast<decltype(&curl_global_init)>(library_["curl_global_init"])(CURL_GLOBAL_DEFAULT); }
 
-  decltype(&curl_easy_init) init = symbol<decltype(curl_easy_init)>("curl_easy_init");
-  decltype(&curl_easy_cleanup) cleanup = symbol<decltype(curl_easy_cleanup)>("curl_easy_cleanup");
-  decltype(&curl_easy_setopt) set = symbol<decltype(curl_easy_setopt)>("curl_easy_setopt");
-  decltype(&curl_easy_perform) perform = symbol<decltype(curl_easy_perform)>("curl_easy_perform");
-  decltype(&curl_easy_getinfo) info = symbol<decltype(curl_easy_getinfo)>("curl_easy_getinfo");
-  decltype(&curl_easy_strerror) describe = symbol<decltype(curl_easy_strerror)>("curl_easy_strerror");
-  decltype(&curl_url) url = symbol<decltype(curl_url)>("curl_url");
-  decltype(&curl_url_cleanup) url_cleanup = symbol<decltype(curl_url_cleanup)>("curl_url_cleanup");
-  decltype(&curl_url_set) url_set = symbol<decltype(curl_url_set)>("curl_url_set");
-  decltype(&curl_url_get) url_get = symbol<decltype(curl_url_get)>("curl_url_get");
-  decltype(&curl_free) free = symbol<decltype(curl_free)>("curl_free");
+  decltype(&curl_easy_init) init = library_["curl_easy_init"];
+  decltype(&curl_easy_cleanup) cleanup = library_["curl_easy_cleanup"];
+  decltype(&curl_easy_setopt) set = library_["curl_easy_setopt"];
+  decltype(&curl_easy_perform) perform = library_["curl_easy_perform"];
+  decltype(&curl_easy_getinfo) info = library_["curl_easy_getinfo"];
+  decltype(&curl_easy_strerror) describe = library_["curl_easy_strerror"];
+  decltype(&curl_url) url = library_["curl_url"];
+  decltype(&curl_url_cleanup) url_cleanup = library_["curl_url_cleanup"];
+  decltype(&curl_url_set) url_set = library_["curl_url_set"];
+  decltype(&curl_url_get) url_get = library_["curl_url_get"];
+  decltype(&curl_free) free = library_["curl_free"];
 };
 
 // Throws Error if the library is missing.

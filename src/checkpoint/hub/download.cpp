@@ -132,17 +132,19 @@ class Worker {
     for (int failures = 0; size < blob.size;) {
       const int64_t offset = size;
       try {
-        connection_.get({.route = blob.route, .offset = offset, .timeout = timeout_}, [&](std::string_view bytes) {
-          if (abandoned_) fail("another file failed");
-          if (size + std::ssize(bytes) > blob.size)
-            fail("the hub sends more than the {} bytes of {}", blob.size, blob.name);
-          file.append(bytes);
-          count(bytes);
-        });
-        if (size < blob.size) throw HttpError("the answer ended early; try again", true);
+        connection_.get({.route = blob.route, .offset = offset, .timeout = timeout_, .patient = true},
+                        [&](std::string_view bytes) {
+                          if (abandoned_) fail("another file failed");
+                          if (size + std::ssize(bytes) > blob.size)
+                            fail("the hub sends more than the {} bytes of {}", blob.size, blob.name);
+                          file.append(bytes);
+                          count(bytes);
+                        });
+        if (size < blob.size) throw HttpError("the answer ended early; try again", HttpError::Kind::transient);
       } catch (const HttpError& error) {
         failures = size > offset ? 0 : failures + 1;
-        if (!error.transient() || failures == kTriesWithoutProgress) fail("{}: {}", blob.name, error.what());
+        if (error.kind() != HttpError::Kind::transient || failures == kTriesWithoutProgress)
+          fail("{}: {}", blob.name, error.what());
         std::this_thread::sleep_for(std::chrono::milliseconds(100 << failures));
       }
     }

@@ -5,12 +5,31 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <charconv>
+#include <chrono>
 #include <exception>
+#include <thread>
 
+#include "base/log.h"
 #include "checkpoint/hub/curl.h"
 
 namespace sluice::hub {
 namespace {
+
+constexpr size_t kLargestPage = size_t{64} << 20;
+constexpr int kTooManyRequests = 429;
+constexpr int kMostWaits = 5;
+constexpr int kLongestWait = 310;  // seconds; the hub counts requests in windows of five minutes
+
+// The number after `label`, or 0.
+int number_after(std::string_view line, std::string_view label) {
+  int number = 0;
+  const size_t start = line.find(label);
+  if (start == std::string_view::npos) return 0;
+  line.remove_prefix(std::min(line.find_first_not_of(' ', start + label.size()), line.size()));
+  std::from_chars(line.data(), line.data() + line.size(), number);
+  return number;
+}
 
 // What libcurl's callbacks share during one request.
 struct Transfer {
@@ -26,6 +45,9 @@ struct Transfer {
       return size > name.size() && strncasecmp(data, name.data(), name.size()) == 0;
     };
     if (is("x-error-code:")) self->error_code = line;
+    if (is("retry-after:")) self->wait = number_after(line, ":");
+    if (is("ratelimit:"))
+      self->wait = number_after(line, "t=");  // "api";r=0;t=55 (draft-ietf-httpapi-ratelimit-headers)
     if (const size_t next = line.find("rel=\"next\""); is("link:") && next != std::string_view::npos) {
       // Only the query is taken, since a mirror's links may name the host that it mirrors.
       const std::string_view url = line.substr(0, line.rfind('>', next));
@@ -54,18 +76,24 @@ struct Transfer {
   int64_t offset;
   const std::function<void(std::string_view)>& on_data;
   std::string error_code, next_query;
+  int wait = 0;  // seconds until a rate limit passes, if the hub says
   std::exception_ptr exception;
 };
 
-std::string explain_status(long status, std::string_view error_code, bool has_token) {
+HttpError refusal(long status, std::string_view error_code, bool has_token) {
+  using enum HttpError::Kind;
   const auto says = [&](std::string_view code) { return error_code.find(code) != std::string_view::npos; };
-  const char* token_remedy = has_token ? "check that your token may read it" : "set HF_TOKEN";
-  if (says("GatedRepo")) return format("the model is gated; accept its terms on its page and {}", token_remedy);
-  if (says("RevisionNotFound")) return "the hub has no such revision; check --revision";
+  const char* remedy = has_token ? "check that your token may read it" : "set HF_TOKEN";
+  if (says("GatedRepo")) return {format("the model is gated; accept its terms on its page and {}", remedy), lasting};
+  if (says("RevisionNotFound")) return {"the hub has no such revision; check --revision", lasting};
   if (status == 401 || status == 403 || status == 404) {
-    return format("the hub answered {}; check the name, and for a private model {}", status, token_remedy);
+    return {format("the hub answered {}; check the name, and for a private model {}", status, remedy), unknown};
   }
-  return format("the hub answered {}; try again later", status);
+  if (status == kTooManyRequests) {
+    return {format("the hub limits the rate of requests; try again later{}", has_token ? "" : ", or set HF_TOKEN"),
+            lasting};
+  }
+  return {format("the hub answered {}; try again later", status), status >= 500 ? transient : lasting};
 }
 
 }  // namespace
@@ -98,28 +126,44 @@ Connection::Connection(const Settings& settings) : settings_(settings), handle_(
 
 std::string Connection::get(const Request& request, const std::function<void(std::string_view)>& on_data) {
   const auto set = [&](CURLoption option, auto value) { curl().set(handle_.get(), option, value); };
-  Transfer transfer{.handle = handle_.get(), .offset = request.offset, .on_data = on_data};
   std::array<char, CURL_ERROR_SIZE> cause{};
   set(CURLOPT_URL, (settings_.endpoint + request.route).c_str());
   set(CURLOPT_RANGE, request.offset > 0 ? format("{}-", request.offset).c_str() : nullptr);
   set(CURLOPT_CONNECTTIMEOUT, long{request.timeout});
   set(CURLOPT_LOW_SPEED_TIME, long{request.timeout});
-  set(CURLOPT_HEADERDATA, &transfer);
-  set(CURLOPT_WRITEDATA, &transfer);
-  set(CURLOPT_ERRORBUFFER, cause.data());
-  const CURLcode result = curl().perform(handle_.get());
-  set(CURLOPT_ERRORBUFFER, nullptr);
+  for (int waits = 0;; ++waits) {
+    Transfer transfer{.handle = handle_.get(), .offset = request.offset, .on_data = on_data};
+    set(CURLOPT_HEADERDATA, &transfer);
+    set(CURLOPT_WRITEDATA, &transfer);
+    set(CURLOPT_ERRORBUFFER, cause.data());
+    const CURLcode result = curl().perform(handle_.get());
+    set(CURLOPT_ERRORBUFFER, nullptr);
 
-  if (transfer.exception) std::rethrow_exception(transfer.exception);
-  if (result == CURLE_OK) return transfer.next_query;
-  if (const long status = transfer.status(); result == CURLE_HTTP_RETURNED_ERROR) {
-    throw HttpError(explain_status(status, transfer.error_code, !settings_.token.empty()),
-                    status == 429 || status >= 500);
+    if (transfer.exception) std::rethrow_exception(transfer.exception);
+    if (result == CURLE_OK) return transfer.next_query;
+    if (result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE) {
+      throw HttpError(format("{}; set SSL_CERT_FILE to the certificates that you trust", cause.data()),
+                      HttpError::Kind::lasting);
+    }
+    if (result != CURLE_HTTP_RETURNED_ERROR) {
+      throw HttpError(format("{}; check the network and HF_ENDPOINT", cause.data()), HttpError::Kind::transient);
+    }
+    const int seconds = transfer.wait > 0 ? transfer.wait : 1 << waits;
+    if (transfer.status() != kTooManyRequests || !request.patient || waits == kMostWaits || seconds > kLongestWait) {
+      throw refusal(transfer.status(), transfer.error_code, !settings_.token.empty());
+    }
+    log::warning("The hub limits the rate of requests; waiting {} s", seconds);
+    std::this_thread::sleep_for(std::chrono::seconds(seconds));
   }
-  if (result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE) {
-    throw HttpError(format("{}; set SSL_CERT_FILE to the certificates that you trust", cause.data()), false);
-  }
-  throw HttpError(format("{}; check the network and HF_ENDPOINT", cause.data()), true);
+}
+
+Page Connection::read(const Request& request) {
+  Page page;
+  page.next_query = get(request, [&](std::string_view bytes) {
+    if (page.body.size() + bytes.size() > kLargestPage) fail("the hub's answer is too long");
+    page.body += bytes;
+  });
+  return page;
 }
 
 }  // namespace sluice::hub

@@ -14,19 +14,30 @@ namespace sluice::hub {
 // A request that did not succeed.
 class HttpError : public Error {
  public:
-  HttpError(const std::string& message, bool transient) : Error(message), transient_(transient) {}
+  enum class Kind {
+    transient,  // the same request may succeed a moment later
+    unknown,    // the hub knows no such model, or will not say that it does
+    lasting,
+  };
 
-  // Whether the same request may succeed a moment later.
-  bool transient() const { return transient_; }
+  HttpError(const std::string& message, Kind kind) : Error(message), kind_(kind) {}
+
+  Kind kind() const { return kind_; }
 
  private:
-  bool transient_;
+  Kind kind_;
 };
 
 struct Request {
-  std::string route;   // after the endpoint
-  int64_t offset = 0;  // the first byte wanted
-  int timeout;         // seconds without a byte
+  std::string route;     // after the endpoint
+  int64_t offset = 0;    // the first byte wanted
+  int timeout;           // seconds without a byte
+  bool patient = false;  // waits for a rate limit to pass
+};
+
+struct Page {
+  std::string body;
+  std::string next_query;  // empty on the last
 };
 
 // Percent-encodes all but unreserved characters and those in `kept`.
@@ -40,6 +51,9 @@ class Connection {
 
   // Returns the query of the next page, if the answer has one. Throws HttpError, or what `on_data` throws.
   std::string get(const Request& request, const std::function<void(std::string_view)>& on_data);
+
+  // The same for an answer that is small enough to hold.
+  Page read(const Request& request);
 
  private:
   const Settings& settings_;

@@ -4,6 +4,8 @@ import fcntl
 import json
 import os
 import random
+import resource
+import shutil
 import ssl
 import subprocess
 from pathlib import Path
@@ -40,14 +42,17 @@ class User:
         self.cache = home / ".cache/huggingface/hub"
         self.blobs = self.cache / "models--org--model/blobs"
 
-    def start(self, model=MODEL, revision="main", download_dir="", files="all", **variables):
+    def start(self, model=MODEL, revision="main", download_dir="", files="all", parts=(), room=None, **variables):
         return subprocess.Popen(
-            [program("hub_driver"), model, revision, download_dir, files],
+            [program("hub_driver"), model, revision, download_dir, files, *parts],
             env=self.environment | variables,
             cwd=self.home,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
+            # A write past `room` bytes fails as on a full disk, since Python's SIGXFSZ stays ignored.
+            preexec_fn=room and (lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))),
+            restore_signals=False,
         )
 
     def finish(self, process, status):
@@ -174,6 +179,35 @@ def test_gguf_without_a_fitting_tag(hub, user):
     assert user.locate().name == RELEASES[0]
 
 
+def test_a_pipeline_brings_only_the_parts_that_are_asked_for(hub, user):
+    described = ["modular_model_index.json", "scheduler/scheduler_config.json", "tokenizer/tokenizer.json"]
+    described = dict.fromkeys([*described, "vae/config.json", "transformer/config.json"], b"{}")
+    vae = {"vae/diffusion_pytorch_model.safetensors": b"vae"}
+    shards = {
+        "transformer/diffusion_pytorch_model.safetensors.index.json": index_of(SHARD),
+        f"transformer/{SHARD}": b"1",
+    }
+    unneeded = ["transformer_ref/config.json", "transformer/old.safetensors", "original/vae/config.json"]
+    hub.files = described | vae | shards | dict.fromkeys(unneeded, b"no")
+    parts = ["scheduler", "tokenizer", "vae", "absent"]
+    assert "no config.json" in user.error()
+    assert contents(user.locate(parts=[*parts, "transformer"], files="configs")) == described
+    folder = user.locate(parts=[*parts, "transformer?"])
+    assert contents(folder) == described | vae
+    assert user.locate(parts=[*parts, "transformer?"], HF_HUB_OFFLINE="1") == folder
+    assert "HF_HUB_OFFLINE" in user.error(parts=[*parts, "transformer"], HF_HUB_OFFLINE="1")
+    assert contents(user.locate(parts=[*parts, "transformer"])) == described | vae | shards
+    assert user.locate(parts=[*parts, "transformer"], HF_HUB_OFFLINE="1") == folder
+
+
+def test_one_safetensors_file_by_its_path(hub, user):
+    model = f"{MODEL}:{OTHER_SHARD}"
+    assert user.locate(model=model).read_bytes() == NEEDED[OTHER_SHARD]
+    assert user.locate(model=model, HF_HUB_OFFLINE="1").read_bytes() == NEEDED[OTHER_SHARD]
+    assert hub.downloads() == [OTHER_SHARD]
+    assert "which the repository lacks" in user.error(model=f"{MODEL}:other.safetensors")
+
+
 def test_offline(hub, user):
     assert "HF_HUB_OFFLINE" in user.error(HF_HUB_OFFLINE="True")
     assert not hub.seen
@@ -202,6 +236,53 @@ def test_a_hub_that_is_down(user):
 def test_refusals_name_the_remedy(hub, user, refusal, remedy):
     hub.refusal = refusal
     assert remedy in user.error()
+
+
+def test_a_mistyped_name_gets_a_suggestion(hub, user):
+    hub.others = ["org/model-large", "org/other", "elsewhere/model", "org/modell\x1b"]
+    for wrong, meant in [("org/modell", MODEL), ("org/Model-Larg", "org/model-large"), ("ogr/model", MODEL)]:
+        assert user.error(model=wrong).endswith(f"(did you mean {meant}?)")
+    assert "did you mean" not in user.error(model="org/nothing-alike")
+    user.locate()
+    assert f"did you mean {MODEL}?" in user.error(model="model", HF_HUB_OFFLINE="1")
+
+    (user.home / "models/Qwen3-0.6B").mkdir(parents=True)
+    (user.home / "models/llama-Q8_0.gguf").touch()
+    for wrong in ["models/qwen3-0.6b", "./models/Qwen3-06B/"]:
+        assert "did you mean Qwen3-0.6B?" in user.error(model=wrong)
+    assert "did you mean llama-Q8_0.gguf?" in user.error(model="models/lama-Q8_0.gguf")
+
+
+def test_a_rate_limit_is_waited_for(hub, user):
+    hub.files = {name: NEEDED[name] for name in ["config.json", SHARD]}
+    hub.limits = [{"Retry-After": 1}, None, None, None, {"RateLimit": '"resolvers";r=0;t=2'}]
+    assert contents(user.locate()) == hub.files
+    assert [line.split("waiting ")[1] for line in user.log.splitlines() if "rate" in line] == ["1 s", "2 s"]
+
+
+def test_a_rate_limit_is_not_waited_for_if_it_is_long_or_there_is_a_copy(hub, user):
+    hub.limits = [{"Retry-After": 86400}]
+    assert "try again later, or set HF_TOKEN" in user.error()
+    folder = user.locate()
+    hub.limits = [{"Retry-After": 300}]
+    assert user.locate() == folder
+    assert "Using the cached copy" in user.log
+
+
+def test_a_disk_that_is_too_small(hub, user):
+    hub.sizes[SHARD] = 2**42
+    if shutil.disk_usage(user.home).free > 2**41:
+        pytest.skip("this disk has room for the largest file that the hub may list")
+    assert "set HF_HOME to a larger disk" in user.error()
+    assert SHARD not in hub.downloads()
+
+
+def test_a_disk_that_fills_up(hub, user):
+    assert "make room" in user.error(room=100_000)
+    assert not (user.blobs / SHARD_HASH).exists()
+    assert "HF_HUB_OFFLINE" in user.error(HF_HUB_OFFLINE="1")
+    assert contents(user.locate()) == NEEDED
+    assert [seen.range for seen in hub.seen if seen.path.endswith(SHARD)][-1] == "bytes=100000-"
 
 
 def test_the_token_reaches_the_hub_alone(hub, user):
