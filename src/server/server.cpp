@@ -1,7 +1,13 @@
 #include "server/server.h"
 
+#include <unistd.h>
+
+#include <condition_variable>
+#include <csignal>
+#include <thread>
 #include <utility>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "server/access.h"
 #include "server/http.h"
@@ -14,6 +20,18 @@ http::Limits limits_of(const ServerOptions& options) {
   const int interval = options.sse_keep_alive_interval;
   return {.heartbeat = std::chrono::seconds(interval > 0 ? interval : INT32_MAX),
           .drain = std::chrono::seconds(options.shutdown_timeout)};
+}
+
+// A failed device stays failed until the process ends, so the server shuts down, and a supervisor can start another.
+void shut_down_on_failure(const std::stop_token& stop, const Engine& engine) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any sleep;
+  while (!sleep.wait_for(lock, stop, std::chrono::seconds(1), [&] { return stop.stop_requested(); })) {
+    if (engine.healthy()) continue;
+    kill(getpid(), SIGTERM);
+    return;
+  }
 }
 
 }  // namespace
@@ -41,7 +59,9 @@ void Server::run(Engine& engine, const chat::TextModel& text) {
   } else if (impl_->options.api_keys.empty()) {
     log::warning("Anyone who can reach this address can use the model. To restrict that, pass an --api-key.");
   }
+  const std::jthread watcher(shut_down_on_failure, std::cref(engine));
   impl_->http.run(router);
+  if (!engine.healthy()) fail("the engine has failed, for the reason logged above");
   log::info("Stopped.");
 }
 

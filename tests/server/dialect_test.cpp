@@ -47,6 +47,15 @@ http::Response failing(const std::string& path, const std::string& body) {
   return response;
 }
 
+TEST(EngineFailure, EndsTheServerWithAnError) {
+  test::FakeBackend backend;
+  backend.on_submit = [](const Step&) { fail("the device fell off the bus"); };
+  Engine engine(test::fake_model(), backend, {});
+  engine.submit({.prompt = {1}}, [](const Update&) {});
+  Server server({.port = 0});
+  EXPECT_THAT([&] { server.run(engine, text()); }, ::testing::ThrowsMessage<Error>(HasSubstr("the engine has failed")));
+}
+
 TEST(EngineFailure, IsA500BeforeTheReplyHasBegun) {
   const http::Response response = failing("/v1/completions", R"({"prompt": [1]})");
   EXPECT_EQ(response.status, 500);
