@@ -12,7 +12,7 @@ RUN /sluice/scripts/package
 FROM ubuntu:24.04
 COPY --from=build /sluice/build/packages/*.deb /tmp/
 COPY --from=build /usr/lib/*-linux-gnu/libnccl.so.2 /usr/lib/
-RUN apt-get update && apt-get install -y --no-install-recommends /tmp/*.deb openmpi-bin libzmq5 \
+RUN apt-get update && apt-get install -y --no-install-recommends /tmp/*.deb openmpi-bin libzmq5 ffmpeg \
     && rm -rf /tmp/*.deb /var/lib/apt/lists/*
 ENV HF_HOME=/models NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8000

@@ -19,7 +19,7 @@ function(sluice_install_licences folder)
   sluice_install_licence(${folder} nlohmann-json ${debian}/nlohmann-json3-dev/copyright)
   sluice_install_licence(${folder} jpeg-turbo ${debian}/libjpeg*-turbo*-dev/copyright)
   sluice_install_licence(${folder} zlib ${debian}/zlib1g-dev/copyright)
-  foreach(name cli11 fmt pcre2 png spdlog utf8proc webp yaml-cpp)
+  foreach(name bsd cli11 edit fmt md ncurses pcre2 png spdlog utf8proc webp yaml-cpp)
     sluice_install_licence(${folder} ${name} ${debian}/lib${name}-dev/copyright)
   endforeach()
 

@@ -37,5 +37,5 @@ set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "It takes the checkpoints, flags and APIs o
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS "libcurl4, ca-certificates") # loaded at the first download
-set(CPACK_DEBIAN_PACKAGE_SUGGESTS "openmpi-bin, libnccl2, libzmq5") # for several ranks, and for KV events
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "openmpi-bin, libnccl2, libzmq5, ffmpeg") # for ranks, KV events and video
 include(CPack)

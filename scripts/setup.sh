@@ -77,7 +77,7 @@ build() (
     libboost-dev=boost/beast.hpp libcli11-dev=CLI/CLI.hpp libcurl4-openssl-dev=curl/curl.h libfmt-dev=fmt/core.h \
     libpcre2-dev=pcre2.h libspdlog-dev=spdlog/spdlog.h libssl-dev=openssl/evp.h libutf8proc-dev=utf8proc.h \
     libyaml-cpp-dev=yaml-cpp/yaml.h nlohmann-json3-dev=nlohmann/json.hpp python3-pip=python:pip \
-    libjpeg-dev=jpeglib.h libpng-dev=png.h libwebp-dev=webp/demux.h
+    libjpeg-dev=jpeglib.h libpng-dev=png.h libwebp-dev=webp/demux.h libedit-dev=histedit.h
   [[ -f $SLUICE_BUILD/build.ninja ]] || configure -DSLUICE_TESTS=OFF
   if ! builds_cuda && has_gpu; then configure; fi # the folder was made where there was no GPU
   if [[ $1 == all ]]; then

@@ -1,11 +1,15 @@
 // `complete` and `chat`: one user at a terminal.
 
+#include <editline/readline.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <clocale>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <iostream>
+#include <memory>
 #include <optional>
 #include <utility>
 
@@ -87,10 +91,28 @@ chat::Event stream_reply(Loaded& loaded, chat::Prompt prompt, const SamplingFlag
   return reply;
 }
 
+// With libedit's keys and a history.
+bool read_edited(std::string& line) {
+  std::setlocale(LC_CTYPE, "C.UTF-8");  // in the C locale, libedit drops all but ASCII
+  rl_outstream = stderr;
+  rl_inhibit_completion = 1;  // a tab is text, not a request for file names
+  const std::unique_ptr<char, decltype(&std::free)> text(readline("> "), std::free);
+  if (!text) return false;
+  line = text.get();
+  if (!line.empty()) add_history(text.get());
+  return true;
+}
+
+bool read_line(bool interactive, std::string& line) {
+  if (interactive) std::cerr << "\n";
+  if (interactive && isatty(STDERR_FILENO) != 0) return read_edited(line);
+  if (interactive) std::cerr << "> ";
+  return static_cast<bool>(std::getline(std::cin, line));
+}
+
 std::optional<std::string> read_message(bool interactive) {
   for (std::string line;;) {
-    if (interactive) std::cerr << "\n> ";
-    if (!std::getline(std::cin, line)) return std::nullopt;
+    if (!read_line(interactive, line)) return std::nullopt;
     if (line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);
     line.erase(line.find_last_not_of(" \t\r") + 1);
     if (line == "/exit") return std::nullopt;
