@@ -11,10 +11,9 @@ from pathlib import Path
 
 import pytest
 import seeds
-from programs import HYBRID, ROOT, program
+from programs import BUILD, HYBRID, ROOT
 
 HERE = Path(__file__).parent
-BUILD = program("sluice").parent.parent
 OUTPUT = BUILD / "fuzz"
 COMPILER = ["clang++-14", "-std=c++20", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"]
 # The ordinary build hides its symbols, which the check of virtual calls needs.

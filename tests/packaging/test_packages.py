@@ -5,9 +5,8 @@ import shutil
 import subprocess
 
 import pytest
-from programs import HYBRID, ON_CPU, ROOT, environment, program
+from programs import BUILD, HYBRID, ON_CPU, ROOT, environment
 
-BUILD = program("sluice").parents[1]
 CASES = {case["name"]: case for case in json.loads((HYBRID / "reference.json").read_text())["cases"]}
 
 pytestmark = pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="the .deb needs Debian's dpkg-dev")
@@ -67,6 +66,7 @@ def test_packages_are_small_and_carry_licences_and_dependencies(packages, deb):
     assert all(file.stat().st_size < 60e6 for file in packages.values())
     licences = {file.stem for file in deb.glob("share/doc/sluice/third-party/*") if file.read_bytes()}
     assert licences >= {"boost", "cli11", "fmt", "gcc-runtime", "nlohmann-json", "pcre2", "spdlog", "utf8proc"}
+    assert licences >= {"bsd", "edit", "md", "ncurses", "jpeg-turbo", "png", "webp", "zlib"}
     assert licences >= {"yaml-cpp", "xgrammar", "xgrammar-notice", "dlpack", "picojson"}
     assert ("cuda-runtime" in licences) == ("SLUICE_CUDA:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text())
     depends = run("dpkg-deb", "--field", packages[".deb"], "Depends")

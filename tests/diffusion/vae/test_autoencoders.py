@@ -40,7 +40,11 @@ CASES = {
     "other_geometry": ("video", {"frames": 6, "height": 3, "width": 4}, OTHER_VIDEO),
     "four_tiles": ("video", {"frames": 7, "height": 17, "width": 18}, {"decoder_num_layers": 1}),
     "three_tiles_meet": ("video", {"frames": 17, "height": 2, "width": 29}, {}),
-    "deep": ("video", {"frames": 7, "height": 4, "width": 4}, {"decoder_num_layers": 36, "decoder_attention_head_dim": 32}),
+    "deep": (
+        "video",
+        {"frames": 7, "height": 4, "width": 4},
+        {"decoder_num_layers": 36, "decoder_attention_head_dim": 32},
+    ),
     "small_frame": ("frame", {"height": 32, "width": 48}, {}),
     "frame_of_other_geometry": ("frame", {"height": 24, "width": 16}, OTHER_VIDEO),
     "frame_of_six_tiles": ("frame", {"height": 464, "width": 272}, {}),
