@@ -15,7 +15,7 @@ def randomised(model):
         if name.endswith("filter"):
             tensor += 0.03 * torch.randn_like(tensor)  # it was symmetric
         elif name.endswith("weight_g"):
-            tensor.uniform_(0.3, 0.9)
+            tensor.uniform_(0.4, 1.6 if ".ups." in name else 0.9)
         elif tensor.ndim > 1 and "weight" in name:
             tensor.normal_(0, tensor[0].numel() ** -0.5)
         else:

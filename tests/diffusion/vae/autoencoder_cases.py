@@ -20,6 +20,14 @@ def run(step, components, **inputs):
     return step(SimpleNamespace(_execution_device="cpu", **components), state)[1]
 
 
+def narrowed(model):
+    """As from_pretrained loads it in bfloat16, for which that would need accelerate."""
+    for name, parameter in model.named_parameters():
+        if not set(name.split(".")) & set(model._keep_in_fp32_modules):
+            parameter.data = parameter.data.bfloat16()
+    return model
+
+
 def video(folder, frames, height, width, **overrides):
     model = tiny_autoencoders.video_autoencoder(**overrides)
     model.save_pretrained(folder)
@@ -30,9 +38,7 @@ def video(folder, frames, height, width, **overrides):
         state = run(decoders.MiniMaxH3VideoDecodeStep(), components, latents=latents, output_type="pil")
         return np.stack(state.get("videos")[0])
 
-    narrow = type(model).from_pretrained(folder, dtype=torch.bfloat16)
-    assert narrow.decoder.proj_out.weight.dtype == torch.bfloat16
-    return {"input": latents[0].permute(1, 2, 3, 0), "exact": decode(model), "narrow": decode(narrow)}
+    return {"input": latents[0].permute(1, 2, 3, 0), "exact": decode(model), "narrow": decode(narrowed(model))}
 
 
 def frame(folder, height, width, **overrides):
@@ -45,8 +51,9 @@ def frame(folder, height, width, **overrides):
     return {"input": torch.cat([pixels.flatten(), noise.flatten()]), "exact": latents[0].permute(1, 2, 3, 0)}
 
 
-def audio(folder, length, **overrides):
+def audio(folder, length, gain=1, **overrides):
     model = tiny_autoencoders.audio_autoencoder(**overrides)
+    model.decoder.conv_post.weight_g *= gain
     model.save_pretrained(folder)
     latents = torch.randn(2, model.config.latent_channels, length)
     components = {"audio_vae": model, "audio_sampling_rate": model.config.sampling_rate}

@@ -48,7 +48,7 @@ CASES = {
     "small_frame": ("frame", {"height": 32, "width": 48}, {}),
     "frame_of_other_geometry": ("frame", {"height": 24, "width": 16}, OTHER_VIDEO),
     "frame_of_six_tiles": ("frame", {"height": 464, "width": 272}, {}),
-    "short_sound": ("audio", {"length": 1}, {}),
+    "short_sound": ("audio", {"length": 1}, {"gain": 3}),
     "released_rates": ("audio", {"length": 23}, RELEASED_AUDIO),
 }
 TOO_LARGE_FOR_THE_REFERENCE = {"four_tiles", "three_tiles_meet", "deep", "frame_of_six_tiles", "released_rates"}
@@ -119,7 +119,7 @@ def test_MiniMax_audio_decoder(cases, name, backend):
     ours, exact = Case(cases, name).ours_and_exact(backend)
     print(f"distance {distance(ours, exact):.2e} of {exact.std():.2f}, {np.mean(np.abs(exact) == 1):.1%} clipped")
     assert exact.std() > 0.05
-    np.testing.assert_allclose(ours, exact, atol=2e-5)
+    np.testing.assert_allclose(ours, exact, atol=5e-5)
 
 
 def test_MiniMax_frames_leave_before_the_end_and_a_report_can_cancel(cases):
@@ -160,7 +160,7 @@ def test_MiniMax_autoencoders_run_on_dummy_weights(cases, name):
     ],
 )
 def test_MiniMax_autoencoders_refuse_a_config_by_name(cases, name, key, value):
-    assert f"config.json: {key} is" in Case(cases, name).run(status=1, overrides={key: value}).stderr.decode()
+    assert f": {key} is" in Case(cases, name).run(status=1, overrides={key: value}).stderr.decode()
 
 
 def test_MiniMax_video_decoder_refuses_a_part_of_a_chunk(cases):

@@ -3,6 +3,7 @@
 
 #include "backends/cpu/planner.h"
 #include "base/format.h"
+#include "tensor/excerpt.h"
 
 // The ops of convolutional networks. They take one sequence at a time, since each is long.
 namespace sluice::cpu {
@@ -21,6 +22,7 @@ void plan_signals(Planner& planner, std::string_view kernel, Body body) {
   });
 }
 
+// With zeros up to a whole block of columns.
 Matrix matrix_of(const op::Convolution& filter) {
   Matrix matrix;
   matrix.format = WeightFormat::f32;
@@ -28,7 +30,7 @@ Matrix matrix_of(const op::Convolution& filter) {
   matrix.cols = filter.reach();
   matrix.codes = reinterpret_cast<const std::byte*>(filter.weights.data());
   matrix.name = format("convolution {}", filter.output.id);
-  return matrix;
+  return columns_of(matrix, 0, round_up(matrix.cols, kBlockCols));
 }
 
 // Writes what an output point multiplies its weights by.
@@ -46,6 +48,7 @@ void gather(const op::Convolution& filter, std::span<const float> input, int poi
       }
     }
   }
+  std::fill_n(patch, round_up(filter.reach(), kBlockCols) - filter.reach(), 0.0F);
 }
 
 }  // namespace
@@ -54,7 +57,7 @@ void gather(const op::Convolution& filter, std::span<const float> input, int poi
 void plan_op(Planner& planner, const Op& /*op*/, const op::Convolution& filter) {
   constexpr int kThreadFloats = 128 << 10, kFewestPoints = 256;
   const PackedMatrix* weight = planner.pack_derived(matrix_of(filter));
-  const int64_t reach = filter.reach(), outputs = filter.outputs();
+  const int64_t reach = weight->cols(), outputs = filter.outputs();
   const int batch = std::max(planner.threads * kThreadFloats / filter.reach(), kFewestPoints);
   const Buffer<float> patches = planner.buffer<float>(batch * reach);
   plan_signals(planner, "convolution", [=, &filter](Frame& frame, const auto& part_of) {
