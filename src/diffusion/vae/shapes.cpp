@@ -53,6 +53,7 @@ AudioShape::AudioShape(const Config& config)
 
 LatentScale::LatentScale(const Config& config, int channels)
     : mean_(config.numbers("latents_mean")), deviation_(config.positives("latents_std")) {
+  if (mean_.empty() && deviation_.empty()) mean_.assign(channels, 0), deviation_.assign(channels, 1);
   constexpr std::string_view kReason = "it must have a number for each of the latent_channels";
   if (std::ssize(mean_) != channels) config.refuse("latents_mean", kReason);
   if (std::ssize(deviation_) != channels) config.refuse("latents_std", kReason);

@@ -34,7 +34,7 @@ struct VideoShape {
   int latents_of(int frames) const { return (frames - tail_frames) / chunk_frames * chunk_latents + tail_latents; }
 };
 
-// Converts between an autoencoder's own latents and normalised ones.
+// Converts between an autoencoder's own latents and normalised ones. Without statistics they are the same.
 class LatentScale {
  public:
   LatentScale(const Config& config, int channels);
