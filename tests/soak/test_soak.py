@@ -14,10 +14,11 @@ from pathlib import Path
 
 import httpx
 from pictures import data_url, file_of, picture
-from programs import HYBRID
+from programs import HYBRID, sanitized
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 60))
 CLIENTS, CONTEXT = 200, 1024
+MOST_GROWTH_MIB = 32  # in the second half
 FLAGS = ["--device", os.environ.get("SLUICE_TEST_DEVICE", "cpu"), "--max-model-len", CONTEXT]
 FLAGS += ["--max-num-seqs=48", "--kv-cache-memory-bytes=5M", "--served-model-name=tiny"]
 
@@ -50,6 +51,15 @@ def completion(http, rng):
     body = {"prompt": case["prompt_ids"], "max_tokens": len(case["output_ids"]), "return_token_ids": True}
     reply = ok(http.post(COMPLETIONS, json=body | {"temperature": 0, "n": rng.choice([1, 1, 2])}))
     assert all(choice["token_ids"] == case["output_ids"] for choice in reply["choices"])
+
+
+def long_replies(http, rng):
+    """Together they outgrow the cache."""
+    case, length = rng.choice(CLEAR), rng.randint(260, 300)
+    body = {"prompt": case["prompt_ids"], "max_tokens": length, "ignore_eos": True, "return_token_ids": True}
+    for choice in ok(http.post(COMPLETIONS, json=body | {"temperature": 0, "n": 6}))["choices"]:
+        assert choice["token_ids"][: len(case["output_ids"])] == case["output_ids"]
+        assert len(choice["token_ids"]) == length
 
 
 def slow_reader(http, rng):
@@ -107,7 +117,7 @@ def bad_request(http, rng):
     assert http.post(path, content=body, headers={"content-type": "application/json"}).status_code == 400
 
 
-KINDS = [completion, slow_reader, anthropic, responses, grammar, image, cancellation, bad_request]
+KINDS = [completion, slow_reader, anthropic, responses, grammar, image, cancellation, bad_request] * 6 + [long_replies]
 
 
 def client(url, seed, deadline):
@@ -141,8 +151,11 @@ def test_nothing_fails_and_nothing_is_left(serve):
             resident.append(resident_mib(server.process))
         done = sum(clients, Counter())
         print(f"\n{sum(done.values())} requests: {dict(done)}; MiB resident after each quarter: {resident}")
-        print(f"{metric(server.url, 'num_preemptions_total'):.0f} preemptions")
-        assert len(done) == len(KINDS)
+        preemptions = metric(server.url, "num_preemptions_total")
+        print(f"{preemptions:.0f} preemptions")
+        assert preemptions > 0
+        assert resident[3] - resident[1] <= MOST_GROWTH_MIB or sanitized()  # ASan holds on to freed memory
+        assert len(done) == len(set(KINDS))
 
         def left():
             names = ["num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
