@@ -107,12 +107,33 @@ void add_source(CLI::App& app, ModelFlags& flags) {
   group.text("-q,--quantization", "NAME", flags.quantization, "fp8 converts a bf16 checkpoint at load [as stored]");
 }
 
-void add_device(CLI::App& app, ModelFlags& flags) {
+void add_load_format(CLI::App& app, ModelFlags& flags) {
+  Group(app, kModel)
+      .choice("--load-format", flags.load_format,
+              {{"auto", LoadFormat::safetensors},
+               {"safetensors", LoadFormat::safetensors},
+               {"gguf", LoadFormat::safetensors},
+               {"dummy", LoadFormat::dummy}},
+              "dummy makes up weights from config.json alone");
+}
+
+void add_video_parts(CLI::App& app, ModelFlags& flags) {
+  Group group(app, kModel);
+  group.text("--transformer", "MODEL", flags.transformer, "In place of a video model's own, such as a quantised one");
+  group.text("--text-encoder", "MODEL", flags.text_encoder, "The same for its text encoder");
+}
+
+void add_one_device(CLI::App& app, ModelFlags& flags) {
   Group group(app, kDevice);
   group.choice("--device", flags.device, {{"auto", {}}, {"cpu", Device::cpu}, {"cuda", Device::cuda}},
                "auto takes the GPU if there is one");
   group.count("--threads", flags.threads, "CPU threads of each rank [its share of the cores]", {.most = 1024});
   group.text("--precision", "ROLE=DTYPE,...", flags.precision, "Overrides dtypes; `sluice explain` lists the roles");
+}
+
+void add_device(CLI::App& app, ModelFlags& flags) {
+  add_one_device(app, flags);
+  Group group(app, kDevice);
   group.choice("--kv-cache-dtype", flags.kv_cache_dtype,
                {{"auto", ""}, {"bfloat16", "bf16"}, {"fp8", "fp8"}, {"fp8_e4m3", "fp8"}},
                "fp8 halves the KV cache, and is lossy");
@@ -152,13 +173,7 @@ void add_purpose(CLI::App& app, ModelFlags& flags) {
 
 void add_engine(CLI::App& app, ModelFlags& flags) {
   add_source(app, flags);
-  Group(app, kModel)
-      .choice("--load-format", flags.load_format,
-              {{"auto", LoadFormat::safetensors},
-               {"safetensors", LoadFormat::safetensors},
-               {"gguf", LoadFormat::safetensors},
-               {"dummy", LoadFormat::dummy}},
-              "dummy makes up weights from config.json alone");
+  add_load_format(app, flags);
   add_purpose(app, flags);
   add_device(app, flags);
 
@@ -250,6 +265,7 @@ void describe(CLI::App& app, Serve& serve) {
   group.value("--kv-events-config", "JSON", R"(Tells routers what is cached: '{"enable_kv_cache_events": true}')",
               [&serve](const std::string& text) { serve.kv_events = fleet::parse_kv_events(text); });
   add_engine(app, serve.model);
+  add_video_parts(app, serve.model);
   add_text(app, serve.model.text);
   app.footer(R"(Flags are vLLM's. Those that only tune its internals are accepted with a notice; any other is refused.
 
@@ -283,6 +299,31 @@ void describe(CLI::App& app, Chat& chat) {
 
 Example:
   sluice chat HuggingFaceTB/SmolLM2-135M-Instruct --system-prompt "Answer in one sentence.")");
+}
+
+void describe(CLI::App& app, Video& video) {
+  app.description("Make a video with sound");
+  add_source(app, video.model);
+  add_load_format(app, video.model);
+  add_video_parts(app, video.model);
+  add_one_device(app, video.model);
+  Group group(app, "Video (by default as the model recommends)");
+  group.text("PROMPT", "", video.prompt, "What is to be seen and heard");
+  group.text("-o,--output", "FILE", video.output, "The MP4 file; an older one stays until the new one is whole");
+  group.text("--first-frame", "FILE", video.first_frame, "A PNG, JPEG or WebP image to start from");
+  group.text("--last-frame", "FILE", video.last_frame, "One to end on");
+  group.text("--size", "WxH", video.size, "In pixels, such as 1344x768");
+  group.text("--aspect-ratio", "W:H", video.aspect_ratio, "In place of a size, such as 9:16");
+  group.real("--seconds", video.seconds, "Rounded up to a length that the model can make");
+  group.count("--num-frames", video.frames, "The same, in frames");
+  group.count("--num-inference-steps", video.steps, "Fewer are faster and rougher");
+  group.real("--flow-shift", video.video_shift, "Of the pictures' noise schedule");
+  group.real("--audio-flow-shift", video.audio_shift, "Of the sound's");
+  group.count("--seed", video.seed, "Makes the run repeatable", {.least = 0, .most = kLargest});
+  app.footer(R"(It needs FFmpeg.
+
+Example:
+  sluice video MiniMaxAI/MiniMax-H3 "Rain drums on a tin roof at dusk" --seconds 5 -o rain.mp4)");
 }
 
 void describe(CLI::App& app, Pull& pull) {
@@ -408,11 +449,19 @@ void finish(const CLI::App& app, Serve& serve) {
     fail("--allowed-local-media-path {} is no folder", media.string());
 }
 
-void finish(const CLI::App& app, Complete& complete) {
+// After --model, the prompt arrives in MODEL's place.
+void require_model_and_prompt(const CLI::App& app, std::string& prompt) {
   if (app.count("MODEL") == 0 || (app.count("--model") > 0) == (app.count("PROMPT") > 0)) {
-    fail("write `sluice complete MODEL PROMPT`");
+    fail("write `sluice {} MODEL PROMPT`", app.get_name());
   }
-  if (app.count("--model") > 0) complete.prompt = app.get_option("MODEL")->results().back();
+  if (app.count("--model") > 0) prompt = app.get_option("MODEL")->results().back();
+}
+
+void finish(const CLI::App& app, Complete& complete) { require_model_and_prompt(app, complete.prompt); }
+
+void finish(const CLI::App& app, Video& video) {
+  require_model_and_prompt(app, video.prompt);
+  if (video.output.empty()) fail("name the file to write, as in -o out.mp4");
 }
 
 void finish(const CLI::App& app, Bench& bench) {
@@ -447,6 +496,7 @@ std::optional<Command> parse_arguments(const std::vector<std::string>& arguments
   add_command<Serve>(app, "serve", chosen);
   add_command<Chat>(app, "chat", chosen);
   add_command<Complete>(app, "complete", chosen);
+  add_command<Video>(app, "video", chosen);
   add_command<Pull>(app, "pull", chosen);
   add_command<Explain>(app, "explain", chosen);
   add_command<Bench>(app, "bench", chosen);

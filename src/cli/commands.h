@@ -26,7 +26,8 @@ struct ModelFlags {
   HubOptions hub;
   std::string hf_overrides;
   std::string quantization;
-  sluice::Purpose purpose;  // its context comes from `engine`
+  std::string transformer, text_encoder;  // in place of a video model's own, or empty
+  sluice::Purpose purpose;                // its context comes from `engine`
   bool language_model_only = false;
   std::optional<int> max_images;
   LoadFormat load_format = LoadFormat::safetensors;
@@ -78,6 +79,17 @@ struct Chat {
   std::optional<int> max_tokens;
 };
 
+struct Video {
+  ModelFlags model;
+  std::string prompt;
+  std::string output;
+  std::string first_frame, last_frame;
+  std::string size, aspect_ratio;
+  std::optional<double> seconds, video_shift, audio_shift;
+  std::optional<int> frames, steps;
+  std::optional<uint64_t> seed;
+};
+
 struct Pull {
   ModelFlags model;
 };
@@ -109,11 +121,12 @@ struct Bench {
   bool json = false;
 };
 
-using Command = std::variant<Serve, Complete, Chat, Pull, Explain, Bench>;
+using Command = std::variant<Serve, Complete, Chat, Video, Pull, Explain, Bench>;
 
 void run(const Serve& command);
 void run(const Complete& command);
 void run(const Chat& command);
+void run(const Video& command);
 void run(const Pull& command);
 void run(const Explain& command);
 void run(const Bench& command);

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/machine.h"
 #include "cli/offload.h"
+#include "diffusion/pipeline.h"
 #include "engine/sizing.h"
 #include "ranks/replica.h"
 
@@ -97,14 +98,10 @@ void compare_vocabularies(const chat::TextModel& text, const Model& model) {
                text.tokenizer().size(), model.program.vocab_size());
 }
 
-std::filesystem::path locate(const ModelFlags& flags, decltype(HubOptions::check) check) {
-  HubOptions hub = flags.hub;
-  hub.weights = flags.load_format != LoadFormat::dummy;
-  hub.check = std::move(check);
-  return locate_model(flags.model, hub);
-}
-
 Model record(const std::filesystem::path& folder, LoadFormat format, const ModelFlags& flags) {
+  if (diffusion::is_pipeline(folder)) throw MakesVideo();
+  if (!flags.transformer.empty() || !flags.text_encoder.empty())
+    fail("--transformer and --text-encoder are for video models: leave them out");
   const SpeculationOptions& speculation = flags.engine.speculation;
   DrafterOptions drafter{.mtp = speculation.uses_mtp()};
   if (!speculation.model.empty()) {
@@ -119,8 +116,22 @@ Model record(const std::filesystem::path& folder, LoadFormat format, const Model
 
 }  // namespace
 
+std::filesystem::path locate(const ModelFlags& flags, decltype(HubOptions::check) check) {
+  HubOptions hub = flags.hub;
+  hub.weights = flags.load_format != LoadFormat::dummy;
+  hub.check = std::move(check);
+  for (const std::string_view part : diffusion::kParts) {
+    const bool replaced = (part == "transformer" && !flags.transformer.empty()) ||
+                          (part == "text_encoder" && !flags.text_encoder.empty());
+    hub.parts.push_back({std::string(part), !replaced});
+  }
+  return locate_model(flags.model, hub);
+}
+
 std::filesystem::path model_folder(const ModelFlags& flags) {
-  return locate(flags, [&](const std::filesystem::path& folder) { record(folder, LoadFormat::dummy, flags); });
+  return locate(flags, [&](const std::filesystem::path& folder) {
+    if (!diffusion::is_pipeline(folder)) record(folder, LoadFormat::dummy, flags);
+  });
 }
 
 OpenDevice open_device(const ModelFlags& flags) {

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <stdexcept>
 
 #include "chat/text_model.h"
 #include "cli/commands.h"
@@ -10,7 +11,17 @@
 // The one way from flags to a back end, a precision and an engine.
 namespace sluice::cli {
 
-// Downloads no weights for LoadFormat::dummy, and refuses those of a model that Sluice cannot run on any machine.
+// What prepare() throws on meeting a video model. Finding that out beforehand would cost every start a call to the hub.
+// It is no Error, so that a download passes it on as it is.
+class MakesVideo : public std::runtime_error {
+ public:
+  MakesVideo() : runtime_error("this model makes video: use `sluice video` or `sluice serve`") {}
+};
+
+// `check` is that of HubOptions. Downloads no weights for LoadFormat::dummy.
+std::filesystem::path locate(const ModelFlags& flags, decltype(HubOptions::check) check);
+
+// The same, refusing the weights of a model that Sluice cannot run on any machine.
 std::filesystem::path model_folder(const ModelFlags& flags);
 
 // The device that the flags choose, for what runs without an engine.

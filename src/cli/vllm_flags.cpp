@@ -31,6 +31,7 @@ constexpr std::array kDropped{
     Dropped{.switches = "--disable-log-requests --disable-log-stats --disable-uvicorn-access-log",
             .options = "--uvicorn-log-level",
             .reason = "VLLM_LOGGING_LEVEL sets how much Sluice logs"},
+    Dropped{.switches = "--omni", .reason = "Sluice knows a video model by its files"},
     Dropped{.switches = "--trust-remote-code", .reason = "Sluice never runs a checkpoint's code"},
     Dropped{.switches = "--enable-prompt-tokens-details", .reason = "usage always has the cached tokens"},
     Dropped{.options = "--mamba-cache-mode --prefix-caching-hash-algo",

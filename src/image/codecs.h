@@ -20,7 +20,7 @@ Decoded decode_jpeg(std::string_view file);
 Decoded decode_png(std::string_view file);
 Decoded decode_webp(std::string_view file);
 
-// Throws Error beyond kMaxFilePixels.
+// Throws Error beyond kMaxFilePixels or kMaxAspectRatio.
 void check_size(int64_t width, int64_t height);
 
 Bitmap over_white(std::span<const uint8_t> rgba, int width, int height);

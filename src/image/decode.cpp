@@ -64,6 +64,8 @@ Decoded decode_by_signature(std::string_view file) {
 
 void check_size(int64_t width, int64_t height) {
   if (width * height > kMaxFilePixels) fail("it has {} x {} pixels; the limit is {}", width, height, kMaxFilePixels);
+  if (std::max(width, height) > kMaxAspectRatio * std::min(width, height))
+    fail("it has {} x {} pixels, and one side may be at most {} times the other", width, height, kMaxAspectRatio);
 }
 
 Bitmap over_white(std::span<const uint8_t> rgba, int width, int height) {

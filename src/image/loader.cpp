@@ -28,7 +28,7 @@ struct Loader::Task {
   std::stop_source stop;
 
   std::mutex mutex;  // guards the rest, and the call of `wake`
-  std::optional<Pictures> pictures;
+  std::optional<Loaded> result;
   std::exception_ptr failure;
 };
 
@@ -37,10 +37,10 @@ Loader::Pending::~Pending() {
   task_->stop.request_stop();
 }
 
-std::optional<Pictures> Loader::Pending::pictures() const {
+std::optional<Loaded> Loader::Pending::result() const {
   const std::lock_guard lock(task_->mutex);
   if (task_->failure) std::rethrow_exception(task_->failure);
-  return task_->pictures;
+  return task_->result;
 }
 
 Loader::Loader(SourceOptions options)
@@ -74,23 +74,23 @@ void Loader::serve(const std::stop_token& stop) {
     lock.unlock();
     if (!task) continue;
 
-    std::optional<Pictures> pictures;
+    std::optional<Loaded> result;
     std::exception_ptr failure;
     try {
-      pictures = load_all(task->order, task->stop.get_token());
+      result = load_all(task->order, task->stop.get_token());
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
     const std::lock_guard finishing(task->mutex);
-    task->pictures = std::move(pictures);
+    task->result = std::move(result);
     task->failure = failure;
     if (!task->stop.stop_requested()) task->wake();
   }
 }
 
-Pictures Loader::load_all(const Order& order, const std::stop_token& stop) {
+Loaded Loader::load_all(const Order& order, const std::stop_token& stop) {
   const auto deadline = std::chrono::steady_clock::now() + kTimeoutsOfARequest * options_.timeout;
-  Pictures pictures;
+  Loaded loaded;
   int64_t tokens = 0;
   for (const Link& link : order.links) {
     if (stop.stop_requested() || tokens > order.most_tokens) break;
@@ -99,17 +99,20 @@ Pictures Loader::load_all(const Order& order, const std::stop_token& stop) {
     }
     try {
       if (std::chrono::steady_clock::now() > deadline) fail("the images before it took too long to load");
-      tokens += pictures.emplace_back(load_one(link.url, order, stop))->tokens();
+      File file{link.field, read_url(link.url, options_, stop)};
+      if (order.as_files) {
+        loaded.files.push_back(std::move(file));
+      } else {
+        tokens += loaded.pictures.emplace_back(prepare(file.bytes, order))->tokens();
+      }
     } catch (const Error& error) {
-      reject(link.field, "{} cannot be used as an image: {}", link.field, error.what());
+      refuse_image(link.field, error);
     }
   }
-  return pictures;
+  return loaded;
 }
 
-std::shared_ptr<const Picture> Loader::load_one(const std::string& url, const Order& order,
-                                                const std::stop_token& stop) {
-  const std::string file = read_url(url, options_, stop);
+std::shared_ptr<const Picture> Loader::prepare(const std::string& file, const Order& order) {
   const std::string key =
       sha256(file) + format("{} {} {}", order.bounds.min_pixels, order.bounds.max_pixels, order.salt);
   if (const std::lock_guard lock(mutex_); auto picture = recent_.find(key)) return picture;

@@ -23,11 +23,18 @@ namespace sluice::image {
 struct Order {
   std::vector<Link> links;
   Bounds bounds;
-  int most_tokens = 0;  // once the pictures have more, the rest are not loaded
-  std::string salt;     // only orders with the same one share work, which their timing would show
+  int most_tokens = 0;    // once the pictures have more, the rest are not loaded
+  std::string salt;       // only orders with the same one share work, which their timing would show
+  bool as_files = false;  // they are only fetched
 };
 
 using Pictures = std::vector<std::shared_ptr<const Picture>>;
+
+// Has one of the two, as the order asked.
+struct Loaded {
+  Pictures pictures;
+  std::vector<File> files;
+};
 
 // Other requests' images hold the room. The same request may succeed a moment later.
 class NoRoom : public Error {
@@ -49,7 +56,7 @@ class Loader {
     ~Pending();
 
     // Empty if they are still to come. Throws BadRequest or NoRoom.
-    std::optional<Pictures> pictures() const;
+    std::optional<Loaded> result() const;
 
    private:
     std::shared_ptr<Task> task_;
@@ -63,8 +70,8 @@ class Loader {
 
  private:
   void serve(const std::stop_token& stop);
-  Pictures load_all(const Order& order, const std::stop_token& stop);
-  std::shared_ptr<const Picture> load_one(const std::string& url, const Order& order, const std::stop_token& stop);
+  Loaded load_all(const Order& order, const std::stop_token& stop);
+  std::shared_ptr<const Picture> prepare(const std::string& file, const Order& order);
 
   const SourceOptions options_;
   std::counting_semaphore<> decoders_;

@@ -14,15 +14,9 @@
 namespace sluice::image {
 namespace {
 
-constexpr int kMaxAspectRatio = 200;
-
 // The reference's smart_resize: multiples of a token's side, within the limits, in nearly the same proportions.
 Bitmap fit(Bitmap bitmap, const Bounds& bounds) {
   const double width = bitmap.width, height = bitmap.height, side = bounds.token_side;
-  if (std::max(width, height) > kMaxAspectRatio * std::min(width, height)) {
-    fail("it has {} x {} pixels, and one side may be at most {} times the other", bitmap.width, bitmap.height,
-         kMaxAspectRatio);
-  }
   const auto least = static_cast<double>(bounds.min_pixels), most = static_cast<double>(bounds.max_pixels);
   const double rounded = std::nearbyint(width / side) * std::nearbyint(height / side) * side * side;
   const auto fitted = [&](double length) {

@@ -80,7 +80,7 @@ http::Headers Access::cors_headers(const http::Request& request) const {
                         {"Access-Control-Expose-Headers", "X-Request-Id"},
                         {"Vary", "Origin"}};
   if (request.method == "OPTIONS") {
-    headers.emplace_back("Access-Control-Allow-Methods", "GET, POST");
+    headers.emplace_back("Access-Control-Allow-Methods", "GET, POST, DELETE");
     headers.emplace_back("Access-Control-Allow-Headers", request.header("access-control-request-headers"));
     headers.emplace_back("Access-Control-Max-Age", "600");
   }

@@ -61,6 +61,8 @@ struct Failure {
   std::string field;
 };
 
+inline Failure too_busy(const std::string& reason) { return {429, reason + ". Try again shortly."}; }
+
 // These throw BadRequest.
 Job read_completion(const Field& body, const Context& context);
 Job read_chat_completion(const Field& body, const Context& context);
@@ -78,6 +80,7 @@ VectorJob read_classification(const Field& body, const Context& context);
 VectorJob read_scoring(const Field& body, const Context& context);
 VectorJob read_reranking(const Field& body, const Context& context);
 
+using ErrorWriter = JsonText (*)(const Failure&);
 JsonText openai_error(const Failure& failure);
 JsonText anthropic_error(const Failure& failure);
 

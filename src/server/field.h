@@ -32,6 +32,9 @@ class Field {
   void each(const std::function<void(const Field&)>& visit) const;
   void each_member(const std::function<void(const std::string& key, const Field&)>& visit) const;
 
+  // A form has only strings, which then hold the JSON of a number, a list or an object. Any other value stays as it is.
+  Field unquoted() const { return is_string() ? parse(string(), path_) : *this; }
+
   bool is_string() const;
   bool is_object() const;
   bool is_array_of_numbers() const;  // judged by its first item

@@ -62,6 +62,7 @@ Request read_head(const Parser& parser) {
   const auto target = message.target();
   Request request{.method = message.method() == beast::http::verb::head ? "GET" : std::string(message.method_string()),
                   .path = std::string(target.substr(0, target.find('?')))};
+  if (request.path.size() < target.size()) request.query = std::string(target.substr(request.path.size() + 1));
   for (const auto& field : message) {
     request.headers.emplace_back(lower_case(std::string(field.name_string())), std::string(field.value()));
   }

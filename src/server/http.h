@@ -23,6 +23,7 @@ struct Request {
   std::string path;    // without the query
   Headers headers;     // names in lower case
   std::string body;
+  std::string query;
 
   // Empty if absent.
   std::string_view header(std::string_view name) const;

@@ -9,8 +9,6 @@
 
 namespace sluice::server {
 
-using ErrorWriter = JsonText (*)(const Failure&);
-
 // Runs a Job and turns its events into an HTTP response, streamed or whole.
 class ReplySource final : public http::Source {
  public:

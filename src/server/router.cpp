@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "server/page.h"
 #include "server/pooling/vector_source.h"
 #include "server/reply_source.h"
@@ -15,19 +14,6 @@ namespace {
 
 // A lookup reads them all, and a list of prompts makes one for each prompt.
 constexpr size_t kMaxFields = 1024;
-
-constexpr std::string_view kRequestIdRule = "must have 1 to 128 visible ASCII characters";
-
-bool is_request_id(std::string_view id) {
-  return !id.empty() && id.size() <= 128 && std::ranges::all_of(id, [](char c) { return c > ' ' && c <= '~'; });
-}
-
-std::string request_id(const http::Request& request) {
-  const std::string_view given = request.header("x-request-id");
-  return is_request_id(given) ? std::string(given) : random_id("");
-}
-
-http::Response json_response(const JsonText& json) { return {.body = json.text()}; }
 
 }  // namespace
 
@@ -39,11 +25,10 @@ struct Router::Route {
   Job (*inspect)(const Field&, const Context&) = nullptr;  // which is described, not run
   Job (*generate)(const Field&, const Context&) = nullptr;
   VectorJob (*pool)(const Field&, const Context&) = nullptr;
+  std::string_view methods = report ? "GET" : "POST";
   bool needs_key = true;
   bool anthropic = false;
-  bool acts = false;  // its report changes something
 
-  std::string_view method() const { return report && !acts ? "GET" : "POST"; }
   bool queues() const { return generate || pool; }
   ErrorWriter write_error() const { return anthropic ? anthropic_error : openai_error; }
 };
@@ -65,7 +50,7 @@ struct Router::Waiting {
   std::unique_ptr<image::Loader::Pending> pictures;
 };
 
-const Router::Route* Router::find_route(std::string_view path) const {
+const Router::Route* Router::find_route(const http::Request& request) const {
   static constexpr auto kRoutes = std::to_array<Route>({
       {.path = "/v1/chat/completions", .generate = read_chat_completion},
       {.path = "/v1/completions", .generate = read_completion},
@@ -87,81 +72,48 @@ const Router::Route* Router::find_route(std::string_view path) const {
       {.path = "/detokenize", .translate = detokenize},
       {.path = "/v1/models", .report = &Router::models},
       {.path = "/tokenizer_info", .report = &Router::tokenizer_info},
-      {.path = "/reset_prefix_cache", .report = &Router::reset_prefix_cache, .acts = true},
+      {.path = "/reset_prefix_cache", .report = &Router::reset_prefix_cache, .methods = "POST"},
       {.path = "/version", .report = &Router::version},
       {.path = "/load", .report = &Router::load},
       {.path = "/", .report = &Router::page, .needs_key = false},
       {.path = "/health", .report = &Router::health, .needs_key = false},
-      {.path = "/ping", .report = &Router::health, .needs_key = false},
+      {.path = "/ping", .report = &Router::health, .methods = "GET, POST", .needs_key = false},
       {.path = "/metrics", .report = &Router::metrics, .needs_key = false},
   });
-  std::string_view root = options_.root_path;
-  if (root.ends_with('/')) root.remove_suffix(1);
-  if (path.starts_with(root) && path.substr(root.size()).starts_with('/')) path.remove_prefix(root.size());
-  if (path != "/" && path.ends_with('/')) path.remove_suffix(1);
-  const auto* route = std::ranges::find(kRoutes, path, &Route::path);
+  const auto* route = std::ranges::find(kRoutes, path_of(request), &Route::path);
   return route == kRoutes.end() ? nullptr : route;
 }
 
 Router::Router(const ServerOptions& options, const Access& access, Engine& engine, const chat::TextModel& text)
-    : options_(options),
-      access_(access),
+    : Api(options, access),
       engine_(engine),
       text_(text),
-      names_(options.served_model_names.empty() ? std::vector{options.model} : options.served_model_names),
-      started_(unix_time()),
-      metrics_(engine, names_.front()),
+      metrics_(engine, model_name()),
       grammars_(text, engine.model().program.vocab_size()) {
   if (engine.image_bounds() && !engine.model().pooling) images_.emplace(engine, options.media, options.max_images);
 }
 
-std::optional<http::Response> Router::screen(const http::Request& request) {
-  const Route* route = find_route(request.path);
-  http::Response response;
-  if (const std::optional<Failure> failure = check(request, route)) {
-    response = failed(request, *failure);
-  } else if (request.method != "OPTIONS") {
-    if (!route->report) return std::nullopt;
-    response = (this->*route->report)();
-  }
-  return with_headers(std::move(response), request, request_id(request));
+std::optional<Api::Terms> Router::terms_of(const http::Request& request) const {
+  const Route* route = find_route(request);
+  if (!route) return std::nullopt;
+  return Terms{route->methods, route->needs_key, route->write_error()};
+}
+
+std::optional<http::Response> Router::answer_at_once(const http::Request& request) {
+  const Route* route = find_route(request);
+  if (const std::optional<Failure> failure = check(route)) return failed(request, *failure);
+  if (route->report) return (this->*route->report)();
+  return std::nullopt;
 }
 
 http::Response Router::handle(const http::Request& request, http::Wake wake) {
   Arrival arrival{request, std::move(wake), request_id(request)};
-  return guarded(arrival, [&] { return answer(arrival); });
+  return guarded(request, arrival.id, [&] { return answer(arrival); });
 }
 
-http::Response Router::guarded(const Arrival& arrival, const std::function<http::Response()>& work) const {
-  http::Response response;
-  try {
-    response = work();
-  } catch (const BadRequest& error) {
-    response = failed(arrival.request, {400, error.what(), error.field()});
-  } catch (const image::NoRoom& error) {
-    response = failed(arrival.request, {429, sluice::format("{}. Try again shortly.", error.what())});
-  } catch (const std::exception& error) {
-    log::error("request {} to {} failed: {}", arrival.id, arrival.request.path, error.what());
-    response = failed(arrival.request, {500, error.what()});
-  }
-  if (response.later) return response;
-  return with_headers(std::move(response), arrival.request, arrival.id);
-}
-
-http::Response Router::refuse(const http::Request& request, int status, const std::string& reason) {
-  return with_headers(failed(request, {status, reason}), request, request_id(request));
-}
-
-std::optional<Failure> Router::check(const http::Request& request, const Route* route) const {
-  if (auto failure = access_.check_source(request)) return failure;
-  if (request.method == "OPTIONS") return std::nullopt;  // a browser's preflight carries no key
-  if (auto failure = access_.check_key(request); failure && (!route || route->needs_key)) return failure;
-  if (!route) return Failure{404, sluice::format("there is no endpoint {}", request.path)};
-  if (route->report == &Router::tokenizer_info && !options_.enable_tokenizer_info_endpoint) {
+std::optional<Failure> Router::check(const Route* route) const {
+  if (route->report == &Router::tokenizer_info && !options().enable_tokenizer_info_endpoint) {
     return Failure{404, "/tokenizer_info needs the server's flag --enable-tokenizer-info-endpoint"};
-  }
-  if (request.method != route->method() && !(request.method == "POST" && route->path == "/ping")) {
-    return Failure{405, sluice::format("{} takes {}, not {}", route->path, route->method(), request.method)};
   }
   if (route->generate && engine_.model().pooling) {
     return Failure{400, "this model gives vectors, not text. Use /v1/embeddings, /rerank, /score or /classify",
@@ -171,45 +123,37 @@ std::optional<Failure> Router::check(const http::Request& request, const Route* 
     return Failure{400, "this model gives text, not vectors. Serve an embedder or a reranker, or pass --runner pooling",
                    "model"};
   }
-  if (route->queues() && metrics_.in_flight() >= options_.max_num_queued_reqs) {
-    return Failure{429, sluice::format("the queue is full at {} requests (--max-num-queued-reqs). Try again shortly.",
-                                       options_.max_num_queued_reqs)};
+  if (route->queues() && metrics_.in_flight() >= options().max_num_queued_reqs) {
+    return too_busy(
+        sluice::format("the queue is full at {} requests (--max-num-queued-reqs)", options().max_num_queued_reqs));
   }
-  if (const auto most = options_.max_num_queued_tokens; route->queues() && most && metrics_.queued_tokens() >= *most) {
-    return Failure{
-        429, sluice::format("the queue is full at {} tokens (--max-num-queued-tokens). Try again shortly.", *most)};
+  if (const auto most = options().max_num_queued_tokens; route->queues() && most && metrics_.queued_tokens() >= *most) {
+    return too_busy(sluice::format("the queue is full at {} tokens (--max-num-queued-tokens)", *most));
   }
   return std::nullopt;
 }
 
 http::Response Router::answer(Arrival& arrival) {
   const http::Request& request = arrival.request;
-  const Route* route = find_route(request.path);
+  const Route* route = find_route(request);
   // The queue may have filled while the body arrived.
-  if (const std::optional<Failure> failure = check(request, route)) return failed(request, *failure);
+  if (const std::optional<Failure> failure = check(route)) return failed(request, *failure);
 
   const Field body = Field::parse(request.body);
   if (!body.is_object()) body.reject("must be a JSON object");
   if (body.size() > kMaxFields) body.reject(sluice::format("has more than {} fields", kMaxFields));
-  if (const Field given = body["request_id"]) {
-    if (!is_request_id(given.string())) given.reject(kRequestIdRule);
-    arrival.id = given.string();
-  }
+  if (const Field given = body["request_id"]) arrival.id = request_id(given);
   // Claude Code asks for Anthropic's small models in side tasks, whatever model it was given.
   const std::string model = body["model"].string_or("");
-  if (!model.empty() && std::ranges::count(names_, model) == 0 && !(route->anthropic && model.starts_with("claude-"))) {
-    return failed(
-        request,
-        {404, sluice::format("The model `{:.256}` does not exist. This server has `{}`.", model, names_.front()),
-         "model"});
-  }
+  if (const auto failure = check_model(model); failure && !(route->anthropic && model.starts_with("claude-")))
+    return failed(request, *failure);
 
   const std::optional<Pooling>& pooling = engine_.model().pooling;
   const Context context{.text = text_,
-                        .replies = options_.replies,
+                        .replies = options().replies,
                         .max_model_len = engine_.capacity().context,
                         .vocab_size = engine_.model().program.vocab_size(),
-                        .model = names_.front(),
+                        .model = model_name(),
                         .request_id = arrival.id,
                         .takes_images = images_.has_value(),
                         .pooling = pooling ? &*pooling : nullptr};
@@ -227,12 +171,18 @@ http::Response Router::answer(Arrival& arrival) {
   return proceed_when_loaded(std::make_shared<Waiting>(Waiting{arrival, std::move(job), nullptr, std::move(pictures)}));
 }
 
+std::function<http::Response()> Router::resume(Stage stage, const std::shared_ptr<Waiting>& waiting) {
+  return [this, stage, waiting] {
+    return guarded(waiting->arrival.request, waiting->arrival.id, [&] { return (this->*stage)(waiting); });
+  };
+}
+
 http::Response Router::proceed_when_loaded(const std::shared_ptr<Waiting>& waiting) {
-  if (const std::optional<image::Pictures> pictures = waiting->pictures->pictures()) {
-    images_.value().place(waiting->job.prompts.front(), *pictures);
+  if (const std::optional<image::Loaded> loaded = waiting->pictures->result()) {
+    images_.value().place(waiting->job.prompts.front(), loaded->pictures);
     return proceed(std::move(waiting->job), waiting->arrival);
   }
-  return {.later = [this, waiting] { return guarded(waiting->arrival, [&] { return proceed_when_loaded(waiting); }); },
+  return {.later = resume(&Router::proceed_when_loaded, waiting),
           .later_by = std::chrono::steady_clock::now() + std::chrono::minutes(1)};
 }
 
@@ -240,18 +190,16 @@ http::Response Router::proceed(Job job, const Arrival& arrival) {
   if (job.describe) return json_response(job.describe(job));
   if (grammars_.find(job.prompts.front(), job.options)) return start(std::move(job), arrival);
   auto pending = grammars_.compile(job.prompts.front(), job.options, arrival.wake);
-  if (!pending) {
-    return failed(arrival.request, {429, sluice::format("{} other grammars are being compiled. Try again shortly.",
-                                                        grammars_.limits().at_once)});
-  }
+  if (!pending)
+    return failed(arrival.request,
+                  too_busy(sluice::format("{} other grammars are being compiled", grammars_.limits().at_once)));
   return start_when_compiled(std::make_shared<Waiting>(Waiting{arrival, std::move(job), std::move(pending)}));
 }
 
 http::Response Router::start_when_compiled(const std::shared_ptr<Waiting>& waiting) {
   waiting->job.options.grammar = waiting->pending->grammar();
   if (waiting->job.options.grammar) return start(std::move(waiting->job), waiting->arrival);
-  return {.later = [this, waiting] { return guarded(waiting->arrival, [&] { return start_when_compiled(waiting); }); },
-          .later_by = waiting->pending->deadline()};
+  return {.later = resume(&Router::start_when_compiled, waiting), .later_by = waiting->pending->deadline()};
 }
 
 http::Response Router::start(Job job, const Arrival& arrival) {
@@ -261,28 +209,10 @@ http::Response Router::start(Job job, const Arrival& arrival) {
     response.headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}};
   }
   for (const char* ignored : job.ignored) response.headers.emplace_back("Sluice-Ignored", ignored);
-  if (options_.seed && !job.options.seed) job.options.seed = random_bits(*options_.seed, seeded_++);
+  if (options().seed && !job.options.seed) job.options.seed = random_bits(*options().seed, seeded_++);
   const ReplySource::Setting setting{engine_, text_, metrics_, arrival.time,
-                                     find_route(arrival.request.path)->write_error()};
+                                     find_route(arrival.request)->write_error()};
   response.source = std::make_unique<ReplySource>(std::move(job), setting, arrival.wake);
-  return response;
-}
-
-http::Response Router::with_headers(http::Response response, const http::Request& request, std::string id) const {
-  log::write(options_.enable_log_requests && request.method == "POST" ? log::Level::info : log::Level::debug,
-             sluice::format("request {}: {} {} {}", id, request.method, request.path, response.status));
-  response.headers.emplace_back("X-Request-Id", std::move(id));
-  for (auto& header : access_.cors_headers(request)) response.headers.push_back(std::move(header));
-  return response;
-}
-
-http::Response Router::failed(const http::Request& request, const Failure& failure) const {
-  const Route* route = find_route(request.path);
-  http::Response response = json_response((route ? route->write_error() : openai_error)(failure));
-  response.status = failure.status;
-  if (failure.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
-  if (failure.status == 405) response.headers.emplace_back("Allow", route->method());
-  if (failure.status == 429) response.headers.emplace_back("Retry-After", "1");
   return response;
 }
 
@@ -296,19 +226,7 @@ http::Response Router::metrics() const {
   return {.content_type = "text/plain; version=0.0.4; charset=utf-8", .body = metrics_.text()};
 }
 
-http::Response Router::models() const {
-  JsonText cards = array();
-  for (const std::string& name : names_) {
-    cards.push(object({{"id", name},
-                       {"object", "model"},
-                       {"created", started_},
-                       {"owned_by", "sluice"},
-                       {"root", options_.model},
-                       {"parent", nullptr},
-                       {"max_model_len", engine_.capacity().context}}));
-  }
-  return json_response(object({{"object", "list"}, {"data", cards}}));
-}
+http::Response Router::models() const { return list_models(engine_.capacity().context); }
 
 http::Response Router::tokenizer_info() const { return {.body = text_.tokenizer_info()}; }
 
@@ -316,8 +234,6 @@ http::Response Router::reset_prefix_cache() const {
   engine_.reset_prefix_cache();
   return json_response(object({{"success", true}}));
 }
-
-http::Response Router::version() const { return json_response(object({{"version", SLUICE_VERSION}})); }
 
 http::Response Router::load() const { return json_response(object({{"server_load", metrics_.in_flight()}})); }
 

@@ -12,6 +12,7 @@
 #include "server/access.h"
 #include "server/http.h"
 #include "server/router.h"
+#include "server/videos/router.h"
 
 namespace sluice::server {
 namespace {
@@ -42,6 +43,17 @@ struct Server::Impl {
         http(options.host, options.port, limits_of(options), options.tls),
         access(options, http.on_loopback()) {}
 
+  void run(Api& api) {
+    log::info("Serving {} at {}", options.model, http.url());
+    if (http.on_loopback()) {
+      log::info("Only this machine can connect. To serve others, pass --host 0.0.0.0, and an --api-key.");
+    } else if (options.api_keys.empty()) {
+      log::warning("Anyone who can reach this address can use the model. To restrict that, pass an --api-key.");
+    }
+    http.run(api);
+    log::info("Stopped.");
+  }
+
   ServerOptions options;
   http::Server http;
   Access access;
@@ -53,16 +65,14 @@ Server::~Server() = default;
 
 void Server::run(Engine& engine, const chat::TextModel& text) {
   Router router(impl_->options, impl_->access, engine, text);
-  log::info("Serving {} at {}", impl_->options.model, impl_->http.url());
-  if (impl_->http.on_loopback()) {
-    log::info("Only this machine can connect. To serve others, pass --host 0.0.0.0, and an --api-key.");
-  } else if (impl_->options.api_keys.empty()) {
-    log::warning("Anyone who can reach this address can use the model. To restrict that, pass an --api-key.");
-  }
   const std::jthread watcher(shut_down_on_failure, std::cref(engine));
-  impl_->http.run(router);
+  impl_->run(router);
   if (!engine.healthy()) fail("the engine has failed, for the reason logged above");
-  log::info("Stopped.");
+}
+
+void Server::run(const diffusion::Pipeline& pipeline) {
+  videos::Router router(impl_->options, impl_->access, pipeline);
+  impl_->run(router);
 }
 
 }  // namespace sluice::server

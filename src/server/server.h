@@ -10,6 +10,10 @@
 #include "image/source.h"
 #include "server/tls.h"
 
+namespace sluice::diffusion {
+class Pipeline;
+}
+
 namespace sluice::server {
 
 // Named after vLLM's flags, like the next.
@@ -48,6 +52,7 @@ class Server {
 
   // Serves on the calling thread until SIGINT or SIGTERM.
   void run(Engine& engine, const chat::TextModel& text);
+  void run(const diffusion::Pipeline& pipeline);
 
  private:
   struct Impl;

@@ -2,10 +2,8 @@
 
 import base64
 import contextlib
-import http.server
 import json
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -13,6 +11,7 @@ import pytest
 import torch
 import transformers
 from api import http_client, metric, ok, openai_client, user, wait_until
+from image_host import Host
 from pictures import data_url, file_of, picture
 from programs import HYBRID, IN_FLOAT32, ON_CPU
 
@@ -196,43 +195,8 @@ def test_the_tower_can_be_left_out(serve, folder, web, flags):
         assert scores(ok(post(plain, "Hello"))) == pytest.approx(scores(ok(post(web, "Hello"))), abs=1e-4)
 
 
-class Host(http.server.ThreadingHTTPServer):
-    """A web server of the test's own, on loopback, which counts its connections."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            path, _, query = self.path.partition("?")
-            if path == "/silent":
-                self.rfile.read()
-                self.server.abandoned += 1
-                return
-            self.send_response({"/to": 302, "/loop": 302, "/missing": 404}.get(path, 200))
-            self.send_header("Location", query or path)
-            self.end_headers()
-            with contextlib.suppress(ConnectionError):
-                self.wfile.write(bytes(33 << 20) if path == "/huge" else file_of(SMALL))
-
-        def log_message(self, *_):
-            pass
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), self.Handler)
-        self.connections = self.abandoned = 0
-        self.authority = f"127.0.0.1:{self.server_port}"
-        self.url = f"http://{self.authority}"
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    def verify_request(self, *_):
-        self.connections += 1
-        return True
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-
-
 def test_by_default_no_private_address_is_reached(serve, folder):
-    with Host() as host, serve(folder, *FLAGS, env={"http_proxy": host.url, "no_proxy": ""}) as server:
+    with Host(file_of(SMALL)) as host, serve(folder, *FLAGS, env={"http_proxy": host.url, "no_proxy": ""}) as server:
         for name in ("127.0.0.1", "localhost", "2130706433", "0x7f.0.0.1", "[::ffff:127.0.0.1]"):
             url = f"http://{name}:{host.server_port}/a.png"
             assert "not at a public address" in refusal(post(http_client(server), [link(url)]))
@@ -247,7 +211,7 @@ def test_downloads_keep_to_the_allowed_hosts_and_files_to_their_folder(serve, fo
     (media / "link.png").symlink_to(secret)
     expected = scores(ok(post(web, parts(SMALL))))
 
-    with Host() as good, Host() as other, contextlib.ExitStack() as stack:
+    with Host(file_of(SMALL)) as good, Host(file_of(SMALL)) as other, contextlib.ExitStack() as stack:
         flags = ["--allowed-media-domains", good.authority, "--allowed-local-media-path", media]
         flags += ["--limit-mm-per-prompt", '{"image": 1}']
         server = stack.enter_context(serve(folder, *FLAGS, *flags, env={"VLLM_IMAGE_FETCH_TIMEOUT": "2"}))

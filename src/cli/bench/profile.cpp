@@ -39,11 +39,7 @@ FoldedPlan median_of(const std::vector<FoldedPlan>& repeats) {
 // It runs as in a job, launch by launch. The first run warms up.
 Profile profile_denoising(const Bench& settings, const Measure& measure) {
   const ModelFlags& flags = settings.model;
-  const diffusion::PipelineOptions options{flags.load_format == LoadFormat::dummy, flags.quantization};
-  HubOptions hub = flags.hub;
-  hub.weights = !options.dummy;
-  const std::filesystem::path folder = locate_model(flags.model, hub);
-  if (!diffusion::is_pipeline(folder)) fail("{} needs a video model, and {} is none", measure.name, flags.model);
+  const auto [folder, options] = locate_video_model(flags);
   const auto [backend, precision] = open_device(flags);
   const auto [program, step] = diffusion::rehearse(folder, *backend, precision, options, flags.hf_overrides,
                                                    {.seconds = measure.size}, settings.prompt_tokens);
