@@ -371,6 +371,7 @@ void describe(CLI::App& app, Bench& bench) {
   remote.count("--vocab-size", bench.vocab_size, "Prompts use ids below this [32000]");
   add_sampling(app, bench.sampling, "Sampling (greedy by default)");
   add_engine(app, bench.model);
+  add_video_parts(app, bench.model);
   Group(app, kModel).toggle("--skip-tokenizer-init", bench.model.text.skip_tokenizer_init, "Loads no tokenizer");
   app.footer(R"(decode-N    ms per step while N sequences decode
 mtpK-N      the same with K MTP drafts for each

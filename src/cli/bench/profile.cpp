@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "cli/video_model.h"
 #include "diffusion/rehearsal.h"
 #include "engine/sizing.h"
 #include "runtime/traffic.h"
