@@ -96,7 +96,7 @@ def test_MiniMax_job_whose_ffmpeg_dies_keeps_the_older_file(older, tmp_path):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_MiniMax_job_that_is_interrupted_keeps_the_older_file(older, how):
-    command = [program("sluice"), *SMALL, "--size=256x256", "--num-inference-steps=200", "-o", older]
+    command = [program("sluice"), *SMALL, "--size=128x128", "--num-inference-steps=200", "-o", older]
     with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, start_new_session=True) as job:
         assert any(b"denoising" in line for line in job.stderr)
         os.killpg(job.pid, how)

@@ -13,7 +13,7 @@ from videos import MINIMAX, NEEDS_FFMPEG, WITH_DUMMY_WEIGHTS, check_clip
 pytestmark = [NEEDS_FFMPEG, pytest.mark.filterwarnings("ignore:The Sora API:DeprecationWarning")]
 KEY = "secret"
 SMALL = {"prompt": "Rain", "size": "64x32", "seconds": "4", "num_inference_steps": 2, "seed": 1}
-SLOW = SMALL | {"size": "256x256", "num_inference_steps": 200}
+SLOW = SMALL | {"size": "128x128", "num_inference_steps": 200}
 FIRST, LAST = (file_of(picture(64, 32, seed)) for seed in (1, 2))
 
 
@@ -30,20 +30,24 @@ def server(serve, host):
         yield running
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def http(server):
-    """Leaves no job behind."""
     with http_client(server) as opened:
         opened.headers["Authorization"] = f"Bearer {KEY}"
         yield opened
-        for job in ok(opened.get("/v1/videos"))["data"]:
-            ok(opened.delete(f"/v1/videos/{job['id']}"))
 
 
-@pytest.fixture
-def client(server, http):
+@pytest.fixture(scope="module")
+def client(server):
     with openai_client(server, KEY) as opened:
         yield opened
+
+
+@pytest.fixture(autouse=True)
+def no_job_left(http):
+    yield
+    for job in ok(http.get("/v1/videos"))["data"]:
+        ok(http.delete(f"/v1/videos/{job['id']}"))
 
 
 def form(fields):
@@ -57,8 +61,8 @@ def made(http, files=(), **fields):
     return response.content
 
 
-def finished(client, **fields):
-    job = client.videos.create(prompt="Rain", model="h3", extra_body=SMALL, **fields)
+def finished(client, extra=None, **fields):
+    job = client.videos.create(prompt="Rain", model="h3", extra_body=SMALL | (extra or {}), **fields)
     assert (job.object, job.status, job.progress, job.size) == ("video", "queued", 0, "64x32")
     wait_until(lambda: client.videos.retrieve(job.id).completed_at)
     return client.videos.retrieve(job.id)
@@ -86,9 +90,10 @@ def test_MiniMax_job_is_created_polled_fetched_and_deleted(client, http, tmp_pat
 
 
 def test_MiniMax_keyframes_come_as_files_or_urls(client, http, host):
+    url = data_url(FIRST)
     first = made(http, [("input_reference", ("first.png", FIRST))])
-    for reference in FIRST, {"image_url": data_url(FIRST)}:
-        assert client.videos.download_content(finished(client, input_reference=reference).id).content == first
+    for job in finished(client, input_reference=FIRST), finished(client, {"input_reference": {"image_url": url}}):
+        assert client.videos.download_content(job.id).content == first
     both = made(http, [("input_references", ("image.png", file)) for file in (FIRST, LAST)])
     assert made(http, image_reference=[{"image_url": data_url(file)} for file in (FIRST, LAST)]) == both
     last = made(http, [("input_reference", ("a.png", FIRST))], extra_params={"task": "fl2va", "frame_indices": [-1]})
