@@ -66,7 +66,7 @@ int main(int argc, char** argv) try {
   std::ios::sync_with_stdio(false);
   vae::answer(argv[1], *vae::backend_named(argv[2]), sluice::parse_json(argv[3], "the request"));
   return 0;
-} catch (const sluice::Error& error) {
+} catch (const std::exception& error) {
   std::cerr << error.what();
   return 1;
 }
