@@ -23,19 +23,18 @@ class ConvolutionBlock {
  public:
   static constexpr int kThreads = 256, kPoints = 128, kOutputs = 64;
 
-  __device__ __forceinline__ explicit ConvolutionBlock(const Convolve& filter)
-      : filter_(filter), reach_(filter.down.count * filter.across.count * filter.signals.channels) {}
+  __device__ __forceinline__ explicit ConvolutionBlock(const Convolve& filter) : filter_(filter) {}
 
   __device__ __forceinline__ void run() {
     __shared__ Shared shared;
     if (threadIdx.x < kPoints) shared.places[threadIdx.x] = place_of(blockIdx.x * kPoints + threadIdx.x);
     __syncthreads();
     if (shared.places[0].lines == 0) return;
-    fetch(shared, 0);
-    for (int first = 0; first < reach_; first += kDepth) {
+    fetch(shared);
+    for (int left = taps() * ceil_div(filter_.signals.channels, kDepth); left > 0; --left) {
       stage(shared);
       __syncthreads();
-      fetch(shared, first + kDepth);
+      if (left > 1) fetch(shared);
       multiply(shared);
       __syncthreads();
     }
@@ -43,7 +42,7 @@ class ConvolutionBlock {
   }
 
  private:
-  // Threads form a square. One side is the term while they load, and the output while they multiply.
+  // Threads form a square. One side is the channel while they load, and the output while they multiply.
   static constexpr int kDepth = 16;
   static constexpr int kOwnPoints = kPoints / kDepth, kOwnOutputs = kOutputs / kDepth;
   static constexpr int kSkew = 4;  // spreads the stores over the banks
@@ -69,23 +68,35 @@ class ConvolutionBlock {
     return {sequence.first * row_lines, sequence.rows * row_lines, line - sequence.first * own_lines, point % columns};
   }
 
-  __device__ __forceinline__ void fetch(const Shared& shared, int first) {
-    const int channels = filter_.signals.channels, term = first + minor(), tap = term / channels;
-    const int tap_y = tap / filter_.across.count, tap_x = tap % filter_.across.count;
-    const float* input = filter_.signals.input + term % channels;
+  __device__ __forceinline__ int taps() const { return filter_.down.count * filter_.across.count; }
+
+  __device__ __forceinline__ void begin_tap(const Shared& shared) {
+    const int tap_y = tap_ / filter_.across.count, tap_x = tap_ % filter_.across.count;
 #pragma unroll
     for (int i = 0; i < kOwnPoints; ++i) {
       const Place place = shared.places[i * kDepth + major()];
       const int y = filter_.down.source(place.y, tap_y, place.lines);
       const int x = filter_.across.source(place.x, tap_x, filter_.columns);
-      const bool inside = term < reach_ && y != Taps::kZero && x != Taps::kZero;
-      patches_[i] = inside ? __ldcg(input + int64_t{(place.first_line + y) * filter_.columns + x} * channels) : 0;
+      sources_[i] = y == Taps::kZero || x == Taps::kZero ? Taps::kZero : (place.first_line + y) * filter_.columns + x;
     }
+  }
+
+  // The next kDepth channels of a tap.
+  __device__ __forceinline__ void fetch(const Shared& shared) {
+    if (first_channel_ == 0) begin_tap(shared);
+    const int channels = filter_.signals.channels, channel = first_channel_ + minor();
+    const auto load = [&](const float* array, int row, bool wanted) {
+      return wanted && channel < channels ? __ldcg(array + int64_t{row} * channels + channel) : 0;
+    };
+#pragma unroll
+    for (int i = 0; i < kOwnPoints; ++i) patches_[i] = load(filter_.signals.input, sources_[i], sources_[i] != Taps::kZero);
 #pragma unroll
     for (int j = 0; j < kOwnOutputs; ++j) {
-      const int64_t output = blockIdx.y * kOutputs + j * kDepth + major();
-      weights_[j] = term < reach_ && output < filter_.outputs ? __ldg(filter_.weights + output * reach_ + term) : 0;
+      const int output = blockIdx.y * kOutputs + j * kDepth + major();
+      weights_[j] = load(filter_.weights, output * taps() + tap_, output < filter_.outputs);
     }
+    first_channel_ += kDepth;
+    if (first_channel_ >= channels) first_channel_ = 0, ++tap_;
   }
 
   __device__ __forceinline__ void stage(Shared& shared) const {
@@ -123,7 +134,8 @@ class ConvolutionBlock {
   }
 
   const Convolve& filter_;
-  int reach_;
+  int tap_ = 0, first_channel_ = 0;  // to fetch next
+  int sources_[kOwnPoints];  // the points of the input that meet that tap
   float patches_[kOwnPoints], weights_[kOwnOutputs];  // on their way to shared memory
   float sums_[kOwnPoints][kOwnOutputs] = {};
 };
