@@ -89,7 +89,8 @@ class ConvolutionBlock {
       return wanted && channel < channels ? __ldcg(array + int64_t{row} * channels + channel) : 0;
     };
 #pragma unroll
-    for (int i = 0; i < kOwnPoints; ++i) patches_[i] = load(filter_.signals.input, sources_[i], sources_[i] != Taps::kZero);
+    for (int i = 0; i < kOwnPoints; ++i)
+      patches_[i] = load(filter_.signals.input, sources_[i], sources_[i] != Taps::kZero);
 #pragma unroll
     for (int j = 0; j < kOwnOutputs; ++j) {
       const int output = blockIdx.y * kOutputs + j * kDepth + major();
@@ -134,8 +135,8 @@ class ConvolutionBlock {
   }
 
   const Convolve& filter_;
-  int tap_ = 0, first_channel_ = 0;  // to fetch next
-  int sources_[kOwnPoints];  // the points of the input that meet that tap
+  int tap_ = 0, first_channel_ = 0;                   // to fetch next
+  int sources_[kOwnPoints];                           // the points of the input that meet that tap
   float patches_[kOwnPoints], weights_[kOwnOutputs];  // on their way to shared memory
   float sums_[kOwnPoints][kOwnOutputs] = {};
 };
