@@ -166,7 +166,7 @@ Scenario fp8_zero_block() {
 }
 
 // A delta net's projections, whose gates stay bf16, then an MLP.
-Scenario fp8_layer(const Storage& storage, int hidden, int width) {
+Scenario fp8_layer(const Storage& storage, int hidden, int width, const std::vector<int>& rows = {64, 130, 300, 1100}) {
   Builder b;
   const auto matrix = [&](int rows, int cols) { return with_fp8_inputs(b.matrix(storage, rows, cols)); };
   const Value x = b.embed(11, hidden);
@@ -176,12 +176,23 @@ Scenario fp8_layer(const Storage& storage, int hidden, int width) {
   const Value inner = b.swiglu(b.normed(x), matrix(width, hidden), matrix(width, hidden));
   b.linear(b.normed(b.add_linear(x, {inner}, matrix(hidden, width))), b.matrix(kBf16, 64, hidden));
   const bool lossy = storage.format == nvfp4;
-  Scenario scenario = swept(b, {.roundings = lossy ? 8.0 : 6.0, .coarsest = Role::fp8_prefill}, {64, 130, 300, 1100});
+  Scenario scenario = swept(b, {.roundings = lossy ? 8.0 : 6.0, .coarsest = Role::fp8_prefill}, rows);
   if (lossy) scenario.gpu_precision = {{Role::nvfp4_prefill, DType::fp8}};
   return scenario;
 }
 
 }  // namespace
+
+Cases tiling_cases() {
+  const auto block = [](WeightFormat format) {
+    Builder b;
+    b.add_mlp(b.embed(11, 512), synthetic(format), 1280);
+    return swept(b, {.roundings = 16}, {7, 14, 30, 270});
+  };
+  return {{"nvfp4", [=] { return block(nvfp4); }},
+          {"q8_0", [=] { return block(q8_0); }},
+          {"fp8_inputs", [] { return fp8_layer(kFp8Blocks, 256, 1280, {270}); }}};
+}
 
 Cases linear_cases() {
   Cases cases{

@@ -377,7 +377,8 @@ Cases variant_cases() {
     add(format("window_pages_{}", schedule.name), {4, 2, 64}, schedule.write, add_window<6, true>);
   }
   cases.push_back({"fp8_cache_d512", [] { return exact_fp8_cache({4, 2, 512}); }, true});
-  cases.push_back({"fp8_cache_d96", [] { return exact_fp8_cache({4, 2, 96, true}); }, true});
+  for (const int dim : {48, 96, 192})
+    cases.push_back({format("fp8_cache_d{}", dim), [=] { return exact_fp8_cache({4, 2, dim, true}); }, true});
   cases.push_back({"window_pages_long_context_d512",
                    [] {
                      return attention({2, 1, 512}, long_context, add_window<300, true>);

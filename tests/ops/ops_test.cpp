@@ -38,6 +38,22 @@ std::vector<Param> on_every_backend(const Cases& cases, std::vector<BackendKind>
   return params;
 }
 
+// No GEMM has more kernels to choose from than there are seeds here.
+std::vector<Param> on_every_tiling(const Cases& cases) {
+  static constexpr std::array kNames{"cuda_0", "cuda_1", "cuda_2", "cuda_3", "cuda_4",
+                                     "cuda_5", "cuda_6", "cuda_7", "cuda_8", "cuda_9"};
+  const auto kinds = []<int... kSeeds>(std::integer_sequence<int, kSeeds...>) {
+    return std::array{
+        BackendKind{kNames[kSeeds], Device::cuda, [] { return cuda::make_backend({.tiling_seed = kSeeds}); }}...};
+  }
+  (std::make_integer_sequence<int, kNames.size()>());
+  std::vector<Param> params;
+  for (const Case& c : cases) {
+    for (const BackendKind& kind : kinds) params.emplace_back(c, kind);
+  }
+  return params;
+}
+
 std::string param_name(const ::testing::TestParamInfo<Param>& info) {
   return std::get<Case>(info.param).name + "_on_" + std::string(std::get<BackendKind>(info.param).name);
 }
@@ -77,6 +93,7 @@ TEST_P(Ops, MatchTheReference) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Linear, Ops, ::testing::ValuesIn(on_every_backend(linear_cases(), {kCpuNarrow})), param_name);
+INSTANTIATE_TEST_SUITE_P(Tilings, Ops, ::testing::ValuesIn(on_every_tiling(tiling_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Attention, Ops, ::testing::ValuesIn(on_every_backend(attention_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Delta, Ops, ::testing::ValuesIn(on_every_backend(delta_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Moe, Ops, ::testing::ValuesIn(on_every_backend(moe_cases(), {kCpuNarrow})), param_name);

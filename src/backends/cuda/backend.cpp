@@ -13,6 +13,7 @@ namespace {
 class CudaBackend : public Backend {
  public:
   CudaBackend(Card card, const Options& options, bool real) : card_(std::move(card)), options_(options), real_(real) {
+    card_.gpu.tiling_seed = options.tiling_seed;
     if (!options.portable_kernels) return;
     card_.gpu.hopper = false;
     card_.gpu.shared_bytes = 100 * 1024;  // the least of any supported card

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "runtime/backend.h"
@@ -21,6 +22,8 @@ using LoadOnHost = std::function<MixOnHost(const std::vector<const op::Moe*>& mi
 struct Options {
   // Plans only the `mma` kernels, as on Ampere, Ada and Blackwell, so that a Hopper card can test them.
   bool portable_kernels = false;
+  // Tiles each GEMM by lot and not for speed, so that tests reach every kernel. Successive seeds take them in turn.
+  std::optional<int> tiling_seed;
 
   int host_mixtures = 0;  // the first so many of a program's keep their routed experts in host memory
   LoadOnHost load_on_host;

@@ -36,6 +36,7 @@ struct Case {
 using Cases = std::vector<Case>;
 
 Cases linear_cases();
+Cases tiling_cases();  // small, for every tiling of a GEMM
 Cases attention_cases();
 Cases delta_cases();
 Cases moe_cases();

@@ -305,7 +305,7 @@ class RangeWarp {
       } else {
         synchronise_team(warp_ / 2);  // racecheck loses track of warps that pass unequal numbers of barriers
       }
-      if (cached) ring.free().arrive_as_warp(), ring.advance();
+      if (cached) ring.free().arrive(), ring.advance();
     }
     finish(softmax);
   }
@@ -465,7 +465,7 @@ __global__ void __maxnreg__(104)
   admit_successor();
   Ring ring(memory, stages, Slice<kDim, kFp8>::bytes(kSliceKeys));
   if (layer.tensor_map && threadIdx.x == 0) prefetch_map(map);
-  ring.initialise(kWarps, layer.tensor_map ? 1 : 32);
+  ring.initialise(32 * kWarps, layer.tensor_map ? 1 : 32);
   if (warp_index() == kWarps) return stream_cache<kDim, kFp8, kPlain>(layer, map, ring);
   for_each_range<kPlain>(layer, [&](const Work& work, bool first) {
     RangeWarp<kDim, kFp8, kPlain>(layer, memory, shared, work).run(ring, first, stamp);

@@ -10,8 +10,6 @@ namespace sluice::cuda {
 struct KeySpan {
   int slot, kv_head;
   int begin, end;  // `begin` starts a page
-
-  bool operator==(const KeySpan&) const = default;
 };
 
 // A bf16 cache as [row][panel][column], with the two dimensions of rows that cut a box off; see store_box.
@@ -41,11 +39,10 @@ class PageLoader {
 
   static __host__ __device__ bool maps(const AttentionLayer& layer) { return kMapped && !layer.fp8_cache; }
 
-  // A `paired` block shares its span with the other of its cluster, and each asks for half of a stage for both.
-  __device__ __forceinline__ PageLoader(const AttentionLayer& layer, const CUtensorMap& map, KeySpan span, bool paired)
-      : layer_(layer), map_(map), span_(span), paired_(paired) {}
+  __device__ __forceinline__ PageLoader(const AttentionLayer& layer, const CUtensorMap& map, KeySpan span)
+      : layer_(layer), map_(map), span_(span) {}
 
-  __device__ __forceinline__ void run(Ring ring, int stages) const {
+  __device__ __forceinline__ void run(Ring ring) const {
     if (maps(layer_) && threadIdx.x % kThreads > 0) return;
     const int units = 2 * ceil_div(span_.end - span_.begin, kStageKeys);
     for (int unit = 0; unit < units; ++unit, ring.advance()) {
@@ -53,8 +50,6 @@ class PageLoader {
       fill(ring, part, span_.begin + (part == kValues ? (unit - 1) / 2 : (unit + 1) / 2) * kStageKeys);
     }
     await_all_copies();
-    // The block must outlive its partner's signals.
-    for (int stage = 0; paired_ && stage < stages; ++stage, ring.advance()) ring.await_free();
   }
 
  private:
@@ -63,9 +58,10 @@ class PageLoader {
     int live_rows[kPages];
 #pragma unroll
     for (int page = 0; page < kPages; ++page) {
-      const int key = first_key + page * kPageTokens;
-      live_rows[page] = min(max(span_.end - key, 0), kPageTokens);
-      first_rows[page] = live_rows[page] > 0 ? cached_row(layer_, part, span_.slot, key, span_.kv_head) : 0;
+      // A page past the end, which is all masked, repeats the first.
+      const int key = first_key + (first_key + page * kPageTokens < span_.end ? page * kPageTokens : 0);
+      live_rows[page] = min(span_.end - key, kPageTokens);
+      first_rows[page] = cached_row(layer_, part, span_.slot, key, span_.kv_head);
     }
     ring.await_free();
     if (maps(layer_)) ring.full().expect(kStageBytes);
@@ -76,7 +72,7 @@ class PageLoader {
       if (layer_.fp8_cache) {
         widen(target, pitch, layer_.cache + first_rows[page] * kDim, live_rows[page]);
       } else if constexpr (kMapped) {
-        ask(target, pitch, page, static_cast<int>(first_rows[page]), live_rows[page], ring.full());
+        ask(target, pitch, static_cast<int>(first_rows[page]), live_rows[page], ring.full());
       } else {
         copy(target, pitch, reinterpret_cast<const Bf16*>(layer_.cache) + first_rows[page] * kDim, live_rows[page]);
       }
@@ -88,13 +84,11 @@ class PageLoader {
     }
   }
 
-  __device__ __forceinline__ void ask(uint32_t target, int pitch, int page, int row, int live_rows,
-                                      Barrier landed) const {
+  __device__ __forceinline__ void ask(uint32_t target, int pitch, int row, int live_rows, Barrier landed) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      if (paired_ && (page + panel) % 2 != blockIdx.x % 2) continue;
       copy_shared_box(target + panel * pitch, map_, {64 * panel, kPageTokens - live_rows, row + live_rows}, landed,
-                      paired_);
+                      /*to_pair=*/false);
     }
   }
 
@@ -132,7 +126,6 @@ class PageLoader {
   const AttentionLayer& layer_;
   const CUtensorMap& map_;
   KeySpan span_;
-  bool paired_;
 };
 
 }  // namespace sluice::cuda

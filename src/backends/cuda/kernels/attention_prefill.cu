@@ -1,12 +1,8 @@
 #include "backends/cuda/kernels/attention_pages.cuh"
 
 // Attention for prompt chunks, after FlashAttention-3 (Shah et al., arXiv 2407.08608). A block takes one tile of
-// one head's queries. One warpgroup loads keys and values; the others each take 64 queries, and take turns so that
+// one head's queries. One warpgroup loads keys and values; the others each take 64 queries, and drift apart so that
 // one's softmax hides behind the other's products.
-#ifndef K_PAIR
-#define K_PAIR 1
-#define K_TURNS 1
-#endif
 namespace sluice::cuda {
 namespace {
 
@@ -30,20 +26,22 @@ class PrefillBlock {
         at_{layer},
         queries_(shared_address(shared)),
         ring_(shared + kQueryBytes, stages, Loader::kStageBytes) {
-    const Share own = share_of(blockIdx.x, tiles);
-    tile_ = own.tile, head_ = own.head, span_ = span_of(own);
-    const int partner = blockIdx.x ^ 1;
-    paired_ = K_PAIR && Loader::maps(layer) && partner < tiles * layer.shape.heads &&
-              span_ == span_of(share_of(partner, tiles));
+    // Causal tiles differ in length, and the longest start first. Otherwise one KV head follows another, so that its
+    // cache stays in L2.
+    const bool causal = kPlain || layer.causal;
+    const int group = layer.shape.heads / layer.shape.kv_heads, together = causal ? layer.shape.heads : group;
+    tile_ = load_struct(layer.step.query_tiles + blockIdx.x / together % tiles);
+    head_ = blockIdx.x / (together * tiles) * together + blockIdx.x % together;
+    span_ = {tile_.slot, head_ / group, kPlain ? 0 : first_visible(layer, tile_.position) / kPageTokens * kPageTokens,
+             tile_.position + tile_.rows + (causal ? 0 : tile_.after)};
   }
 
-  __device__ __forceinline__ void run(const CUtensorMap& map, int stages, uint64_t* stamp) {
-    ring_.initialise(paired_ ? 2 * kWarps : kWarps, Loader::maps(layer_) ? 1 : Loader::kThreads);
-    if (paired_) synchronise_cluster();
+  __device__ __forceinline__ void run(const CUtensorMap& map, uint64_t* stamp) {
+    ring_.initialise(kWgmma ? kWarps : 32 * kWarps, Loader::maps(layer_) ? 1 : Loader::kThreads);
     await_predecessor(stamp);
     if (warp_index() >= kWarps) {
       if constexpr (kWgmma) give_registers();
-      Loader(layer_, map, span_, paired_).run(ring_, stages);
+      Loader(layer_, map, span_).run(ring_);
     } else {
       if constexpr (kWgmma) take_registers();
       load_queries();
@@ -57,26 +55,6 @@ class PrefillBlock {
   static constexpr int kQueryPanelBytes = kRows * kPanelRowBytes;
   // A warp moves its 16 rows in rounds, each lane a piece of 8 columns.
   static constexpr int kPieces = kDim / 8, kRoundRows = 32 / kPieces, kRounds = 16 / kRoundRows;
-
-  struct Share {
-    RowSpan tile;
-    int head;
-  };
-
-  // Causal tiles differ in length, and the longest start first. Otherwise one KV head follows another, so that its
-  // cache stays in L2.
-  __device__ __forceinline__ Share share_of(int block, int tiles) const {
-    const int heads = layer_.shape.heads, together = kPlain || layer_.causal ? heads : heads / layer_.shape.kv_heads;
-    return {load_struct(layer_.step.query_tiles + block / together % tiles),
-            block / (together * tiles) * together + block % together};
-  }
-
-  __device__ __forceinline__ KeySpan span_of(const Share& share) const {
-    const RowSpan& tile = share.tile;
-    return {tile.slot, share.head / (layer_.shape.heads / layer_.shape.kv_heads),
-            kPlain ? 0 : first_visible(layer_, tile.position) / kPageTokens * kPageTokens,
-            tile.position + tile.rows + (kPlain || layer_.causal ? 0 : tile.after)};
-  }
 
   // Of one of the warp's queries.
   __device__ __forceinline__ uint32_t place(int row, int piece) const {
@@ -114,25 +92,14 @@ class PrefillBlock {
   __device__ __forceinline__ Stage take_stage() {
     ring_.await_full();
     if (layer_.fp8_cache) Core::see_shared_writes();
-    const Stage stage{within_block(ring_.data()), ring_.free()};
+    const Stage stage{ring_.data(), ring_.free()};
     ring_.advance();
     return stage;
   }
 
-  __device__ __forceinline__ void release(const Stage& stage) const {
-    if constexpr (kWgmma) {
-      stage.free.arrive_in_pair(paired_);
-    } else {
-      stage.free.arrive_as_warp();
-    }
-  }
-
-  // A warpgroup starts its products only after the other has started its own.
-  static __device__ __forceinline__ void await_turn() {
-    if constexpr (kWgmma && K_TURNS) asm volatile("bar.sync %0, 256;" ::"r"(2 + warp_index() / 4) : "memory");
-  }
-  static __device__ __forceinline__ void pass_turn() {
-    if constexpr (kWgmma && K_TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(3 - warp_index() / 4) : "memory");
+  // Racecheck follows only a thread's own arrival, and sees the reads of `mma`.
+  static __device__ __forceinline__ void release(const Stage& stage) {
+    kWgmma ? stage.free.arrive_as_warp() : stage.free.arrive();
   }
 
   __device__ __forceinline__ void start_scores(Scores& scores, uint32_t keys) const {
@@ -191,7 +158,6 @@ class PrefillBlock {
 
     const Stage first = take_stage();
     start_scores(scores, first.data);
-    if (warp_index() >= 4) pass_turn();
     Core::template await<0>();
     Core::settle(scores);
     release(first);
@@ -202,10 +168,8 @@ class PrefillBlock {
 #pragma unroll 1
     for (int key = (kPlain ? 0 : uniform(span_.begin)) + kStageKeys; key < last_key; key += kStageKeys) {
       const Stage keys = take_stage(), values = take_stage();
-      await_turn();
       start_scores(scores, keys.data);
       start_sums(sums, weights, values.data);
-      pass_turn();
       Core::template await<1>();
       Core::settle(scores);
       release(keys);
@@ -223,17 +187,16 @@ class PrefillBlock {
     }
 
     const Stage last = take_stage();
-    if (warp_index() < 4) await_turn();
     start_sums(sums, weights, last.data);
     Core::template await<0>();
     Core::settle(sums);
-    release(last);
     store(sums, softmax);
   }
 
   // The results pass through the place of the warp's queries, so that gates and outputs move in whole lines.
   __device__ __forceinline__ void store(const float (&sums)[kDim / 8][4], const RowSoftmax& softmax) const {
     const int first = 16 * warp_index(), lane = lane_index();
+    __syncwarp();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sink = kPlain ? 0 : sink_weight(layer_, head_, softmax.largest[half]);
@@ -276,7 +239,6 @@ class PrefillBlock {
   RowSpan tile_;
   int head_;
   KeySpan span_;
-  bool paired_;
   Fragment held_queries_[kDim / 16];
 };
 
@@ -285,7 +247,7 @@ __global__ void __launch_bounds__(Block::kThreads, 1)
     attention_prefill_kernel(const __grid_constant__ AttentionPrefill layer, const __grid_constant__ CUtensorMap map,
                              int stages, int tiles, uint64_t* stamp) {
   extern __shared__ __align__(1024) std::byte shared[];
-  if (blockIdx.x < tiles * layer.shape.heads) Block(layer, shared, stages, tiles).run(map, stages, stamp);
+  Block(layer, shared, stages, tiles).run(map, stamp);
 }
 
 }  // namespace
@@ -299,9 +261,8 @@ void launch(const AttentionPrefill& layer, const Queue& queue) {
         constexpr int kStageBytes = Block::Loader::kStageBytes;
         const bool mapped = Block::Loader::maps(layer);
         const int stages = std::min((layer.shared_bytes - Block::kFixedBytes) / kStageBytes, Block::kMaxStages);
-        const int tiles = queue.counts.query_tiles, cluster = mapped && K_PAIR ? 2 : 1;
-        const Grid grid{dim3(round_up(tiles * layer.shape.heads, cluster)), Block::kThreads,
-                        Block::kFixedBytes + stages * kStageBytes, static_cast<unsigned>(cluster)};
+        const int tiles = queue.counts.query_tiles;
+        const Grid grid{dim3(tiles * layer.shape.heads), Block::kThreads, Block::kFixedBytes + stages * kStageBytes};
         enqueue<attention_prefill_kernel<Block>>(queue, grid, layer, mapped ? map_pages(layer) : CUtensorMap{}, stages,
                                                  tiles);
       });

@@ -120,7 +120,7 @@ class GemmWarp {
       for (; static_cast<int>(tile) < end; tile += walk.tile_step, panel += walk.panel_step) {
         multiply<Codec>(sums, load<Codec>(tile, walk), swizzled(panel));
       }
-      ring_.free().arrive_as_warp();
+      ring_.free().arrive();  // racecheck follows only a thread's own arrival
     }
   }
 
@@ -200,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   prefetch_maps(gemm, maps);
   static_assert(kGemmBarrierBytes == kMaxGemmStages * Ring::kBarrierBytes);
   if (gemm.groups && !gemm.just_routed) admit_successor();
-  ring.initialise(kGemmWarps, tiling.tensor_maps ? 1 : 32, gemm.maps_input() ? 1 : 32);
+  ring.initialise(32 * kGemmWarps, tiling.tensor_maps ? 1 : 32, gemm.maps_input() ? 1 : 32);
 
   if (warp == kGemmWarps) {
     stream_weights(gemm, maps, ring, stamp);

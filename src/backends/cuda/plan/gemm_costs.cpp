@@ -50,6 +50,7 @@ struct WgmmaCosts {
   double part, part_sum, join;              // of splitting K through memory
   double cluster;                           // and within a cluster
   double exposed;                           // of a split, what memory cannot be kept busy through
+  double wide_split;                        // and what that takes more with two strips to a warp
   double start;
 };
 
@@ -71,6 +72,7 @@ constexpr WgmmaCosts kWgmma{.product = 1.05,
                             .join = 188,
                             .cluster = 1700,
                             .exposed = 1400,
+                            .wide_split = 3000,
                             .start = 1840};
 
 double wgmma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
@@ -98,6 +100,7 @@ double wgmma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTilin
     busy += ceil_div(rest * stages, sharers) * stage * scattering + (even ? 1 : 2) * costs.part + costs.join +
             costs.part_sum * sums * (even ? sharers : sharers + rest) / tiling.teams;
   }
+  if (tiling.warp_strips == 2 && (rest > 0 || tiling.joined > 1)) busy += costs.wide_split;
   return 1e-9 * soft_max(1e9 * weight_bytes(problem) / gpu.bytes_per_second, busy, 12) +
          1e-9 * (tiling.joined > 1 ? costs.cluster
                  : rest > 0        ? costs.exposed

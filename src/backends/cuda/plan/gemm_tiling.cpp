@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <map>
 #include <optional>
 
 #include "backends/cuda/plan/gemm_costs.h"
@@ -123,6 +124,14 @@ void add_wgmma_outlines(const GemmProblem& problem, std::vector<GemmTiling>& out
   }
 }
 
+GemmTiling drawn_tiling(const std::vector<GemmTiling>& tilings, int seed) {
+  std::map<std::array<int, 3>, std::vector<GemmTiling>> by_kernel;
+  for (const GemmTiling& tiling : tilings)
+    by_kernel[{tiling.wgmma ? tiling.warpgroups() : 0, tiling.tokens, tiling.warp_strips}].push_back(tiling);
+  const std::vector<GemmTiling>& drawn = std::next(by_kernel.begin(), seed % std::ssize(by_kernel))->second;
+  return drawn[random_bits(seed, tilings.size()) % drawn.size()];
+}
+
 }  // namespace
 
 const PackedMatrix& GemmProblem::largest_segment() const {
@@ -166,6 +175,7 @@ std::vector<GemmTiling> candidate_tilings(const Gpu& gpu, const GemmProblem& pro
 GemmTiling choose_tiling(const Gpu& gpu, const GemmProblem& problem) {
   const std::vector<GemmTiling> tilings = candidate_tilings(gpu, problem);
   if (tilings.empty()) fail("this GPU has too little shared memory for Sluice's GEMM; use --device cpu");
+  if (gpu.tiling_seed) return drawn_tiling(tilings, *gpu.tiling_seed);
   return *std::ranges::min_element(tilings, {},
                                    [&](const GemmTiling& tiling) { return estimated_seconds(gpu, problem, tiling); });
 }
