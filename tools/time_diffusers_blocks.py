@@ -1,7 +1,7 @@
 """Times diffusers' own blocks of MiniMax-H3 on a GPU, to compare with `sluice bench --measure denoise-N`.
 
-A few blocks with random weights run in bfloat16, and their time is scaled to all of them. It leaves out what lies before
-and after the blocks, which Sluice's figure includes.
+A few blocks with random weights run in bfloat16, and their time is scaled to all of them. It leaves out what lies
+before and after the blocks, which Sluice's figure includes.
 """
 
 import argparse

@@ -13,6 +13,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "checkpoint/gguf/projector.h"
 #include "checkpoint/gguf/releases.h"
 #include "checkpoint/hub/download.h"
 #include "checkpoint/hub/http.h"
@@ -292,6 +293,13 @@ class Repository {
     return snapshot(commit_) / names.front();
   }
 
+  fs::path fetch_gguf(const Names& available) const {
+    fs::path model = fetch_files(gguf::part_names(gguf::choose_release(available, tag_)));
+    const std::vector<std::string> projectors = gguf::projector_names(available);
+    if (options_.weights && !projectors.empty() && gguf::takes_projector(model)) fetch_files({projectors.front()});
+    return model;
+  }
+
   fs::path fetch_folders() const {
     const auto has = [&](const std::string& name) { return files_.contains(name); };
     const std::vector<HubOptions::Part> parts = folders(has);
@@ -328,7 +336,7 @@ class Repository {
     const bool has_safetensors =
         std::ranges::any_of(available, [](const std::string& name) { return name.ends_with(".safetensors"); });
     const bool is_gguf = !tag_.empty() || (!has_safetensors && std::ranges::any_of(available, gguf::is_model_name));
-    return is_gguf ? fetch_files(gguf::part_names(gguf::choose_release(available, tag_))) : fetch_folders();
+    return is_gguf ? fetch_gguf(available) : fetch_folders();
   }
 
   fs::path synchronize() const {

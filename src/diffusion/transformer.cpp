@@ -7,6 +7,7 @@
 #include "checkpoint/renamed.h"
 #include "nn/attention.h"
 #include "nn/decoder.h"
+#include "tensor/float_matrix.h"
 
 namespace sluice::diffusion {
 namespace {
@@ -104,15 +105,6 @@ nn::Branch gated(const Weights& label, nn::Branch result, const op::Norm::Modula
   return {x.program, x.width(), nn::label_of(label), op::Norm{.source = x.value, .modulation = gate}};
 }
 
-Matrix table_of(std::vector<float> values, int width) {
-  const auto owner = std::make_shared<const std::vector<float>>(std::move(values));
-  const MatrixView view{.format = WeightFormat::f32,
-                        .rows = static_cast<int>(owner->size() / width),
-                        .cols = width,
-                        .codes = std::as_bytes(std::span(*owner)).data()};
-  return {view, "prompt", owner};
-}
-
 }  // namespace
 
 Transformer::Transformer(const Release& release, std::string_view overrides)
@@ -162,7 +154,8 @@ nn::Tensor Transformer::record_inputs(const Weights& root) {
     std::ranges::copy(nn::read_bias(root / name, {width}), std::back_inserter(input_biases_));
   }
   table_op_ = blocks_.ops.size();
-  nn::Tensor x = nn::evaluate({&blocks_, width, "prompt", op::Embed{table_of(input_biases_, width)}}, Role::residual);
+  nn::Tensor x = nn::evaluate({&blocks_, width, "prompt", op::Embed{float_matrix("prompt", input_biases_, width)}},
+                              Role::residual);
   x = x + nn::Linear{root / "video_patch_proj", width, {.use = kDelicate}}({video});
   return x + nn::Linear{root / "audio_patch_proj", width, {.use = kDelicate}}({audio});
 }
@@ -198,7 +191,7 @@ Program Transformer::program_for(const Runner& runner, std::vector<float> prompt
   rows.insert(rows.begin(), input_biases_.begin(), input_biases_.end());
   Program program = blocks_;
   Matrix& table = std::get<op::Embed>(program.ops[table_op_].kind).table;
-  table = table_of(std::move(rows), table.cols);
+  table = float_matrix("prompt", std::move(rows), table.cols);
   return program;
 }
 

@@ -12,6 +12,9 @@ Pooling record_pooling(const Source& source, const Trunk& trunk, const ModelFile
                        std::optional<Pooling::Rows> rows);
 
 // Qwen3-VL's vision tower, which Qwen3.5 shares.
-Tower record_tower(const Source& source, const Weights& visual, const ModelFiles& files);
+Tower record_tower(const Source& source, const Weights& visual, const Config& preprocessing);
+
+// Without a file, as with dummy weights, it is empty, and the releases' settings apply.
+Config preprocessing_of(const ModelFiles& files);
 
 }  // namespace sluice::models

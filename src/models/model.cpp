@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "checkpoint/gguf/projector.h"
 #include "models/conditioner.h"
 #include "models/ends.h"
 #include "nn/drafters.h"
@@ -115,7 +116,7 @@ Model load_conditioner(const Config& config, std::unique_ptr<Checkpoint> weights
                               .layers = layers};
   const Value state = family.record(source).output.value;
   model.program.ops.push_back({"pool", op::Pool{{state}}});
-  if (source.images) model.tower = models::record_tower(source, visual, preprocessing);
+  if (source.images) model.tower = models::record_tower(source, visual, models::preprocessing_of(preprocessing));
   checkpoint->finish();
   return model;
 }
@@ -126,14 +127,21 @@ Model load_model(const std::filesystem::path& path, LoadFormat format, std::stri
   if (!files.has("config.json")) {
     fail("{} has no config.json; name a GGUF file, or the folder of a model in the Hugging Face format", path.string());
   }
-  const Config config = files.config("config.json", overrides);
+  Config config = files.config("config.json", overrides);
   Model model{.architecture = architecture_of(config)};
   const models::Family family = find_family(config, model.architecture);
-  const auto checkpoint =
-      renamed(open_checkpoint(files, config, {format == LoadFormat::dummy, quantization}), family.renames);
+  const bool pooled = pools(purpose, files, model.architecture);
+  std::unique_ptr<Checkpoint> weights = open_checkpoint(files, config, {format == LoadFormat::dummy, quantization});
+  const auto projector = files.gguf() && purpose.images && family.has_tower && !pooled
+                             ? gguf::Projector::find(files.gguf())
+                             : std::nullopt;
+  if (projector) {
+    config = config.completed(projector->config_json(), {});
+    weights = projector->added_to(std::move(weights));
+  }
+  const auto checkpoint = renamed(std::move(weights), family.renames);
   const Weights root(*checkpoint);
   const Weights visual = tower_of(root);
-  const bool pooled = pools(purpose, files, model.architecture);
   const models::Source source{.program = model.program,
                               .root = root,
                               .top = config,
@@ -154,7 +162,10 @@ Model load_model(const std::filesystem::path& path, LoadFormat format, std::stri
   }
   model.max_positions = positions_of(source, trunk, files, model.pooling.has_value());
   use_window_pages(model.program, purpose.context > 0 ? purpose.context : model.max_positions);
-  if (source.images) model.tower = models::record_tower(source, visual, files);
+  if (source.images) {
+    const Config preprocessing = projector ? projector->preprocessing() : models::preprocessing_of(files);
+    model.tower = models::record_tower(source, visual, preprocessing);
+  }
   if (family.has_tower && !source.images) visual.skip();
 
   const Weights mtp = root / "mtp";

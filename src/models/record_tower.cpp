@@ -81,15 +81,6 @@ void record_merger(Tower& tower, const Weights& w, int patch_width, int out_widt
   program.ops.push_back({"pool", std::move(pool)});
 }
 
-// Without a file, as with dummy weights, these are the releases' settings.
-Config preprocessing_of(const ModelFiles& files) {
-  if (files.has("processor_config.json")) {
-    if (const Config all = files.config("processor_config.json"); all.has("image_processor"))
-      return all.child("image_processor");
-  }
-  return files.has("preprocessor_config.json") ? files.config("preprocessor_config.json") : Config::parse("{}", "");
-}
-
 void read_preprocessing(Tower& tower, const Config& c) {
   for (const char* key : {"do_resize", "do_rescale", "do_normalize"}) {
     if (!c.flag(key, true)) c.refuse(key, "Sluice always does");
@@ -109,7 +100,15 @@ void read_preprocessing(Tower& tower, const Config& c) {
 
 }  // namespace
 
-Tower record_tower(const Source& source, const Weights& visual, const ModelFiles& files) {
+Config preprocessing_of(const ModelFiles& files) {
+  if (files.has("processor_config.json")) {
+    if (const Config all = files.config("processor_config.json"); all.has("image_processor"))
+      return all.child("image_processor");
+  }
+  return files.has("preprocessor_config.json") ? files.config("preprocessor_config.json") : Config::parse("{}", "");
+}
+
+Tower record_tower(const Source& source, const Weights& visual, const Config& preprocessing) {
   constexpr int kMostSide = 64;
   const Config c = source.top.child("vision_config")
                        .completed(R"({"hidden_act": "gelu_pytorch_tanh"})", {{"num_attention_heads", "num_heads"}});
@@ -132,7 +131,7 @@ Tower record_tower(const Source& source, const Weights& visual, const ModelFiles
   if (const int64_t grid = std::llround(std::sqrt(tower.positions.rows)); grid * grid != tower.positions.rows) {
     c.refuse("num_position_embeddings", "it must be a square");
   }
-  read_preprocessing(tower, preprocessing_of(files));
+  read_preprocessing(tower, preprocessing);
   record_blocks(tower, visual, c);
   record_merger(tower, visual, width, out_width);
   source.program.feature_width = tower.merger.pooled_width();

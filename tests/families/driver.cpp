@@ -87,6 +87,7 @@ Json answer(const char* folder, const Backend& backend, const Json& request) {
                                       .window_pages = pages});
   executor->submit(step);
   Json reply{{"max_positions", model.max_positions}};
+  if (model.tower) reply["image_token"] = model.tower->image_token;
   for (const ScoredToken& scored : executor->collect()) reply["logprobs"].push_back(scored.logprob);
   if (!model.pooling) return reply;
   const std::vector<float> vectors = executor->take_vectors();

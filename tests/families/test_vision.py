@@ -16,8 +16,9 @@ PREPROCESSING = {"patch_size": 8, "image_mean": [0.4, 0.5, 0.6], "image_std": [0
 PREPROCESSING |= {"size": {"shortest_edge": 256, "longest_edge": 65536}}
 
 
-def as_released(folder):
+def save_as_released(family, folder):
     """Qwen3-VL's releases have their stacks of experts transposed."""
+    (save_random(family, folder) / "preprocessor_config.json").write_text(json.dumps(PREPROCESSING))
     stored = load_file(folder / "model.safetensors")
     for name in [name for name in stored if name.endswith(".experts.down_proj") and stored[name].shape[1] == 256]:
         for stack in (name, name.replace("down", "gate_up")):
@@ -25,11 +26,8 @@ def as_released(folder):
     save_file(stored, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", VISION)
-def test_a_prompt_with_two_images(family, backend, tmp_path):
-    as_released(save_random(family, tmp_path))
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(PREPROCESSING))
+def assert_reads_images(family, folder, model, backend):
+    """`model` is the folder itself, or what it was converted to."""
     pixels = [torch.randint(256, (3, h * SIDE, w * SIDE), dtype=torch.uint8) for h, w in GRIDS]
     inputs = transformers.Qwen2VLImageProcessor(**PREPROCESSING)(pixels, return_tensors="pt")
 
@@ -47,8 +45,18 @@ def test_a_prompt_with_two_images(family, backend, tmp_path):
         place += max(h, w)
     shifts = [[axis - row for axis in each] for row, each in enumerate(places)]
 
-    ours = drive(tmp_path, backend, sequences=[tokens], images=images, shifts=shifts)["logprobs"]
+    reply = drive(model, backend, sequences=[tokens], images=images, shifts=shifts)
+    assert reply["image_token"] == IMAGE_TOKEN
     inputs["mm_token_type_ids"] = (torch.tensor([tokens]) == IMAGE_TOKEN).int()
     assert_accurate(
-        ours, backend, lambda dtype: log_probabilities(load(loader(family), tmp_path, dtype), tokens, **inputs)
+        reply["logprobs"],
+        backend,
+        lambda dtype: log_probabilities(load(loader(family), folder, dtype), tokens, **inputs),
     )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", VISION)
+def test_a_prompt_with_two_images(family, backend, tmp_path):
+    save_as_released(family, tmp_path)
+    assert_reads_images(family, tmp_path, tmp_path, backend)

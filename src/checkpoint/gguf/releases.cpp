@@ -44,6 +44,17 @@ bool is_model_name(const std::string& name) {
          !file.starts_with("mtp-") && !file.starts_with('.');
 }
 
+std::vector<std::string> projector_names(const std::set<std::string>& names) {
+  std::vector<std::string> narrow, others;
+  for (const std::string& name : names) {
+    const std::string file = lower_case(std::filesystem::path(name).filename().string());
+    if (!file.ends_with(kExtension) || file.find("mmproj") == std::string::npos || file.starts_with('.')) continue;
+    (file.find("f16") != std::string::npos ? narrow : others).push_back(name);
+  }
+  narrow.insert(narrow.end(), others.begin(), others.end());
+  return narrow;
+}
+
 std::string choose_release(const std::set<std::string>& names, const std::string& tag) {
   const std::string wanted = lower_case(tag);
   std::set<std::string> stems, matches;

@@ -23,4 +23,7 @@ std::string pooling_json(const File& file);
 // Undoes what llama.cpp's converter does to names, values and the order of rows and columns.
 std::unique_ptr<Checkpoint> checkpoint(std::shared_ptr<const File> file);
 
+// Of a file that has no metadata to go by: its tensors under their own names.
+std::unique_ptr<Checkpoint> verbatim_checkpoint(std::shared_ptr<const File> file);
+
 }  // namespace sluice::gguf

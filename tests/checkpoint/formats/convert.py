@@ -1,4 +1,4 @@
-"""Runs llama.cpp's converter, without a tokenizer, for each line of JSON on standard input.
+"""Runs llama.cpp's converter, with at most a list of tokens, for each line of JSON on standard input.
 
 It is a program of its own because the converter needs its own version of the package `gguf` on the path.
 """
@@ -12,13 +12,20 @@ import gguf
 from conversion import ModelBase, ModelType, get_model_architecture, get_model_class
 
 
-def convert(folder, file, kind, **options):
+def convert(folder, file, kind, tower=False, tokens=(), **options):
     settings = ModelBase.load_hparams(Path(folder), False)
-    model_class = get_model_class(get_model_architecture(settings, ModelType.TEXT))
+    part = ModelType.MMPROJ if tower else ModelType.TEXT
+    model_class = get_model_class(get_model_architecture(settings, part), mmproj=tower)
     model_class.no_mtp = model_class.supports_mtp_export
     model = model_class(Path(folder), gguf.LlamaFileType[kind], Path(file), eager=True, **options)
-    for part in (model, getattr(model, "impl", model)):
-        part.set_vocab = lambda: None
+
+    def set_vocab():
+        if tokens:
+            model.gguf_writer.add_token_list(tokens)
+            model.gguf_writer.add_token_types([gguf.TokenType.NORMAL] * len(tokens))
+
+    for each in (model, getattr(model, "impl", model)):
+        each.set_vocab = set_vocab
     model.write()
 
 

@@ -15,8 +15,10 @@ from driving import BACKENDS, Refused, assert_accurate, drive, load
 from oracle import log_probabilities
 from safetensors.torch import load_file, save_file
 from test_vectors import SEQUENCES, declare
-from tiny_models import ROPE, TEXT, VOCABULARY, YARN, loader, save_random
+from test_vision import assert_reads_images, save_as_released
+from tiny_models import IMAGE_TOKEN, ROPE, TEXT, VISION, VOCABULARY, YARN, loader, save_random
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from weights import write_gguf
 
 TOKENS = torch.randint(VOCABULARY, (40,), generator=torch.manual_seed(1)).tolist()
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -71,7 +73,7 @@ def convert():
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as child:
 
         def run(folder, kind="ALL_F32", **options):
-            file = folder / "model.gguf"
+            file = folder / ("mmproj.gguf" if options.get("tower") else "model.gguf")
             request = {"folder": str(folder), "file": str(file), "kind": kind, **options}
             print(json.dumps(request), file=child.stdin, flush=True)
             failure = json.loads(child.stdout.readline())
@@ -107,6 +109,18 @@ def test_fused_tensors_in_bf16(family, convert, tmp_path):
     file = convert(tmp_path, "MOSTLY_BF16", fuse_qkv=True, fuse_gate_up_exps=family != "deepseek_v3")
     for backend in BACKENDS:
         assert_accurate(drive(file, backend, sequences=[TOKENS])["logprobs"], backend, compute)
+
+
+@pytest.mark.parametrize("family", VISION)
+def test_a_projector_beside_its_model(family, convert, tmp_path):
+    save_as_released(family, tmp_path)
+    model = convert(tmp_path, tokens=[*map(str, range(IMAGE_TOKEN)), "<|image_pad|>"])
+    projector = convert(tmp_path, "MOSTLY_BF16", tower=True)
+    # These sort first: one is damaged, and one is another model's.
+    (tmp_path / "a-mmproj.gguf").write_bytes(projector.read_bytes()[:100])
+    other = {"clip.projector_type": "qwen3vl_merger", "clip.vision.projection_dim": 512}
+    write_gguf(tmp_path / "b-mmproj.gguf", {}, "clip", other)
+    assert_reads_images(family, tmp_path, model, "reference")
 
 
 def test_gpt_oss_in_mxfp4_as_released_and_converted(convert, tmp_path):

@@ -14,6 +14,7 @@ import huggingface_hub
 import pytest
 from mock_hub import MODEL, MockHub, blob_hash
 from programs import program
+from weights import write_gguf
 
 INDEX, SHARD, OTHER_SHARD = "model.safetensors.index.json", "model-1.safetensors", "part 2/model#2.safetensors"
 
@@ -167,6 +168,14 @@ def test_a_tag_chooses_among_gguf_files(hub, user, tag, files):
     assert user.locate(model=f"{MODEL}:{tag}", HF_HUB_OFFLINE="1") == first
     assert user.locate(model=f"{first.parents[files[0].count('/')]}:{tag}") == first
     assert "HF_HUB_OFFLINE" in user.error(model=f"{MODEL}:Q5_K_M", HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.parametrize(("family", "projector"), [("qwen35", ["mmproj-F16.gguf"]), ("gemma3", [])])
+def test_a_projector_comes_with_a_gguf_that_can_use_it(hub, user, tmp_path, family, projector):
+    hub.files = {"m.gguf": write_gguf(tmp_path / "m.gguf", {}, family).read_bytes()}
+    hub.files |= {"a-mmproj-F32.gguf": b"wide", "mmproj-F16.gguf": b"narrow"}
+    assert user.locate().name == "m.gguf"
+    assert hub.downloads() == ["m.gguf", *projector]
 
 
 def test_gguf_without_a_fitting_tag(hub, user):
