@@ -126,15 +126,19 @@ def replies_of(server):
 def assert_same(replies, others):
     # bf16 may decide a near tie the other way, after which two replies have nothing in common. The greedy reply to
     # "The little fox" has one of 0.04 at its third token, and is asked for twice.
-    compared, tolerance, ties = (None, 2e-4, 0) if DEVICE == "cpu" else (4, 0.1, 3)
-    parted = 0
+    compared, ties = (None, 0) if DEVICE == "cpu" else (4, 3)
+    parted, distances = 0, []
     for ours, theirs in zip(replies, others, strict=True):
         tokens = [choice["token_ids"][:compared] for choice in (ours, theirs)]
         parted += tokens[0] != tokens[1]
         common = len(os.path.commonprefix(tokens))
         scores = [choice["logprobs"]["token_logprobs"][:common] for choice in (ours, theirs)]
-        assert scores[0] == pytest.approx(scores[1], abs=tolerance)
+        distances += [abs(one - other) for one, other in zip(*scores, strict=True)]
     assert parted <= ties
+    if DEVICE == "cpu":
+        assert max(distances) <= 2e-4
+    else:  # The accuracy rule bounds the mean, here at 0.03 for each side. Single tokens differ by up to 0.15.
+        assert sum(distances) / len(distances) <= 0.06
 
 
 @pytest.fixture(scope="module")
