@@ -18,15 +18,24 @@ std::unique_ptr<CallParser> CallParser::create(const ReplyFormat& format) {
   }
 }
 
+// A name or a number that never ends is scanned from its start in every try. So once it is long, the tries thin out.
 Pieces CallParser::push(std::string_view text) {
+  constexpr size_t kLong = 1024;
   buffer_ += text;
-  while (state_ == State::text ? read_text() : read_call()) {
-  }
-  if (state_ != State::possible_call) discard_read();
+  if (rest().size() < next_try_) return {};
+  read();
+  next_try_ = rest().size() > kLong ? rest().size() * 9 / 8 : 0;
   return std::exchange(out_, {});
 }
 
+void CallParser::read() {
+  while (state_ == State::text ? read_text() : read_call()) {
+  }
+  if (state_ != State::possible_call) discard_read();
+}
+
 Pieces CallParser::finish(bool cut) {
+  if (next_try_ > 0) read();
   if (state_ == State::call) {
     if (!cut) close_call();
   } else if (after_text_ || calls_ == 0) {  // otherwise what is left is unfinished markup

@@ -61,6 +61,7 @@ class CallParser {
  private:
   enum class State { text, possible_call, call };
 
+  void read();
   bool read_text();
   bool may_start_bare_call() const;
   void write_text(std::string_view text);
@@ -71,6 +72,7 @@ class CallParser {
   State state_ = State::text;
   std::string buffer_;  // holds a possible call from its start
   size_t cursor_ = 0;
+  size_t next_try_ = 0;               // the size that the rest must reach
   TrailingSpace space_{kWhitespace};  // dropped if a call follows
   bool after_text_ = false;           // since the start or the last call
   int calls_ = 0;

@@ -10,10 +10,13 @@ ReasoningSplitter::ReasoningSplitter(const ReplyFormat& format)
 
 Pieces ReasoningSplitter::push(std::string_view text) {
   buffer_ += text;
+  // A model may write thousands of newlines, and looking at them all for each would take quadratic time.
+  if (holds_only_space_ && trim_start(text).empty()) return {};
   if (state_ == State::start) {
     const std::string_view open = format_.reasoning->open;
     const std::string_view start = trim_start(buffer_);
     const bool opens = start.starts_with(open);
+    holds_only_space_ = start.empty();
     if (!opens && open.starts_with(start)) return {};
     if (opens) buffer_.erase(0, buffer_.size() - start.size() + open.size());
     state_ = opens || format_.starts_in_reasoning ? State::reasoning : State::wrapper;
@@ -31,6 +34,7 @@ Pieces ReasoningSplitter::push(std::string_view text) {
   }
   if (state_ == State::wrapper) read_wrapper();
   if (state_ == State::answer) read_answer();
+  holds_only_space_ = (state_ == State::gap || state_ == State::wrapper) && trim_start(buffer_).empty();
   return std::exchange(out_, {});
 }
 

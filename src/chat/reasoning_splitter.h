@@ -46,6 +46,7 @@ class ReasoningSplitter final : public ReplySplitter {
   const ReplyFormat& format_;
   State state_;
   std::string buffer_;
+  bool holds_only_space_ = false;  // while it waits for other text
   bool has_reasoned_ = false;
   Markers wrapper_end_;  // of the one that the answer has opened
   TrailingSpace newlines_{"\n"};

@@ -7,6 +7,22 @@
 
 namespace sluice::server {
 
+JsonText openai_error(const Failure& failure) {
+  const auto type = [&] {
+    switch (failure.status) {
+      case 401: return "AuthenticationError";
+      case 403: return "PermissionDeniedError";
+      case 404: return "NotFoundError";
+      case 429: return "RateLimitError";
+      default: return failure.status < 500 ? "BadRequestError" : "InternalServerError";
+    }
+  };
+  return object({{"error", object({{"message", failure.message},
+                                   {"type", type()},
+                                   {"param", failure.field.empty() ? JsonText() : failure.field},
+                                   {"code", failure.status}})}});
+}
+
 void write_event(std::string& out, const JsonText& data, std::string_view name) {
   if (!name.empty()) out.append("event: ").append(name).append("\n");
   out.append("data: ").append(data.text()).append("\n\n");

@@ -23,6 +23,21 @@ std::optional<int64_t> whole_number(const Json& value) {
   return number == std::trunc(number) && std::abs(number) < 0x1p63 ? std::optional<int64_t>(number) : std::nullopt;
 }
 
+// Each takes a hundred bytes and more in every form that a request passes through, but only three in the text.
+void check_parts(std::string_view text, std::string_view what) {
+  constexpr size_t kMaxParts = 1 << 20;
+  if (text.size() <= 2 * kMaxParts) return;
+  size_t parts = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '\\') ++i;
+    if (!in_string && (c == '"' || c == '[' || c == '{')) ++parts;
+    if (c == '"') in_string = !in_string;
+  }
+  if (parts > kMaxParts) fail("{} has more than {} keys, strings, arrays and objects", what, kMaxParts);
+}
+
 }  // namespace
 
 Field::Field(const std::shared_ptr<const Json>& owner, const Json* value, std::string path)
@@ -30,7 +45,9 @@ Field::Field(const std::shared_ptr<const Json>& owner, const Json* value, std::s
 
 Field Field::parse(std::string_view text, std::string path) {
   try {
-    const auto root = std::make_shared<const Json>(parse_json(text, path.empty() ? "the body" : path));
+    const std::string what = path.empty() ? "the body" : path;
+    check_parts(text, what);
+    const auto root = std::make_shared<const Json>(parse_json(text, what));
     return {root, root.get(), std::move(path)};
   } catch (const Error& error) {
     throw BadRequest(std::move(path), error.what());
@@ -135,6 +152,11 @@ const Json& Field::expect(bool matches, std::string_view type) const {
   if (!value_) reject("is required");
   if (!matches) reject(sluice::format("must be {}, not of type {}", type, value_->type_name()));
   return *value_;
+}
+
+Field first_given(std::initializer_list<Field> fields) {
+  const auto* given = std::ranges::find_if(fields, [](const Field& field) { return static_cast<bool>(field); });
+  return given == fields.end() ? *fields.begin() : *given;
 }
 
 }  // namespace sluice::server

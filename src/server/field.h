@@ -78,4 +78,7 @@ class Field {
   std::string path_;
 };
 
+// For a setting that has several names: the first that is there, or else the first.
+Field first_given(std::initializer_list<Field> fields);
+
 }  // namespace sluice::server

@@ -204,21 +204,31 @@ chat::PromptOptions read_prompt_options(const Field& body, const Context& contex
   return options;
 }
 
+EncodeOptions read_truncation(const Field& body, int fitting, int most, bool left) {
+  EncodeOptions options;
+  if (const Field limit = body["truncate_prompt_tokens"]) {
+    const int kept = limit.int_or(0, -1, most);
+    if (kept == 0) limit.reject("must be positive, or -1 for all that fits");
+    options.max_tokens = kept == -1 ? fitting : kept;
+  }
+  const Field side = body["truncation_side"];
+  options.truncate_left = side ? side.one_of({"left", "right"}) == "left" : left;
+  return options;
+}
+
+chat::Prompt cut(chat::Prompt prompt, const EncodeOptions& options) {
+  std::vector<Token>& tokens = prompt.tokens;
+  const auto surplus = std::max<std::ptrdiff_t>(std::ssize(tokens) - options.max_tokens.value_or(INT32_MAX), 0);
+  const auto first = options.truncate_left ? tokens.begin() : tokens.end() - surplus;
+  tokens.erase(first, first + surplus);
+  return prompt;
+}
+
 chat::Prompt truncate(chat::Prompt prompt, const Field& body, const Context& context) {
   const Field limit = body["truncate_prompt_tokens"];
   if (!limit) return prompt;
   if (!prompt.links.empty()) limit.reject("cannot be combined with images");
-  int kept = limit.int_or(0, -1);
-  if (kept == 0) limit.reject("must be positive, or -1 for all that fits");
-  if (kept == -1) kept = context.max_model_len - 1;
-  const Field side = body["truncation_side"];
-  const bool cut_end = side && side.one_of({"left", "right"}) == "right";
-
-  std::vector<Token>& tokens = prompt.tokens;
-  const auto surplus = std::max<std::ptrdiff_t>(std::ssize(tokens) - kept, 0);
-  const auto first = cut_end ? tokens.end() - surplus : tokens.begin();
-  tokens.erase(first, first + surplus);
-  return prompt;
+  return cut(std::move(prompt), read_truncation(body, context.max_model_len - 1, INT32_MAX, /*left=*/true));
 }
 
 }  // namespace sluice::server

@@ -43,7 +43,11 @@ std::string read_template_arguments(const Field& body, const Field& effort, std:
 // add_special_tokens, and the context unless the prompt is to be cut to it.
 chat::PromptOptions read_prompt_options(const Field& body, const Context& context);
 
-// Applies truncate_prompt_tokens.
+// truncate_prompt_tokens, up to `most` and with `fitting` for -1, and truncation_side with its default.
+EncodeOptions read_truncation(const Field& body, int fitting, int most, bool left);
+chat::Prompt cut(chat::Prompt prompt, const EncodeOptions& options);
+
+// Both, for a prompt that gets a reply.
 chat::Prompt truncate(chat::Prompt prompt, const Field& body, const Context& context);
 
 }  // namespace sluice::server

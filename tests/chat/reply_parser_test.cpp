@@ -363,6 +363,14 @@ TEST(Reasoning, OtherCallsInItAreThoughts) {
   EXPECT_EQ(streamed("A <tool_call> tag", {.thinking = true}), Pieces{reasoning("A <tool_call> tag")});
 }
 
+TEST(ReplyParser, LongRunsThatItMustHoldAreReadInTheEnd) {
+  const std::string lines(3000, '\n'), digits(3000, '7');
+  expect_reply(lines + "<think>Hmm.</think>" + lines + "Yes.", {}, {reasoning("Hmm."), text("Yes.")}, Reason::stop);
+  expect_reply(lines, {}, {text(lines)}, Reason::stop);
+  expect_reply("[ls(" + digits + "=1)]", {.calls = "pythonic"}, {call("ls"), arguments("{\"" + digits + "\": 1}")},
+               Reason::tool_calls);
+}
+
 TEST(Stops, ApplyToTheAnswerAlone) {
   const Reply reply =
       parse("Q: asks for a sum.</think>\n\n7\nQ: next", {.thinking = true, .options = {.stop = {"Q:"}}});

@@ -56,6 +56,7 @@ TEST(TextModel, NamesTheRemedyForWhatIsMissing) {
   EXPECT_THAT([&] { TextModel(BareFolder().path()).prompt(kHello); }, fails_with("--chat-template"));
   EXPECT_THAT([&] { TextModel(kQwen, {.chat_template = "{% if %}"}); }, fails_with("chat template"));
   EXPECT_THAT([&] { TextModel(kQwen, {.chat_template = "missing.jinja"}); }, fails_with("missing.jinja"));
+  EXPECT_THAT([&] { TextModel(kQwen, {.chat_template = empty.write("a.jinja", "")}); }, fails_with("empty file"));
   EXPECT_THAT([&] { TextModel(kQwen, {.tool_call_parser = "other"}); }, fails_with("--tool-call-parser", "hermes"));
 }
 

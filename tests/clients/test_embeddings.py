@@ -24,7 +24,7 @@ TEXTS = [
     "",
     "The river runs past the mill, and the miller counts his sacks. " * 7,
 ]
-LONG = " ".join(f"word{i}" for i in range(400))
+LONG = " ".join(f"word{i}" for i in range(2000))  # so long that only its head is tokenized
 
 
 @contextlib.contextmanager

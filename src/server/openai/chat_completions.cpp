@@ -1,8 +1,7 @@
-// POST /v1/chat/completions, and /tokenize and /detokenize, which take the same messages.
+// POST /v1/chat/completions
 #include <optional>
 #include <utility>
 
-#include "base/format.h"
 #include "server/openai/choices_writer.h"
 #include "server/request_parts.h"
 
@@ -124,8 +123,7 @@ Job read_chat_completion(const Field& body, const Context& context) {
   body.refuse_if_set({"audio", "web_search_options"});
   body["modalities"].each([](const Field& modality) { modality.one_of({"text"}); });
   Job job{.options = read_choices_options(body, context)};
-  job.options.max_tokens =
-      read_max_tokens(body[body["max_completion_tokens"] ? "max_completion_tokens" : "max_tokens"]);
+  job.options.max_tokens = read_max_tokens(first_given({body["max_completion_tokens"], body["max_tokens"]}));
 
   const Field top = body["top_logprobs"];
   const int alternatives = top.int_or(0, 0, kMaxTopLogprobs);
@@ -138,38 +136,6 @@ Job read_chat_completion(const Field& body, const Context& context) {
   job.prompts.push_back(truncate(context.text.prompt(conversation, read_prompt_options(body, context)), body, context));
   job.writer = std::make_unique<ChatWriter>(body, context, body["echo"].boolean_or(false) ? echo_of(conversation) : "");
   return job;
-}
-
-Job tokenize(const Field& body, const Context& context) {
-  const chat::PromptOptions options{.add_special_tokens = read_prompt_options(body, context).add_special_tokens};
-  Job job;
-  job.prompts.push_back(
-      body["messages"] ? context.text.prompt(read_conversation(body, context, {.use = chat::ToolUse::none}), options)
-                       : context.text.prompt(body["prompt"].string(), options));
-  job.describe = [context, with_names = body["return_token_strs"].boolean_or(false)](const Job& ready) {
-    const std::vector<Token>& tokens = ready.prompts.front().tokens;
-    JsonText names;
-    if (with_names) {
-      names = array();
-      for (const Token token : tokens) names.push(context.text.tokenizer().bytes(token));
-    }
-    return object({{"count", tokens.size()},
-                   {"max_model_len", context.max_model_len},
-                   {"tokens", tokens},
-                   {"token_strs", names}});
-  };
-  return job;
-}
-
-JsonText detokenize(const Field& body, const Context& context) {
-  const Tokenizer& tokenizer = context.text.tokenizer();
-  const Field field = body["tokens"];
-  const std::vector<Token> tokens = field.tokens();
-  for (const Token token : tokens) {
-    if (token >= context.vocab_size)
-      field.reject(sluice::format("holds {}, which is not one of the model's ids", token));
-  }
-  return object({{"prompt", tokenizer.decode(tokens, /*skip_special_tokens=*/false)}});
 }
 
 }  // namespace sluice::server

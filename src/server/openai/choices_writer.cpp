@@ -151,20 +151,4 @@ chat::GenerationOptions read_choices_options(const Field& body, const Context& c
   return options;
 }
 
-JsonText openai_error(const Failure& failure) {
-  const auto type = [&] {
-    switch (failure.status) {
-      case 401: return "AuthenticationError";
-      case 403: return "PermissionDeniedError";
-      case 404: return "NotFoundError";
-      case 429: return "RateLimitError";
-      default: return failure.status < 500 ? "BadRequestError" : "InternalServerError";
-    }
-  };
-  return object({{"error", object({{"message", failure.message},
-                                   {"type", type()},
-                                   {"param", failure.field.empty() ? JsonText() : failure.field},
-                                   {"code", failure.status}})}});
-}
-
 }  // namespace sluice::server

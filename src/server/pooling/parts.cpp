@@ -1,22 +1,9 @@
 #include "server/pooling/parts.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 #include "server/request_parts.h"
 
 namespace sluice::server {
-namespace {
-
-chat::Prompt cut(chat::Prompt prompt, const EncodeOptions& options) {
-  std::vector<Token>& tokens = prompt.tokens;
-  const auto surplus = std::max<std::ptrdiff_t>(std::ssize(tokens) - options.max_tokens.value_or(INT32_MAX), 0);
-  const auto first = options.truncate_left ? tokens.begin() : tokens.end() - surplus;
-  tokens.erase(first, first + surplus);
-  return prompt;
-}
-
-}  // namespace
 
 void require_embedder(const Context& context) {
   if (!context.pooling->labels.empty())
@@ -36,15 +23,9 @@ chat::VectorOptions read_vector_options(const Field& body) {
 }
 
 chat::InputOptions read_input_options(const Field& body, const Context& context, const char* field) {
-  chat::InputOptions options{.field = field, .context = context.max_model_len};
+  const int fitting = context.max_model_len;
+  chat::InputOptions options{field, read_truncation(body, fitting, fitting, /*left=*/false), fitting};
   options.encoding.add_special_tokens = body["add_special_tokens"].boolean_or(true);
-  if (const Field limit = body["truncate_prompt_tokens"]) {
-    const int kept = limit.int_or(0, -1, context.max_model_len);
-    if (kept == 0) limit.reject("must be positive, or -1 for all that fits");
-    options.encoding.max_tokens = kept == -1 ? context.max_model_len : kept;
-  }
-  if (const Field side = body["truncation_side"])
-    options.encoding.truncate_left = side.one_of({"left", "right"}) == "left";
   return options;
 }
 

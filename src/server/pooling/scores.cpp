@@ -73,17 +73,11 @@ class Scoring {
   bool by_cosine_;
 };
 
-// The first that is there, or else the first.
-Field any_of(const Field& body, std::initializer_list<const char*> keys) {
-  const auto* given = std::ranges::find_if(keys, [&](const char* key) { return static_cast<bool>(body[key]); });
-  return body[given == keys.end() ? *keys.begin() : *given];
-}
-
 }  // namespace
 
 VectorJob read_scoring(const Field& body, const Context& context) {
-  const Scoring scoring(any_of(body, {"queries", "text_1", "data_1"}),
-                        any_of(body, {"documents", "items", "text_2", "data_2"}), context);
+  const Scoring scoring(first_given({body["queries"], body["text_1"], body["data_1"]}),
+                        first_given({body["documents"], body["items"], body["text_2"], body["data_2"]}), context);
   VectorJob job = scoring.job(body, context);
   job.write = [scoring, envelope = list_envelope("score-", context)](Results& results, int64_t tokens) {
     JsonText data = array();

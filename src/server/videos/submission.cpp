@@ -52,12 +52,6 @@ bool is_false(const Field& field) {
   return text == "false" || text == "0";
 }
 
-// vLLM-Omni takes some settings in several places and under several names.
-Field first_given(std::initializer_list<Field> fields) {
-  const auto* given = std::ranges::find_if(fields, [](const Field& field) { return static_cast<bool>(field); });
-  return given == fields.end() ? *fields.begin() : *given;
-}
-
 void read_count(const Field& field, std::optional<int>& count) {
   if (field) count = static_cast<int>(field.unquoted().integer(1, INT32_MAX));
 }

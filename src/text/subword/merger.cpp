@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "base/error.h"
 #include "text/utf8.h"
 
 namespace sluice::subword {
@@ -97,6 +98,9 @@ bool Merger::spells(std::span<const Token> tokens, std::string_view word) const 
 }
 
 void Merger::merge(std::string_view word, Scratch& scratch, std::vector<Token>& tokens) const {
+  constexpr int64_t kLongestWord = 4 << 20;  // merging takes some 40 bytes for each
+  if (std::ssize(word) > kLongestWord)
+    fail("the tokenizer cannot split a run of more than {}", human_bytes(kLongestWord));
   auto& symbols = scratch.symbols;
   auto& queue = scratch.queue;
   symbols.clear();
