@@ -1,5 +1,7 @@
 #include "base/env.h"
 
+#include <unistd.h>
+
 #include <cstdlib>
 
 namespace sluice {
@@ -11,6 +13,8 @@ std::optional<std::string> env(const char* name) {
 }
 
 bool env_is_empty(const char* name) { return std::getenv(name) != nullptr && !env(name); }
+
+char** whole_env() { return environ; }
 
 void set_env(const char* name, const std::string& value) { setenv(name, value.c_str(), 1); }
 

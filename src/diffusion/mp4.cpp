@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/env.h"
 #include "base/error.h"
 #include "base/file.h"
 
@@ -76,7 +77,7 @@ pid_t spawn(const std::string& command, std::array<int, 4> descriptors) {
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
   pid_t pid = 0;
-  const int error = posix_spawnp(&pid, arguments[0], &actions, &attributes, arguments.data(), environ);
+  const int error = posix_spawnp(&pid, arguments[0], &actions, &attributes, arguments.data(), whole_env());
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) fail_to_run(error);
