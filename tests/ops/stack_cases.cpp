@@ -43,6 +43,20 @@ Scenario stack(const Storage& storage, bool keep_values) {
   return scenario;
 }
 
+// A GPU's gated norm then rounds its own rows for the projection, and those that decode. Whether it writes them
+// unrounded too depends on whether they are kept.
+Scenario delta_into_fp8(int heads, bool keep_values) {
+  Builder b;
+  add_delta(b, b.embed(kVocab, kHidden), kFp8Rows, delta_shape(1, heads));
+  std::get<op::Linear>(b.program.ops.back().kind).outputs[0].shards[0].input_rounding = InputRounding::fp8_token;
+  for (ValueInfo& value : b.program.values) value.kept = keep_values || value.role == Role::residual;
+  Scenario scenario{b.program, Script(b.program), {.roundings = 3, .coarsest = Role::fp8_prefill}};
+  scenario.script.step({{0, 70}, {1, 2}, {2, 66}});
+  scenario.script.step({{0}, {1}, {2}, {3, 131}});
+  scenario.script.decode(1);
+  return scenario;
+}
+
 }  // namespace
 
 Cases stack_cases() {
@@ -51,6 +65,8 @@ Cases stack_cases() {
     cases.push_back({format("{}_step_by_step", storage.name), [=] { return stack(storage, true); }});
     cases.push_back({format("{}_in_flight", storage.name), [=] { return stack(storage, false); }});
   }
+  cases.push_back({"delta_into_fp8", [] { return delta_into_fp8(3, false); }, /*gpu_only=*/true});
+  cases.push_back({"kept_delta_into_fp8", [] { return delta_into_fp8(10, true); }, /*gpu_only=*/true});
   return cases;
 }
 

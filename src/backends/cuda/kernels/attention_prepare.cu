@@ -24,6 +24,11 @@ __global__ void __launch_bounds__(32 * kWarps)
   const int heads = layer.shape.heads, kv_heads = layer.shape.kv_heads,
             vectors = heads + (at.stores() ? 2 * kv_heads : 0);
   const auto source = [&](int i) { return i < heads ? at.query(index, i) : at.fresh(kKeys, index, i - heads); };
+  // A warp has only one head on its way at a time, which is too little to keep memory busy.
+  constexpr int kLines = kDim / 64;
+  for (int line = threadIdx.x + kWarps * kLines; line < vectors * kLines; line += 32 * kWarps) {
+    if (const int first = line % kLines * 64; first < at.dim()) prefetch_line(source(line / kLines) + first);
+  }
   HeadVector<kDim> next;
   if (warp < vectors) next.load(source(warp), at.dim());
   for (int i = warp; i < vectors; i += kWarps) {

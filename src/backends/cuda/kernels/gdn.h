@@ -72,6 +72,10 @@ struct GdnPrefill : GdnLayer {
   std::byte* keys = nullptr;        // [chunk][key head]
   std::byte* mixers = nullptr;      // [chunk][head]
   std::byte* recurrence = nullptr;  // [row][head][value]
+
+  // If the next launch is an FP8 GEMM, the last pass also rounds all rows for it, and need not write `output`.
+  RoundInputs rounded;
+  bool has_other_readers = false;
 };
 
 void launch(const GdnDecode& arguments, const Queue& queue);

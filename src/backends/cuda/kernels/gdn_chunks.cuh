@@ -38,6 +38,7 @@ struct ChunkMixers {
 static_assert(sizeof(ChunkKeys) == gdn_chunk_key_bytes(false) && sizeof(DecayedChunkKeys) == gdn_chunk_key_bytes(true));
 static_assert(sizeof(ChunkMixers) == kGdnChunkMixerBytes);
 
+void launch_gdn_norm(const GdnPrefill& layer, const Queue& queue);
 void launch_gdn_solve(const GdnPrefill& layer, const Queue& queue);
 
 // The convolution and its SiLU for kRows rows of a chunk by 2 * kPairs channels.

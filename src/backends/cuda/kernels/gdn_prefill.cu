@@ -309,43 +309,6 @@ __global__ void __launch_bounds__(kThreads + kFeeders, 1)
   }
 }
 
-// The gated norm. It also keeps each sequence's last inputs, which the other passes could not overwrite while reading
-// them.
-__global__ void __launch_bounds__(kThreads)
-    normalise_kernel(const __grid_constant__ GdnPrefill layer, uint64_t* stamp) {
-  constexpr int kBatch = 8;
-  const GdnHead at{layer, static_cast<int>(blockIdx.x)};
-  const RowSpan chunk = load_struct(layer.step.chunks + blockIdx.y);
-  const float4 scale = __ldg(reinterpret_cast<const float4*>(layer.norm) + lane_index());
-  await_predecessor(stamp);
-
-  for (int first = warp_index() * kBatch; first < chunk.rows; first += kThreads / 32 * kBatch) {
-    const auto index = [&](int i) {
-      return at.of(chunk.first_row + min(first + i, chunk.rows - 1)) * kGdnDim + 4 * lane_index();
-    };
-    float4 x[kBatch], z[kBatch];
-    const auto load_rows = [&](bool wide) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i)
-        x[i] = load_four(layer.recurrence, index(i), wide), z[i] = load_four(layer.z, index(i), wide);
-    };
-    layer.wide ? load_rows(true) : load_rows(false);
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float4 y = x[i] * rsqrtf(lanes_sum(dot(x[i], x[i])) / kGdnDim + layer.eps);
-      store_four(layer.output + index(i), y * output_gate(layer, scale, z[i]));
-    }
-  }
-
-  const int channels = layer.shape.channels();
-  for (int row = max(chunk.rows + chunk.after - (kGdnConvWidth - 1), 0); row < chunk.rows; ++row) {
-    for (int channel = blockIdx.x * kThreads + threadIdx.x; channel < channels; channel += gridDim.x * kThreads) {
-      history_row(layer, chunk.slot, chunk.position + row)[channel] =
-          __ldcg(layer.qkv + int64_t{chunk.first_row + row} * channels + channel);
-    }
-  }
-}
-
 template <bool kPerChannel>
 void launch_scan(const GdnPrefill& layer, const Queue& queue) {
   constexpr int kStageBytes = sizeof(ScanStage<kPerChannel>) + Ring::kBarrierBytes;
@@ -358,11 +321,10 @@ void launch_scan(const GdnPrefill& layer, const Queue& queue) {
 }  // namespace
 
 void launch(const GdnPrefill& layer, const Queue& queue) {
-  const Grid per_head_and_chunk{dim3(layer.shape.value_heads, queue.counts.chunks), kThreads};
   switch (layer.pass) {
     case GdnPrefill::Pass::solve: return launch_gdn_solve(layer, queue);
     case GdnPrefill::Pass::scan: return (layer.channel_gates ? launch_scan<true> : launch_scan<false>)(layer, queue);
-    case GdnPrefill::Pass::normalise: return enqueue<normalise_kernel>(queue, per_head_and_chunk, layer);
+    case GdnPrefill::Pass::normalise: return launch_gdn_norm(layer, queue);
   }
 }
 

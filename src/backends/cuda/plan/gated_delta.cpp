@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "backends/cuda/plan/recurrence.h"
 
 namespace sluice::cuda {
@@ -19,10 +21,19 @@ void plan_decode(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& 
   scheduler.add("gdn_decode_packed", GdnDecode{layer, sequences, streaming_blocks}, tally);
 }
 
-void plan_prefill(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& scheduler) {
+// Whether all that reads it is one projection's product.
+bool has_one_reader(const Program& program, Value value) {
+  std::vector<const Op*> readers = all_ops(program);
+  std::erase_if(readers, [&](const Op* op) { return std::ranges::count(inputs_of(*op), value) == 0; });
+  const auto* linear = readers.size() == 1 ? std::get_if<op::Linear>(&readers.front()->kind) : nullptr;
+  return linear != nullptr && linear->residual != value && !program.info(value).kept;
+}
+
+void plan_prefill(const op::GatedDelta& delta, const GdnLayer& layer, bool one_reader, Scheduler& scheduler) {
   const int64_t heads = layer.shape.value_heads, channels = layer.shape.channels();
   const int64_t rows = scheduler.bucket().rows(), chunks = scheduler.step_layout().max_chunks();
   GdnPrefill kernel{layer};
+  kernel.has_other_readers = !one_reader;
   kernel.wgmma = scheduler.layout().gpu.hopper;
   kernel.shared_bytes = scheduler.layout().gpu.shared_bytes_per_block(1);
   kernel.keys = scheduler.scratch<std::byte>(chunks * layer.shape.key_heads *
@@ -71,6 +82,7 @@ OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
     lacks("delta net heads of {} x {} with a convolution of {}, only of {} with {}", shape.key_dim, shape.value_dim,
           shape.conv_width, kGdnDim, kGdnConvWidth);
   }
+  if (shape.value_heads * kGdnDim > kMostRoundedColumns) lacks("delta nets of {} heads", shape.value_heads);
   if (kda && shape.key_heads != shape.value_heads) lacks("KDA whose {} heads share keys", shape.value_heads);
   DeviceMemory& memory = layout.memory;
   const int history_rows = kGdnConvWidth + layout.capacity.drafts,
@@ -95,11 +107,11 @@ OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
       .states = memory.recurrent_state<float>(shape.value_heads * kStateFloats),
       .logs = memory.recurrent_state<float>(int64_t{shape.value_heads} * log_entries * gdn_log_floats(kda))};
 
-  return [&delta, placed](Scheduler& scheduler) {
+  return [&delta, placed, one_reader = has_one_reader(layout.program, delta.output)](Scheduler& scheduler) {
     GdnLayer layer = placed;
     layer.step = scheduler.step();
     if (scheduler.bucket().decode_rows > 0) plan_decode(delta, layer, scheduler);
-    if (scheduler.bucket().prefill_rows > 0) plan_prefill(delta, layer, scheduler);
+    if (scheduler.bucket().prefill_rows > 0) plan_prefill(delta, layer, one_reader, scheduler);
   };
 }
 

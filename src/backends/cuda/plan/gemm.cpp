@@ -11,7 +11,22 @@ namespace {
 // With fewer rows memory is the limit, or rounding the weights costs more than it saves.
 constexpr int kLeastFp8Rows = 129, kLeastRoundedWeightRows = 512;
 
-void round_operands(Gemm& gemm, GemmProblem& problem, Scheduler& scheduler, const std::string& part) {
+// Hands the job to the last launch if that is a gated norm which makes its input. Both ops use the same scratch
+// memory, so the job's must end before what the norm reads.
+bool rounds_in_producer(const RoundInputs& job, Schedule& schedule, const Traffic& written) {
+  auto* norm = std::get_if<GdnPrefill>(&schedule.kernels.back());
+  if (norm == nullptr || norm->output != job.input ||
+      reinterpret_cast<std::byte*>(job.scales + job.rows) > norm->recurrence)
+    return false;
+  norm->rounded = job;
+  std::vector<Traffic>& traffic = schedule.plan.launches.back().traffic;
+  if (!norm->has_other_readers) traffic.pop_back();
+  traffic.push_back(written);
+  return true;
+}
+
+void round_operands(Gemm& gemm, GemmProblem& problem, Scheduler& scheduler, Schedule& schedule,
+                    const std::string& part) {
   const Role role = problem.segments.front().packing == Packing::nvfp4 ? Role::nvfp4_prefill : Role::fp8_prefill;
   const int width = problem.segments.front().k_tiles * kTileCols;
   for (PackedMatrix& weights : problem.segments) {
@@ -29,8 +44,10 @@ void round_operands(Gemm& gemm, GemmProblem& problem, Scheduler& scheduler, cons
   const int64_t elements = int64_t{rows} * width;
   const RoundInputs job{gemm.input, rows, width, scheduler.scratch<std::byte>(elements),
                         scheduler.scratch<float>(rows)};
-  scheduler.add("round_inputs", job, scheduler.tally().reads(Role::linear_input, elements).writes(role, elements),
-                part);
+  if (!rounds_in_producer(job, schedule, {role, DType::fp8, elements, /*written=*/true})) {
+    scheduler.add("round_inputs", job, scheduler.tally().reads(Role::linear_input, elements).writes(role, elements),
+                  part);
+  }
   gemm.input = reinterpret_cast<const Bf16*>(job.output);
   gemm.input_scales = job.scales;
 }
@@ -71,7 +88,7 @@ void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const st
   for (const PackedMatrix& segment : problem.segments) {
     if (std::ranges::count(formats, name_of(segment.packing)) == 0) formats.emplace_back(name_of(segment.packing));
   }
-  if (problem.fp8) round_operands(gemm, problem, *this, part);
+  if (problem.fp8) round_operands(gemm, problem, *this, schedule_, part);
 
   problem.residual = gemm.residual != nullptr;
   problem.gathers = gemm.gather != nullptr;
