@@ -172,3 +172,14 @@ def test_only_a_speculative_step_runs_the_drafter():
     run = sluice("bench", HYBRID, *ON_CPU, *SMALL, "--profile", "--measure=decode-2,mtp1-2,mtp3-2", "--json")
     plain, one, three = (sum(fold["count"] for fold in step["launches"]) for step in json.loads(run.stdout).values())
     assert three - one > one - plain > 0
+
+
+def test_a_denoising_step():
+    command = ["bench", CHECKPOINTS / "minimax-h3", "--load-format", "dummy", *ON_CPU, "--prompt-tokens", 10, "--json"]
+    result = json.loads(sluice(*command, "--measure", "denoise-4").stdout)["denoise-4"]
+    assert result["rows"] == 10 + 2 * 178 + 32 * 2 * 4  # the prompt, the sound, and latent frames of 2 x 4 patches
+    more = ["--measure", "denoise-4", "--profile", "--hf-overrides", '{"num_layers": 3}']
+    launches = json.loads(sluice(*command, *more).stdout)["denoise-4"]["launches"]
+    assert [launch["count"] for launch in launches if launch["op"] == "mlp.fc2"] == [3]
+    assert "makes 4 to 15" in refusal(*command, "--measure", "denoise-16")
+    assert "decode-1 is for a language model" in refusal(*command, "--measure", "denoise-5,decode-1")

@@ -5,6 +5,7 @@
 
 import copy
 import json
+import random
 import shutil
 import sys
 from pathlib import Path
@@ -65,7 +66,10 @@ def save_pipeline(folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(HYBRID)
     images = transformers.Qwen2VLImageProcessor(**PREPROCESSING)
     parts = {"vae": video_autoencoder(), "audio_vae": audio_autoencoder(**SOUND, sampling_rate=320)}
+    for weight in parts["vae"].parameters():
+        weight.data = weight.data.bfloat16().float()  # so that both sides start from the same values on a GPU
     torch.manual_seed(0)
+    random.seed(0)
     config = transformers.Qwen3VLConfig(text_config=TEXT, vision_config=TOWER, **MARKERS)
     parts["text_encoder"] = randomised(transformers.Qwen3VLForConditionalGeneration(config))
     parts["transformer"] = randomised(diffusers.MiniMaxH3Transformer3DModel(**TRANSFORMER))

@@ -110,4 +110,7 @@ int main(int argc, char** argv) try {
 } catch (const sluice::Error& error) {
   std::cerr << error.what();
   return 1;
+} catch (const std::exception& error) {
+  std::cerr << error.what();
+  return 2;
 }

@@ -10,6 +10,7 @@ import pytest
 import torch
 from driving import BACKENDS, Refused
 from programs import program
+from safetensors.torch import load_file, save_file
 
 REQUESTS = ["text", "both", "last"]
 REFERENCE_LIMIT = 0.01  # of bfloat16's distance; both sides are in float32
@@ -112,6 +113,35 @@ class TestMiniMax:
         assert_accurate(ours[: 2 * shared], case["sound"] | {"exact": sound[:shared]}, backend)
         kept = ours[samples:].view(case["length"], -1)[:: release.expected["frame_stride"]]
         assert_accurate(kept, case["frames"], backend)
+
+
+def marker(**settings):
+    return torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("leaf", "tensor", "cause"),
+    [
+        ("comfy_quant", marker(format="int8_tensorwise", convrot=True), "convrot"),
+        ("comfy_quant", marker(format="mxfp8"), "mxfp8"),
+        ("comfy_quant", marker(format="int8_tensorwise"), "the weight has dtype U8"),
+        ("comfy_quant", marker()[:1], "fc2.comfy_quant"),
+        ("weight_scale", torch.ones(128, 4).to(torch.float8_e4m3fn), r"shape \[128, 4\]"),
+        ("pre_quant_scale", torch.ones(7), r"shape \[7\]"),
+        ("lora_A", torch.ones(7), "no part of the model uses"),
+    ],
+)
+def test_MiniMax_names_what_is_wrong_with_a_single_file(release, tmp_path, leaf, tensor, cause):
+    file = tmp_path / "changed.safetensors"
+    save_file(load_file(release.folder / "comfy.safetensors") | {f"blocks.1.mlp.fc2.{leaf}": tensor}, file)
+    with pytest.raises(Refused, match=cause):
+        release.run("pipeline", prompt="Rain.", transformer=str(file))
+
+
+def test_MiniMax_refuses_one_part_for_another(release):
+    for parts in ({"transformer": "llama.gguf"}, {"text_encoder": "mixed.gguf"}, {"text_encoder": "comfy.safetensors"}):
+        with pytest.raises(Refused, match="is missing"):
+            release.run("pipeline", prompt="Rain.", **parts)
 
 
 def test_MiniMax_without_a_tower_refuses_keyframes(release):
