@@ -84,6 +84,8 @@ build() (
     need libgtest-dev=gtest/gtest.h libgmock-dev=gmock/gmock.h
     cmake -B "$SLUICE_BUILD" -S . -DSLUICE_TESTS=ON
   fi
+  # ccache takes nvcc's -gencode for -g, and would not share kernels between checkouts.
+  export CCACHE_NOHASHDIR=1
   cmake --build "$SLUICE_BUILD" --target "$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(parallel_jobs)}"
 )
 

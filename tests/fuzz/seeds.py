@@ -121,3 +121,10 @@ def requests(_):
         },
     ]:
         yield json.dumps(body).encode()
+
+
+def forms(_):
+    yield b"\nprompt=caf%C3%A9+au+lait&seconds=5&empty"
+    parts = ['name="prompt"\r\n\r\nRain', 'name=image; filename="a\\"b.png"\r\nContent-Type: image/png\r\n\r\n--']
+    body = "".join(f"--b\r\nContent-Disposition: form-data; {part}\r\n" for part in parts)
+    yield f'multipart/form-data; charset=utf-8; boundary="b"\n{body}--b--\r\n'.encode()

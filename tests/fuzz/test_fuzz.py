@@ -31,6 +31,7 @@ TARGETS = {
     "tokenizer": (seeds.tokenizer_files, ["text/subword/*", "text/tokenizer", "text/utf8"]),
     "jinja": (seeds.templates, ["text/jinja/*", "text/utf8"]),
     "replies": (seeds.replies, ["chat/*parser", "chat/*splitter", "chat/markers", "chat/call_arguments"]),
+    "forms": (seeds.forms, ["server/form"]),
     "requests": (
         seeds.requests,
         ["server/field", "server/request_parts", "server/output_format", "server/anthropic/*"]
