@@ -160,7 +160,9 @@ chat::Tool read_tool(const Field& tool, std::string_view schema_key) {
 std::string read_arguments(const Field& arguments) {
   const Field value =
       arguments.is_string() && arguments.is_set() ? Field::parse(arguments.string(), arguments.path()) : arguments;
-  return value.is_set() ? value.object_text() : "{}";
+  if (!value.is_set()) return "{}";
+  // Some templates show the text as it is, and the model's own spelling is the one that the prefix cache has.
+  return value.is_object() && arguments.is_string() ? arguments.string() : value.object_text();
 }
 
 chat::ToolChoice read_tool_choice(const Field& body) {

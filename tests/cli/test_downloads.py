@@ -5,6 +5,7 @@ import json
 import pytest
 from mock_hub import MODEL, MockHub
 from programs import CONFIGS, DENSE, ON_CPU, refusal, sluice
+from videos import MINIMAX, NEEDS_FFMPEG
 
 FILES = {file.name: file.read_bytes() for file in DENSE.iterdir()}
 WEIGHTS = "model.safetensors"
@@ -49,3 +50,21 @@ def test_a_downloaded_model_runs_on_its_real_weights(tmp_path):
     with MockHub(FILES) as hub:
         assert [sluice(*COMPLETE, env=online(hub, tmp_path)).stdout for _ in range(2)] == [" Tuesday\n"] * 2
     assert hub.downloads().count(WEIGHTS) == 1
+
+
+@NEEDS_FFMPEG
+def test_MiniMax_is_known_by_its_configs_before_any_weights(serve, tmp_path):
+    files = {str(file.relative_to(MINIMAX)): file.read_bytes() for file in MINIMAX.rglob("*.json")}
+    parts = "transformer", "transformer_ref", "vae", "audio_vae"
+    weights = {f"{part}/diffusion_pytorch_model.safetensors": part.encode() for part in parts}
+    weights["text_encoder/model.safetensors"] = b"unread"
+    with MockHub(files | weights) as hub:
+        env = online(hub, tmp_path)
+        assert "use `sluice video`" in refusal(*COMPLETE, env=env)
+        with serve(MODEL, *ON_CPU, "--load-format=dummy", env=env):
+            pass
+        video = ["video", MODEL, "Rain", *ON_CPU, "--seconds=60", "-o", tmp_path / "out.mp4"]
+        assert "were not downloaded" in refusal(*video, env=env)
+        assert not weights.keys() & hub.downloads()
+        sluice("pull", MODEL, env=env)
+        assert weights.keys() - hub.downloads() == {"transformer_ref/diffusion_pytorch_model.safetensors"}

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import pytest
-from api import MODEL, NO_THINKING, REFERENCE, TINY, TOOLS, ok, openai_client, token_counts, user
+from api import MODEL, NO_THINKING, REFERENCE, TINY, TOOLS, http_client, ok, openai_client, token_counts, user
 from programs import DATA, ON_CPU
 
 CHATS = {name: case for name, case in REFERENCE.items() if "messages" in case and case["finish_reason"] == "stop"}
@@ -198,3 +198,11 @@ def test_late_and_repeated_system_messages_reach_the_prompt_of_every_api(http):
     for path in ("chat/completions", "messages", "responses"):
         usage = ok(http.post(f"/v1/{path}", json=body))["usage"]
         assert usage.get("prompt_tokens", usage.get("input_tokens")) + usage.get("cache_read_input_tokens", 0) == length
+
+
+def test_a_call_written_into_the_prompt_keeps_the_models_spelling(serve):
+    template = "{% for message in messages %}{{ message.metadata }} {{ message.content }}{% endfor %}"
+    call = {"id": "1", "function": {"name": "add", "arguments": '{"a": 1.50, "b": "é"}'}}
+    with serve(*TINY, "--chat-template", template, "--tool-call-parser=glm4") as server, http_client(server) as http:
+        tokens = ok(http.post("/tokenize", json={"messages": [{"role": "assistant", "tool_calls": [call]}]}))["tokens"]
+        assert ok(http.post("/detokenize", json={"tokens": tokens}))["prompt"] == 'add {"a": 1.50, "b": "é"}'

@@ -90,7 +90,7 @@ TEST_F(MiniMaxVideos, FramesAndSoundSurviveTheFile) {
   ASSERT_GE(std::ssize(sound), 2 * kClip.samples());
   const auto onset = std::ranges::find_if(sound, [](float sample) { return std::abs(sample) > 0.25F; }) - sound.begin();
   EXPECT_EQ(onset % 2, 0) << "the tone is on the left";
-  EXPECT_NEAR(onset / 2, kClip.samples() / 2, 64);
+  EXPECT_LE(std::abs(onset / 2 - kClip.samples() / 2), 64);
 }
 
 TEST_F(MiniMaxVideos, AFailureNamesItsCauseAndLeavesNoProcess) {
