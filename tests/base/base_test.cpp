@@ -13,6 +13,15 @@
 namespace sluice::test {
 namespace {
 
+namespace library {
+struct Text : std::string_view {};
+[[maybe_unused]] std::string format(const char* /*pattern*/, int /*number*/, Text /*text*/) { return "another"; }
+}  // namespace library
+
+TEST(Format, IsNotConfusedWithOneInTheNamespaceOfAnArgument) {
+  EXPECT_EQ(format("{} {}", 1, library::Text{"a"}), "1 a");
+}
+
 TEST(Json, KeepsKeyOrderAndTakesTheLaterOfTwoValues) {
   EXPECT_EQ(to_text(parse_json(R"({"z": 1, "a": [true, null, {"b": -2.5}], "z": {"y": "x"}, "m": 3})", "text")),
             R"({"z":{"y":"x"},"a":[true,null,{"b":-2.5}],"m":3})");
