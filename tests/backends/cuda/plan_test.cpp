@@ -68,6 +68,20 @@ TEST(KeyRanges, CoverEveryKeyOnceInEvenShares) {
   }
 }
 
+TEST(Layout, LetsTheGatedNormRoundRowsForItsProjection) {
+  const Program program = load_model(test::published_config("Qwen3.6-35B-A3B-FP8"), LoadFormat::dummy).program;
+  const Layout layout(Gpu{}, program, resolve_precision(Device::cuda, {}), {.slots = 9, .context = 1, .rows = 8200},
+                      nullptr);
+  for (const int rows : {130, 8192}) {
+    int rounding = 0;
+    for (const Kernel& kernel : layout.schedule({.decode_rows = 8, .prefill_rows = rows}).kernels) {
+      const auto* norm = std::get_if<GdnPrefill>(&kernel);
+      rounding += norm != nullptr && norm->rounded.output != nullptr && !norm->has_other_readers ? 1 : 0;
+    }
+    EXPECT_EQ(rounding, 30) << rows;
+  }
+}
+
 TEST(Layout, HasRoomForEveryStepWithDrafts) {
   const Capacity capacity{.slots = 40, .pages = 8, .context = 512, .rows = 300, .readouts = 150, .drafts = 7};
   const Program program =
