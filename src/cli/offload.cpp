@@ -63,14 +63,14 @@ cuda::Options plan_offload(const Model& model, const Backend& gpu, const Precisi
          moved < machine.free_bytes ? format("--max-num-batched-tokens {} halves that", cuda::kMostHostRows)
                                     : "use several GPUs, or a smaller or quantised checkpoint");
   }
-  // The engine's thread spins on one core while it waits for the GPU.
-  const cpu::Options cpu{.threads = flags.threads > 0 ? flags.threads : std::max(machine.cores - 1, 1)};
+  const cpu::Options cpu{.threads = flags.threads > 0 ? flags.threads : machine.cores};
   log::info("The experts of {} of {} layers, {}, stay in host memory, take {} there and run on {} threads", count,
             layers.size(), human_bytes(moved), human_bytes(on_host), cpu.threads);
   return {.host_mixtures = count, .load_on_host = [cpu](const auto& mixtures, int most_rows) -> cuda::MixOnHost {
             const Precision on_cpu = resolve_precision(Device::cpu, {});
-            return std::bind_front(&cpu::HostExperts::mix,
-                                   std::make_shared<cpu::HostExperts>(mixtures, on_cpu, most_rows, cpu));
+            const auto experts = std::make_shared<cpu::HostExperts>(mixtures, on_cpu, most_rows, cpu);
+            return {std::bind_front(&cpu::HostExperts::mix, experts),
+                    std::bind_front(&cpu::HostExperts::fetch_ahead, experts)};
           }};
 }
 

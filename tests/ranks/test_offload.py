@@ -27,6 +27,12 @@ def test_few_rows_go_to_the_host_and_many_fetch_the_experts():
     assert saved == pytest.approx(3 * LAYER_BYTES, rel=0.02)
 
 
+def test_a_router_forecasts_the_next_layer_on_the_host():
+    routers = [launch for launch in plan("--cpu-offload-gb=1")["launches"] if launch["label"].endswith("mlp.router")]
+    layers = [[int(name.split(".")[3]) for name in launch["weights"]] for launch in routers[:3]]
+    assert layers == [[0, 1], [1, 2], [2]]
+
+
 def test_what_cannot_be_offloaded_is_refused():
     assert "this model has none" in refusal("explain", DENSE, "--device=cuda", "--cpu-offload-gb=1")
     assert "for one GPU alone" in refusal("explain", HYBRID, "--device=cpu", "--cpu-offload-gb=1")

@@ -61,13 +61,15 @@ const CodebookTables* codebook_tables() {
   } else {
     static const CodebookTables tables = [&] {
       constexpr int kBits = coding_of(kFormat).bits;
-      CodebookTables made{std::vector<uint32_t>(kCodebook.entries),
+      CodebookTables made{std::vector<uint32_t>(std::max(kCodebook.entries / 2, 256)),
                           std::vector<uint16_t>(1 << ((kBits - 1) * kCodebook.cols))};
       for (int entry = 0; entry < kCodebook.entries; ++entry) {
         const char* digits = unpack::codebook<kFormat>() + int64_t{entry} * kCodebook.cols;
         made.indices[entry_key<kBits>(digits, kCodebook.cols)] = entry;
         for (int col = 0; col < kCodebook.cols; ++col) {
-          made.magnitudes[entry] |= (digits[col] & 7U) << (col % kQuadCols * 8 + col / kQuadCols * 4);
+          const int shift =
+              col % kQuadCols * 8 + col / kQuadCols * 4 + entry / 256 % 2 * packing_of(kFormat).twin_shift();
+          made.magnitudes[entry / 512 * 256 + entry % 256] |= (digits[col] & 7U) << shift;
         }
       }
       return made;

@@ -70,6 +70,7 @@ struct Packing {
   constexpr int high_index_at(int entry) const {
     return factors_at(kChunkCols) + entry * high_index_bits / 4 * kPlaneBytes;
   }
+  constexpr int twin_shift() const { return 16 / entry_cols; }
   constexpr int chunk_bytes() const { return high_index_at(entry_cols > 0 ? kChunkCols / entry_cols : 0); }
 };
 
@@ -102,7 +103,9 @@ constexpr Packing packing_of(WeightFormat format) {
           .high_index_bits = codebook.entries / 512};
 }
 
-// Each entry's magnitudes, as a line would hold them in a field of four bits, and the index of each entry.
+// Each entry's magnitudes, as a line would hold them in fields of four or eight bits, and the index of each entry.
+// Entries that differ only in the ninth bit of their indices are twins, and share a word: the second takes the high
+// half of each field. A vector shift then chooses between them, which is cheaper than a scalar one for each row.
 struct CodebookTables {
   std::vector<uint32_t> magnitudes;
   std::vector<uint16_t> indices;

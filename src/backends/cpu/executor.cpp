@@ -141,7 +141,7 @@ class CpuExecutor final : public Executor {
     for (const Stage& stage : planner_.stages()) {
       if (stopping_) return;
       if (!stage.runs_in(phase, frame_.readout_count())) continue;
-      if (stage.next_products != nullptr) frame_.team.lookahead().expect(stage.next_products);
+      if (stage.next_products != nullptr) frame_.team.lookahead().expect(*stage.next_products);
       stage.run(frame_);
       if (in_parts_) parts_.raise();
       const auto now = std::chrono::steady_clock::now();

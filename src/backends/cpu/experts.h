@@ -7,13 +7,15 @@
 namespace sluice::cpu {
 
 // The experts of an op::Moe, run for rows that have chosen among them.
-// Fill in `choices`, then call the other four in order.
+// Fill in `choices`, then call `sort`, `expand`, `contract` and `combine`.
 class Experts {
  public:
   struct Choice {
     int expert = 0;  // index into op::Moe::experts, after which comes the shared one; a negative one adds nothing
     float weight = 0;
   };
+
+  enum class Part { expanding, contracting };
 
   // The rows of one step, and workspace_bytes() of memory.
   struct Work {
@@ -33,16 +35,23 @@ class Experts {
   // [rows, choices_per_row()]. A row's experts are distinct.
   static Choice* choices(const Work& work) { return reinterpret_cast<Choice*>(work.memory); }
 
-  void sort(const Work& work) const;
+  void sort(const Work& work, std::span<const Lookahead::Operands> expected) const;
   void expand(const Work& work, Gemm& gemm, const float* x, const op::RmsNorm* norm) const;
   void contract(const Work& work, Gemm& gemm) const;
   void combine(const Work& work, const Kernels& kernels, Team& team, const float* residual, float* y) const;
 
+  // In the order in which they will run, once the choices are sorted.
+  void list_products(const Work& work, Part part, std::vector<Lookahead::Operands>& products) const;
+
  private:
   struct Packed {
-    const op::Moe::Expert* source;
-    const PackedMatrix *gate, *up, *down;
+    Lookahead::Operands expanding, contracting;
+    const float *bias, *up_bias, *down_bias;
   };
+
+  std::span<int> chosen(const Work& work) const {
+    return {chosen_.in(work.memory) + 1, static_cast<size_t>(*chosen_.in(work.memory))};
+  }
 
   // Places count the choices in order of their experts.
   template <typename Body>
@@ -55,6 +64,7 @@ class Experts {
   int64_t workspace_bytes_ = 0;
   Local<int> places_;  // of each choice
   Local<int> starts_;  // the first place of each expert
+  Local<int> chosen_;  // how many experts have places, then those experts in the order in which they run
   Local<int> rows_;    // of each place
   Local<float> activations_, results_;
 };

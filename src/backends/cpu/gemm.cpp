@@ -47,7 +47,7 @@ class Gemm::Task {
   Task(Gemm& gemm, const Job& job, int thread)
       : kernels_(gemm.kernels_),
         job_(job),
-        cols_(job.output.weight->cols()),
+        cols_(job.output.weight->cols),
         layout_(cols_),
         scratch_(reinterpret_cast<float*>(gemm.team_.scratch(thread))),
         areas_(gemm.stagings_[thread].areas) {}
@@ -58,7 +58,7 @@ class Gemm::Task {
     const int groups = output.weight->groups();
     const int task_cols = job_.panels * kPanelRows;
     const int first_col = index % groups * kGroupRows + index / groups * task_cols;
-    const int width = std::min(task_cols, output.weight->rows() - first_col);
+    const int width = std::min(task_cols, output.weight->rows - first_col);
     if (width <= 0) return;
     const int64_t corner = job_.first_row * output.stride + first_col;
     float* y = output.y + corner;
@@ -88,16 +88,16 @@ class Gemm::Task {
   void multiply(int which, int first_row, Product product) {
     const PackedMatrix& matrix = which == 0 ? *job_.output.weight : *job_.output.up;
     const Method& method = job_.methods[which];
-    product.x = staged({job_.block, method.multiplier->stage, matrix.source->input_order.get()}, which);
+    product.x = staged({job_.block, method.multiplier->stage, matrix.input_order}, which);
     Group& group = product.weights = matrix.group_of(first_row, job_.panels);
     std::array<float, kGroupRows> biases;  // padded, as the panels are
     if (const float* bias = which == 0 ? job_.output.bias : job_.output.up_bias) {
       biases.fill(0);
       product.biases = biases.data();
-      std::copy_n(bias + first_row, std::min(kGroupRows, matrix.rows() - first_row), biases.data());
+      std::copy_n(bias + first_row, std::min(kGroupRows, matrix.rows - first_row), biases.data());
     }
     const bool one_pass = matrix.coded || job_.rows <= method.multiplier->tile_rows;
-    product.ahead = group.data + (one_pass ? lead_bytes(job_.rows) : matrix.panel_bytes());
+    product.ahead = group.data + (one_pass ? lead_bytes(job_.rows) : matrix.panel_bytes);
     if (method.expand != nullptr) {
       const WeightFormat format = method.expand == kernels_.expand ? WeightFormat::f32 : WeightFormat::bf16;
       auto* expanded = reinterpret_cast<std::byte*>(scratch_ + layout_.expanded);
@@ -159,9 +159,9 @@ Gemm::Gemm(const Kernels& kernels, const Precision& precision, Team& team, int64
 }
 
 Gemm::Method Gemm::method_for(const PackedMatrix& matrix, int rows) const {
-  const WeightFormat format = matrix.source->format;
+  const WeightFormat format = matrix.format;
   const bool fp8 = format == WeightFormat::fp8 || format == WeightFormat::fp8_block;
-  if (bf16_ != nullptr && matrix.cols() % kChunkCols == 0) {
+  if (bf16_ != nullptr && matrix.cols % kChunkCols == 0) {
     if (format == WeightFormat::bf16 && rows >= bf16_->bf16_rows) return {&bf16_->multiplier};
     if ((fp8 && rows >= bf16_->fp8_rows) || (matrix.coded && rows >= bf16_->integer_rows)) {
       return {&bf16_->multiplier, bf16_->expand};
@@ -174,7 +174,7 @@ Gemm::Method Gemm::method_for(const PackedMatrix& matrix, int rows) const {
 int Gemm::block_height(int rows, const PackedMatrix& matrix) const {
   const Multiplier& multiplier = *method_for(matrix, std::min(rows, kMostBlockRows)).multiplier;
   const int elements = std::min(multiplier.block_elements, kLargestBlockElements);
-  const int blocks = ceil_div(rows, most_block_rows(elements, matrix.cols(), multiplier.tile_rows));
+  const int blocks = ceil_div(rows, most_block_rows(elements, matrix.cols, multiplier.tile_rows));
   return round_up(ceil_div(rows, blocks), multiplier.tile_rows);
 }
 

@@ -8,6 +8,9 @@ namespace {
 // Every layer reads and writes these, which stand for the caller's arrays.
 constexpr Value kInput{0}, kScores{1}, kOutput{2};
 
+// Among the stages of a layer.
+constexpr int kRoute = 0, kContract = 2;
+
 Program program_of(const HostExperts::Layers& layers) {
   Program program{.values = std::vector<ValueInfo>(3)};
   for (const op::Moe* layer : layers) {
@@ -21,41 +24,54 @@ Program program_of(const HostExperts::Layers& layers) {
   return program;
 }
 
-std::unique_ptr<Planner> plan(const Program& program, const Precision& precision, int rows, const Options& options) {
-  return std::make_unique<Planner>(program, precision, Capacity{.rows = rows}, chosen_kernels(options),
-                                   chosen_threads(options));
-}
-
 }  // namespace
 
 struct HostExperts::Impl {
   Impl(const Layers& layers, const Precision& precision, int most_rows, const Options& options)
-      : program(program_of(layers)), workshop(plan(program, precision, most_rows, options)), rows(most_rows) {}
+      : program(program_of(layers)),
+        workshop(std::make_unique<Planner>(program, precision, Capacity{.rows = most_rows}, chosen_kernels(options),
+                                           chosen_threads(options))),
+        rows(most_rows) {}
+
+  std::span<const Stage> stages_of(int layer) const {
+    const std::span<const Stage> all = workshop.planner->stages();
+    const size_t count = all.size() / program.ops.size();
+    return all.subspan(layer * count, count);
+  }
+
+  void bind(int row_count, const float* x, const float* scores, const float* y) {
+    workshop.frame.rows = std::span(rows).first(row_count);
+    for (const auto& [value, array] : {std::pair{kInput, x}, {kScores, scores}, {kOutput, y}}) {
+      workshop.frame.buffers[value.id] = reinterpret_cast<std::byte*>(const_cast<float*>(array));
+    }
+  }
 
   Program program;
   Workshop workshop;
   std::vector<Batch::Row> rows;
+  std::vector<Lookahead::Operands> foreseen;  // of the next layer
 };
-
-int64_t HostExperts::bytes(const Layers& layers, int most_rows, const Options& options) {
-  const MemoryNeeds needs = plan(program_of(layers), resolve_precision(Device::cpu, {}), most_rows, options)->needs();
-  return needs.weights + needs.workspace;
-}
 
 HostExperts::HostExperts(const Layers& layers, const Precision& precision, int most_rows, const Options& options)
     : impl_(std::make_unique<Impl>(layers, precision, most_rows, options)) {}
 
 HostExperts::~HostExperts() = default;
 
-void HostExperts::mix(int layer, int rows, const float* x, const float* scores, float* y) {
+void HostExperts::mix(int layer, int rows, const float* x, const float* scores, const float* forecast, float* y) {
   Frame& frame = impl_->workshop.frame;
-  frame.rows = std::span(impl_->rows).first(rows);
-  for (const auto& [value, array] : {std::pair{kInput, x}, {kScores, scores}, {kOutput, y}}) {
-    frame.buffers[value.id] = reinterpret_cast<std::byte*>(const_cast<float*>(array));
+  if (forecast != nullptr) {
+    impl_->bind(1, nullptr, forecast, nullptr);
+    impl_->stages_of(layer + 1)[kRoute].run(frame);
+    impl_->foreseen = frame.chosen_products;
   }
-  const std::span<const Stage> stages = impl_->workshop.planner->stages();
-  const size_t count = stages.size() / impl_->program.ops.size();
-  for (const Stage& stage : stages.subspan(layer * count, count)) stage.run(frame);
+  impl_->bind(rows, x, scores, y);
+  const std::span<const Stage> stages = impl_->stages_of(layer);
+  for (const Stage& stage : stages) {
+    if (forecast != nullptr && &stage == &stages[kContract]) frame.team.lookahead().expect(impl_->foreseen);
+    stage.run(frame);
+  }
 }
+
+void HostExperts::fetch_ahead() { impl_->workshop.team.lookahead().fetch(0); }
 
 }  // namespace sluice::cpu

@@ -13,13 +13,15 @@ class HostExperts {
  public:
   using Layers = std::vector<const op::Moe*>;
 
-  static int64_t bytes(const Layers& layers, int most_rows, const Options& options = {});
-
   // Packs the weights. `precision` is one for the CPU.
   HostExperts(const Layers& layers, const Precision& precision, int most_rows, const Options& options = {});
   ~HostExperts();
 
-  void mix(int layer, int rows, const float* x, const float* scores, float* y);
+  // With a `forecast` of the next layer's scores for one row, threads that wait fetch the experts that it would choose.
+  void mix(int layer, int rows, const float* x, const float* scores, const float* forecast, float* y);
+
+  // The caller's part in that, between layers. It returns within a microsecond.
+  void fetch_ahead();
 
  private:
   struct Impl;

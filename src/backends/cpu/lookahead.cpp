@@ -5,46 +5,69 @@
 namespace sluice::cpu {
 namespace {
 
-// A few threads hardly wait, and only lose by fetching much. No thread fetches more than its second-level cache holds.
-int64_t budget_for(int threads) { return int64_t{std::min(threads, 16)} * (16 << 10); }
+// The most that a thread fetches, which should stay in its second-level cache.
+constexpr int64_t kBudgetBytes = 768 << 10;
 
-constexpr int64_t kStepBytes = 4 * kCacheLineBytes;  // of each panel
+// A pass fetches every other panel. A product that begins early thus finds some streams in the cache, and keeps memory
+// busy with the rest.
+constexpr int kPasses = 2;
+
+constexpr int64_t kStepBytes = 8 * kCacheLineBytes;  // of each panel
 
 }  // namespace
 
-Lookahead::Cursor Lookahead::start(const std::vector<Operands>& products, int thread) const {
+void Lookahead::expect(std::span<const Operands> products) {
+  if (products.size() > kMostProducts || std::ranges::equal(products, expected())) return;
+  std::ranges::copy(products, expected_.begin());
+  for (size_t i = 0; i < products.size(); ++i) {
+    published_[i][0].store(products[i].weight, std::memory_order_relaxed);
+    published_[i][1].store(products[i].up, std::memory_order_relaxed);
+  }
+  count_.store(static_cast<int>(products.size()), std::memory_order_release);
+  version_.store(version_.load() + 1, std::memory_order_release);
+}
+
+Lookahead::Cursor Lookahead::start(uint32_t version, int thread) const {
+  const std::span products = std::span(published_).first(count_);
   int groups = 0;
-  for (const Operands& operands : products) groups += operands.weight->groups();
+  for (const auto& [weight, up] : products) groups += weight.load()->groups();
   const int threads = static_cast<int>(cursors_.size());
   int first = share_start(groups, thread, threads);
   const int count = share_start(groups, thread + 1, threads) - first;
-  for (const Operands& operands : products) {
+  for (const auto& [weight, up] : products) {
+    const Operands operands{weight, up};
     const int own = operands.weight->groups();
-    if (first < own) return {&products, operands, first, std::min(own, first + count), 0, false, budget_for(threads)};
+    if (first < own) {
+      return {.version = version,
+              .operands = operands,
+              .first_group = first,
+              .end_group = std::min(own, first + count),
+              .group = first};
+    }
     first -= own;
   }
-  return {&products};
+  return {version};
 }
 
 bool Lookahead::fetch(int thread) {
   Cursor& cursor = cursors_[thread];
-  const std::vector<Operands>* expected = expected_.load(std::memory_order_relaxed);
-  if (expected != cursor.products) cursor = start(*expected, thread);
-  if (cursor.budget <= 0 || cursor.group == cursor.end_group) return false;
+  if (const uint32_t version = version_; version != cursor.version) cursor = start(version, thread);
+  if (cursor.fetched >= kBudgetBytes || cursor.group == cursor.end_group) return false;
 
   const PackedMatrix& matrix = cursor.in_up ? *cursor.operands.up : *cursor.operands.weight;
-  const int64_t panel_bytes = matrix.panel_bytes();
-  const int64_t stream_bytes = matrix.stream_bytes();
-  const std::byte* from = matrix.data + cursor.group * panel_bytes + cursor.offset;
+  const std::byte* from = matrix.data + cursor.group * matrix.panel_bytes + cursor.offset;
   for (int64_t line = 0; line < kStepBytes; line += kCacheLineBytes) {
-    for (int panel = 0; panel < kGroupPanels; ++panel) __builtin_prefetch(from + panel * stream_bytes + line, 0, 2);
+    for (int panel = cursor.pass; panel < kGroupPanels; panel += kPasses) {
+      __builtin_prefetch(from + panel * matrix.stream_bytes + line, 0, 2);
+    }
   }
-  cursor.budget -= kGroupPanels * kStepBytes;
+  cursor.fetched += kGroupPanels / kPasses * kStepBytes;
   cursor.offset += kStepBytes;
-  if (cursor.offset >= panel_bytes) {
+  if (cursor.offset >= matrix.panel_bytes) {
     cursor.offset = 0;
     cursor.in_up = !cursor.in_up && cursor.operands.up != nullptr;
     if (!cursor.in_up) ++cursor.group;
+    if (cursor.group == cursor.end_group && ++cursor.pass < kPasses) cursor.group = cursor.first_group;
   }
   return true;
 }

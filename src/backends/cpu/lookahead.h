@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <atomic>
+#include <span>
 #include <vector>
 
 #include "backends/cpu/weights.h"
@@ -14,31 +16,43 @@ class Lookahead {
   struct Operands {
     const PackedMatrix* weight = nullptr;
     const PackedMatrix* up = nullptr;
+
+    bool operator==(const Operands&) const = default;
   };
 
   explicit Lookahead(int threads) : cursors_(threads) {}
 
-  // `products` must outlive the threads' waits.
-  void expect(const std::vector<Operands>* products) { expected_.store(products, std::memory_order_relaxed); }
+  // These two are for the thread that starts regions.
+  void expect(std::span<const Operands> products);
+  std::span<const Operands> expected() const { return std::span(expected_).first(count_); }
 
   // Fetches a few lines, or returns false if none are left.
   bool fetch(int thread);
 
  private:
+  // A region of more products than this is long enough to do without.
+  static constexpr int kMostProducts = 32;
+
   struct alignas(kCacheLineBytes) Cursor {
-    const std::vector<Operands>* products = nullptr;
+    uint32_t version = 0;
     Operands operands;
-    int64_t group = 0;
+    int64_t first_group = 0;
     int64_t end_group = 0;
+    int64_t group = 0;
     int64_t offset = 0;  // within the group's panels
+    int pass = 0;
     bool in_up = false;
-    int64_t budget = 0;
+    int64_t fetched = 0;  // bytes
   };
 
-  Cursor start(const std::vector<Operands>& products, int thread) const;
+  Cursor start(uint32_t version, int thread) const;
 
   std::vector<Cursor> cursors_;
-  alignas(kCacheLineBytes) std::atomic<const std::vector<Operands>*> expected_ = nullptr;
+  std::array<Operands, kMostProducts> expected_;
+  // The other threads' copy. One that reads it while it changes only fetches in vain.
+  alignas(kCacheLineBytes) std::atomic<uint32_t> version_ = 0;
+  std::atomic<int> count_ = 0;
+  std::array<std::array<std::atomic<const PackedMatrix*>, 2>, kMostProducts> published_{};
 };
 
 }  // namespace sluice::cpu

@@ -13,11 +13,18 @@ using Candidate = Sampler::Candidate;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 constexpr float kLeastWeight = std::numeric_limits<float>::min();
 
+// Logits are searched in runs of this many, most of which their largest rules out.
+constexpr int kRun = 256;
+
 constexpr auto kLikelier = [](const Candidate& a, const Candidate& b) {
   return a.logit != b.logit ? a.logit > b.logit : a.token < b.token;
 };
 
 }  // namespace
+
+float Sampler::largest_of_run(const float* logits, Token first) const {
+  return kernels.largest(logits + first, std::min(kRun, padded - first));
+}
 
 // The `count` likeliest tokens, of which the least likely is last. Fewer only if some logits are NaN.
 std::span<Candidate> Sampler::likeliest(const float* logits, int count) const {
@@ -29,10 +36,13 @@ std::span<Candidate> Sampler::likeliest(const float* logits, int count) const {
     size = kept;
     least = candidates[size - 1].logit;
   };
-  for (Token token = 0; token < vocab; ++token) {
-    if (size < count ? std::isnan(logits[token]) : !(logits[token] > least)) continue;
-    candidates[size++] = {logits[token], token};
-    if (size == 2 * count) keep_best();
+  for (Token first = 0; first < vocab; first += kRun) {
+    if (size >= count && !(largest_of_run(logits, first) > least)) continue;
+    for (Token token = first; token < std::min(first + kRun, vocab); ++token) {
+      if (size < count ? std::isnan(logits[token]) : !(logits[token] > least)) continue;
+      candidates[size++] = {logits[token], token};
+      if (size == 2 * count) keep_best();
+    }
   }
   if (size > 0) keep_best();
   return {candidates, static_cast<size_t>(size)};
@@ -40,9 +50,12 @@ std::span<Candidate> Sampler::likeliest(const float* logits, int count) const {
 
 std::span<Candidate> Sampler::collect(const float* logits, float least_logit, float least_weight) const {
   size_t size = 0;
-  for (Token token = 0; token < vocab; ++token) {
-    candidates[size] = {logits[token], token};
-    size += static_cast<size_t>(logits[token] >= least_logit) & static_cast<size_t>(weights[token] >= least_weight);
+  for (Token first = 0; first < vocab; first += kRun) {
+    if (least_logit > kMinusInfinity && largest_of_run(logits, first) < least_logit) continue;
+    for (Token token = first; token < std::min(first + kRun, vocab); ++token) {
+      candidates[size] = {logits[token], token};
+      size += static_cast<size_t>(logits[token] >= least_logit) & static_cast<size_t>(weights[token] >= least_weight);
+    }
   }
   return {candidates, size};
 }
@@ -65,11 +78,10 @@ float Sampler::nucleus_floor(std::span<Candidate> among, double mass) const {
 }
 
 Token Sampler::sample(const float* logits, const SamplingParams& params, int position) const {
-  constexpr int kRun = 1024;
   float largest = kMinusInfinity;
   int best_run = 0;
   for (int first = 0; first < padded; first += kRun) {
-    const float top = kernels.largest(logits + first, std::min(kRun, padded - first));
+    const float top = largest_of_run(logits, first);
     if (top > largest) std::tie(largest, best_run) = std::pair(top, first);
   }
   const auto first_largest = [&] {

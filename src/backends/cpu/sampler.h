@@ -26,6 +26,7 @@ struct Sampler {
   void score(const float* logits, ScoredToken& scored) const;
 
  private:
+  float largest_of_run(const float* logits, Token first) const;
   std::span<Candidate> likeliest(const float* logits, int count) const;
   std::span<Candidate> collect(const float* logits, float least_logit, float least_weight) const;
   float nucleus_floor(std::span<Candidate> among, double mass) const;

@@ -108,7 +108,7 @@ float shortfall(WeightFormat format) {
 
 void pack_panel(const PackedMatrix& packed, int first_row, Scratch& scratch) {
   const MatrixView rows =
-      read_rows(*packed.source, first_row, std::min(kPanelRows, packed.rows() - first_row), scratch.rows);
+      read_rows(*packed.source, first_row, std::min(kPanelRows, packed.rows - first_row), scratch.rows);
   std::byte* panel = packed.panel_of(first_row);
   if (packed.coded) {
     pack_levels(rows, *packed.coded, panel, scratch);
@@ -135,15 +135,23 @@ void release(const PackTask& task) { release_rows(*task.packed->source, task.fir
 
 }  // namespace
 
+PackedMatrix::PackedMatrix(const Matrix& matrix)
+    : source(&matrix),
+      input_order(matrix.input_order.get()),
+      format(matrix.format),
+      rows(matrix.rows),
+      cols(matrix.cols) {
+  if (has_integer_levels(format)) coded.emplace(matrix);
+  panel_bytes = coded ? coded->panel_bytes(cols) : cpu::panel_bytes(format, cols);
+  stream_bytes = round_up(groups() * panel_bytes, kCacheLineBytes);
+}
+
 const PackedMatrix* Weights::add(const Matrix& matrix) {
-  const bool coded = has_integer_levels(matrix.format);
-  if (const int multiple = coded ? kChunkCols : kBlockCols; matrix.cols % multiple != 0) {
+  if (const int multiple = has_integer_levels(matrix.format) ? kChunkCols : kBlockCols; matrix.cols % multiple != 0) {
     throw Unsupported(
         format("{} has {} columns; the CPU kernels need a multiple of {}", matrix.name, matrix.cols, multiple));
   }
-  PackedMatrix& packed = matrices_.emplace_back(PackedMatrix{&matrix});
-  if (coded) packed.coded.emplace(matrix);
-  bytes_ += packed.bytes();
+  bytes_ += matrices_.emplace_back(matrix).bytes();
   return &matrices_.back();
 }
 
@@ -155,9 +163,9 @@ void Weights::load(ThreadPool& pool) {
     packed.data = next;
     next += packed.bytes();
     code_bytes += packed.source->code_bytes();
-    const int rows = static_cast<int>(ceil_div(kTaskBytes, kGroupPanels * packed.panel_bytes())) * kGroupRows;
-    for (int row = 0; row < packed.rows(); row += rows)
-      tasks.push_back({&packed, row, std::min(rows, packed.rows() - row)});
+    const int rows = static_cast<int>(ceil_div(kTaskBytes, kGroupPanels * packed.panel_bytes)) * kGroupRows;
+    for (int row = 0; row < packed.rows; row += rows)
+      tasks.push_back({&packed, row, std::min(rows, packed.rows - row)});
   }
   ProgressBar progress("Loading weights", code_bytes);
   pool.run(static_cast<int>(tasks.size()), [&](int task, int /*thread*/) {

@@ -11,25 +11,27 @@ namespace sluice::cpu {
 // A matrix in panels, padded with zero rows to whole groups. The first panels of all groups lie together, then the
 // second ones, so that walking the groups reads a few long streams. The row scales come last.
 struct PackedMatrix {
-  const Matrix* source = nullptr;
-  std::optional<CodedLayout> coded;
-  std::byte* data = nullptr;  // set by Weights::load
+  explicit PackedMatrix(const Matrix& matrix);
 
-  int rows() const { return source->rows; }
-  int cols() const { return source->cols; }
-  int groups() const { return ceil_div(rows(), kGroupRows); }
-  int64_t panel_bytes() const { return coded ? coded->panel_bytes(cols()) : cpu::panel_bytes(source->format, cols()); }
-  int64_t stream_bytes() const { return round_up(groups() * panel_bytes(), kCacheLineBytes); }
-  int64_t bytes() const { return kGroupPanels * stream_bytes() + int64_t{4} * kGroupRows * groups(); }
-  float* row_scales() const { return reinterpret_cast<float*>(data + kGroupPanels * stream_bytes()); }
+  // An expert's description is never in the cache, so all that a product needs of `source` is repeated here.
+  const Matrix* source;
+  const std::vector<int32_t>* input_order;
+  WeightFormat format;
+  int rows, cols;
+  int64_t panel_bytes = 0, stream_bytes = 0;
+  std::byte* data = nullptr;  // set by Weights::load
+  std::optional<CodedLayout> coded;
+
+  int groups() const { return ceil_div(rows, kGroupRows); }
+  int64_t bytes() const { return kGroupPanels * stream_bytes + int64_t{4} * kGroupRows * groups(); }
+  float* row_scales() const { return reinterpret_cast<float*>(data + kGroupPanels * stream_bytes); }
 
   std::byte* panel_of(int row) const {
-    return data + row % kGroupRows / kPanelRows * stream_bytes() + row / kGroupRows * panel_bytes();
+    return data + row % kGroupRows / kPanelRows * stream_bytes + row / kGroupRows * panel_bytes;
   }
 
   Group group_of(int first_row, int panels) const {
-    return {source->format, panel_of(first_row),      stream_bytes(),
-            panels,         row_scales() + first_row, coded ? &*coded : nullptr};
+    return {format, panel_of(first_row), stream_bytes, panels, row_scales() + first_row, coded ? &*coded : nullptr};
   }
 };
 

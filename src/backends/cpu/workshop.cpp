@@ -34,6 +34,7 @@ Workshop::Workshop(std::unique_ptr<Planner> plan)
             .states = {states.data(), planner->needs().per_slot},
             .batcher = {planner->program, planner->capacity}} {
   for (const int64_t offset : planner->arena().offsets) frame.buffers.push_back(arena.data() + offset);
+  frame.chosen_products.reserve(planner->most_jobs());
   planner->weights().load(team.pool());
 }
 

@@ -12,9 +12,13 @@ namespace sluice::cuda {
 // A step of more rows copies experts from host memory to the GPU, which needs a second copy of them there.
 constexpr int kMostHostRows = 512;
 
-// Runs one of some ops on the host. The arrays have the rows of its input, its scores, and its output less the
-// residual.
-using MixOnHost = std::function<void(int index, int rows, const float* x, const float* scores, float* y)>;
+// Runs some ops on the host.
+struct MixOnHost {
+  // The arrays have the rows of an op's input, its scores, and its output less the residual. For one row there may be a
+  // forecast of the next op's scores.
+  std::function<void(int index, int rows, const float* x, const float* scores, const float* forecast, float* y)> mix;
+  std::function<void()> idle;  // is called again and again between those, and must be brief
+};
 
 // Packs the weights of ops that have `scores` and no shared expert.
 using LoadOnHost = std::function<MixOnHost(const std::vector<const op::Moe*>& mixtures, int most_rows)>;

@@ -1,4 +1,5 @@
 #include "backends/cpu/backend.h"
+#include "backends/cpu/experts.h"
 #include "backends/cpu/host_experts.h"
 
 #include <gmock/gmock.h>
@@ -184,13 +185,48 @@ TEST(HostExperts, MixAsTheReferenceDoes) {
   const auto expected = every_token_on_reference(b.program).values;
   const cpu::HostExperts::Layers layers{&std::get<op::Moe>(b.program.ops[2].kind),
                                         &std::get<op::Moe>(b.program.ops[3].kind)};
-  EXPECT_GT(cpu::HostExperts::bytes(layers, kRows), 2 * 8 * 3 * 64 * kHidden);
   cpu::HostExperts experts(layers, resolve_precision(Device::cpu, {{Role::batched_product, DType::f32}}), kRows);
   for (const int layer : {1, 0}) {
     std::vector<float> y(size_t{kRows} * kHidden);
-    experts.mix(layer, kRows, expected[x.id].data(), expected[scores.id].data(), y.data());
-    EXPECT_THAT(y, ::testing::Pointwise(::testing::FloatNear(1e-4F), expected[layers[layer]->output.id]));
+    experts.mix(layer, kRows, expected[x.id].data(), expected[scores.id].data(), nullptr, y.data());
+    const std::vector<float>& wanted = expected[layers[layer]->output.id];
+    EXPECT_THAT(y, ::testing::Pointwise(::testing::FloatNear(1e-4F), wanted));
   }
+
+  // Another row's scores foresee some of the first row's experts, or none, and change no bit.
+  std::array<std::vector<float>, 2> wanted, got;
+  const auto mix_both = [&](const float* forecast, std::array<std::vector<float>, 2>& y) {
+    for (const int layer : {0, 1}) {
+      y[layer].assign(kHidden, 0);
+      experts.mix(layer, 1, expected[x.id].data(), expected[scores.id].data(), layer == 0 ? forecast : nullptr,
+                  y[layer].data());
+      experts.fetch_ahead();
+    }
+  };
+  mix_both(nullptr, wanted);
+  for (size_t row = 0; row < kRows; ++row) {
+    mix_both(&expected[scores.id][8 * row], got);
+    EXPECT_EQ(got, wanted);
+  }
+}
+
+TEST(Experts, ThatWereExpectedKeepTheirTurns) {
+  Builder b;
+  op::Moe moe{.top_k = 4};
+  for (int i = 0; i < 8; ++i) moe.experts.push_back(b.expert(kFp8, kHidden, 64));
+  cpu::Weights weights;
+  const cpu::Experts experts(moe, 1, [&](const Matrix& matrix) { return weights.add(matrix); });
+  const cpu::Reservation memory(experts.workspace_bytes());
+  const cpu::Experts::Work work{1, memory.data()};
+  using Products = std::vector<cpu::Lookahead::Operands>;
+  const auto sorted = [&](const std::array<int, 4>& chosen, const Products& expected) {
+    for (size_t i = 0; i < chosen.size(); ++i) cpu::Experts::choices(work)[i] = {chosen[i], 1};
+    experts.sort(work, expected);
+    Products products;
+    experts.list_products(work, cpu::Experts::Part::expanding, products);
+    return products;
+  };
+  EXPECT_EQ(sorted({2, 7, 6, 1}, sorted({1, 5, 2, 6}, {})), sorted({1, 7, 2, 6}, {}));
 }
 
 TEST(CpuBackend, RefusesWhatItHasNoKernelsFor) {

@@ -83,7 +83,7 @@ class Products : public ::testing::TestWithParam<InstructionSet> {
   }
 
   std::vector<float> multiply(const PrecisionOverrides& dtypes, int height, Gemm::Output output) {
-    output.stride = output.weight->rows();
+    output.stride = output.weight->rows;
     std::vector<float> y(height * output.stride, 1);
     output.y = y.data();
     output.residual = output.up == nullptr ? y.data() : nullptr;
@@ -163,6 +163,15 @@ TEST_P(Products, OfTheLargestLevelsDoNotSaturate) {
                    .group_cols = kCols}});
     x_ = exact_inputs();
   }
+}
+
+TEST_P(Products, OfBytesScaleEachHalfOfAGroupByItself) {
+  if (GetParam() != InstructionSet::avx2 && GetParam() != InstructionSet::avx512) {
+    GTEST_SKIP() << "it has one scale for a group, since its sums cannot saturate";
+  }
+  for (size_t i = 0; i < x_.size(); ++i) x_[i] = std::ldexp(x_[i], static_cast<int>(random_bits(6, i / 16) % 8) - 7);
+  for (const WeightFormat format : {WeightFormat::q8_0, WeightFormat::uint8, WeightFormat::iq4_xs})
+    expect_exact(random_matrix(format));
 }
 
 // Equal activations are the worst case for instructions that add pairs of products in 16 bits.

@@ -46,7 +46,7 @@ void plan_op(Planner& planner, const Op& /*op*/, const op::SwiGlu& glu) {
       [=, &glu](Frame& frame) {
         frame.gemm.add(
             {frame[glu.input.value], frame.row_count(), norm_of(glu.input)},
-            {.weight = gate, .up = up, .y = frame[glu.output], .stride = gate->rows(), .activation = glu.activation});
+            {.weight = gate, .up = up, .y = frame[glu.output], .stride = gate->rows, .activation = glu.activation});
         frame.gemm.run();
       },
       {{gate, up}});

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "backends/cpu/experts.h"
@@ -46,7 +47,7 @@ class Moe {
         scores_(op.scores ? Buffer<float>{op.scores->id}
                           : planner.buffer<float>(planner.capacity.rows * scores_stride_)),
         workspace_(planner.buffer<std::byte>(experts_.workspace_bytes())),
-        weights_(planner.local<float>(routed_)),
+        weights_(planner.local<float>(round_up(routed_, kBlockCols))),
         ranks_(planner.local<float>(routed_)),
         group_ranks_(planner.local<float>(op.routing.groups)),
         groups_(planner.local<int>(op.routing.top_groups)),
@@ -67,13 +68,16 @@ class Moe {
 
   void route(Frame& frame) const {
     frame.team.run(frame.row_count(), [&](int64_t row, std::byte* scratch) {
-      choose(frame[scores_] + row * scores_stride_, Experts::choices(work(frame)) + row * experts_.choices_per_row(),
-             scratch);
+      choose(frame.kernels, frame[scores_] + row * scores_stride_,
+             Experts::choices(work(frame)) + row * experts_.choices_per_row(), scratch);
     });
-    experts_.sort(work(frame));
+    experts_.sort(work(frame), frame.team.lookahead().expected());
+    experts_.list_products(work(frame), Experts::Part::expanding, frame.chosen_products);
   }
 
   void expand(Frame& frame) const {
+    experts_.list_products(work(frame), Experts::Part::contracting, frame.chosen_products);
+    frame.team.lookahead().expect(frame.chosen_products);
     experts_.expand(work(frame), frame.gemm, frame[op_.input.value], norm_of(op_.input));
   }
   void contract(Frame& frame) const { experts_.contract(work(frame), frame.gemm); }
@@ -85,12 +89,12 @@ class Moe {
  private:
   Experts::Work work(Frame& frame) const { return {frame.row_count(), frame[workspace_]}; }
 
-  void weigh(const float* scores, float* weights) const {
+  void weigh(const Kernels& kernels, const float* scores, float* weights) const {
     if (op_.routing.sigmoid) return static_cast<void>(std::transform(scores, scores + routed_, weights, sigmoid));
-    const float largest = *std::max_element(scores, scores + routed_);
-    float total = 0;
-    for (int i = 0; i < routed_; ++i) total += weights[i] = std::exp(scores[i] - largest);
-    for (int i = 0; i < routed_; ++i) weights[i] /= total;
+    const int padded = round_up(routed_, kBlockCols);
+    std::fill(std::copy_n(scores, routed_, weights), weights + padded, -std::numeric_limits<float>::infinity());
+    const double total = kernels.exponentiate(weights, kernels.largest(weights, padded), 1, padded, weights);
+    kernels.scale(weights, static_cast<float>(1 / total), routed_, weights);
   }
 
   // Weights may round to the same float where scores do not, so these rank the experts where they can.
@@ -117,9 +121,9 @@ class Moe {
     return open;
   }
 
-  void choose(const float* scores, Experts::Choice* choices, std::byte* scratch) const {
+  void choose(const Kernels& kernels, const float* scores, Experts::Choice* choices, std::byte* scratch) const {
     float* weights = weights_.in(scratch);
-    weigh(scores, weights);
+    weigh(kernels, scores, weights);
     const float* ranks = rank(scores, weights, ranks_.in(scratch));
     const std::span<int> chosen(chosen_.in(scratch), op_.top_k);
     Leaders leaders(ranks, chosen.data(), op_.top_k);

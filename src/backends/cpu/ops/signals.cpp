@@ -57,7 +57,7 @@ void gather(const op::Convolution& filter, std::span<const float> input, int poi
 void plan_op(Planner& planner, const Op& /*op*/, const op::Convolution& filter) {
   constexpr int kThreadFloats = 128 << 10, kFewestPoints = 256;
   const PackedMatrix* weight = planner.pack_derived(matrix_of(filter));
-  const int64_t reach = weight->cols(), outputs = filter.outputs();
+  const int64_t reach = weight->cols, outputs = filter.outputs();
   const int batch = std::max(planner.threads * kThreadFloats / filter.reach(), kFewestPoints);
   const Buffer<float> patches = planner.buffer<float>(batch * reach);
   plan_signals(planner, "convolution", [=, &filter](Frame& frame, const auto& part_of) {

@@ -39,4 +39,4 @@ SLUICE_INLINE Words look_up(const uint8_t* table, Words codes) {
 // For pair_dot.inc.
 SLUICE_INLINE Native multiply_pairs(Native levels, Native x) { return _mm256_maddubs_epi16(levels, x); }
 SLUICE_INLINE Native add_int16(Native a, Native b) { return _mm256_add_epi16(a, b); }
-SLUICE_INLINE Ints add_pairs(Native pairs) { return as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
+SLUICE_INLINE Ints add_pairs(Native pairs, Native scales) { return as<Ints>(_mm256_madd_epi16(pairs, scales)); }

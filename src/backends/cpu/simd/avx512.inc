@@ -28,4 +28,4 @@ SLUICE_INLINE Words look_up(const uint8_t* table, Words codes) {
 
 SLUICE_INLINE Native multiply_pairs(Native levels, Native x) { return _mm512_maddubs_epi16(levels, x); }
 SLUICE_INLINE Native add_int16(Native a, Native b) { return _mm512_add_epi16(a, b); }
-SLUICE_INLINE Ints add_pairs(Native pairs) { return as<Ints>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))); }
+SLUICE_INLINE Ints add_pairs(Native pairs, Native scales) { return as<Ints>(_mm512_madd_epi16(pairs, scales)); }

@@ -9,18 +9,10 @@ SLUICE_BEGIN_TARGET("avx512vnni,avx512f,avx512bw,avx2,fma,f16c")
 
 #include "backends/cpu/simd/avx512.inc"
 
-constexpr bool kPairsInt16 = false;
-constexpr bool kSignedLevels = false;
-
-struct Dot {
-  Ints total;
-
-  SLUICE_INLINE void add(Words levels, const int8_t* x, int quad, int /*run*/) {
-    total = as<Ints>(_mm512_dpbusd_epi32(as<Native>(total), as<Native>(levels), as<Native>(splat_quad(x, quad))));
-  }
-};
+SLUICE_INLINE Native add_quads(Native total, Native levels, Native x) { return _mm512_dpbusd_epi32(total, levels, x); }
 
 // clang-format off
+#include "backends/cpu/simd/quad_dot.inc"
 #include "backends/cpu/simd/operands.inc"
 #include "backends/cpu/simd/integers.inc"
 // clang-format on

@@ -9,18 +9,12 @@ SLUICE_BEGIN_TARGET("avxvnni,avx2,fma,f16c")
 
 #include "backends/cpu/simd/avx2.inc"
 
-constexpr bool kPairsInt16 = false;
-constexpr bool kSignedLevels = false;
-
-struct Dot {
-  Ints total;
-
-  SLUICE_INLINE void add(Words levels, const int8_t* x, int quad, int /*run*/) {
-    total = as<Ints>(_mm256_dpbusd_avx_epi32(as<Native>(total), as<Native>(levels), as<Native>(splat_quad(x, quad))));
-  }
-};
+SLUICE_INLINE Native add_quads(Native total, Native levels, Native x) {
+  return _mm256_dpbusd_avx_epi32(total, levels, x);
+}
 
 // clang-format off
+#include "backends/cpu/simd/quad_dot.inc"
 #include "backends/cpu/simd/operands.inc"
 #include "backends/cpu/simd/integers.inc"
 // clang-format on

@@ -7,6 +7,7 @@
 //   kSignedLevels  it takes levels as int8 and not as uint8
 
 constexpr int kLargestActivation = 127;
+constexpr bool kTight = kRegisters == 16 && kPairsInt16;  // AVX2
 
 // How many pairs of products add up within 16 bits.
 constexpr int pairs_in_int16(const Packing& packing) {
@@ -14,60 +15,97 @@ constexpr int pairs_in_int16(const Packing& packing) {
 }
 
 // Where not even one would, activations are scaled so that the sum of each pair is within int8 too. That costs a third
-// of a bit, which groups of half the length win back. Moving the signs across instead is a quarter slower.
+// of a bit, which a scale for each half of a group wins back. That scale is an integer, by which the pairs are multiplied
+// as they are widened, and so it takes no instruction. Moving the signs across instead is a third slower.
 constexpr bool bounds_pairs(const Packing& packing) { return kPairsInt16 && pairs_in_int16(packing) == 0; }
-constexpr int rounded_cols(const Packing& packing) { return bounds_pairs(packing) ? 16 : packing.group_cols; }
+constexpr int rounded_parts(const Packing& packing) { return bounds_pairs(packing) ? 2 : 1; }
+constexpr int kLargestPartScale = 2048;  // keeps a group's sum within 31 bits
 
 // Staged activations are [cols / kCols, rows] of these.
-template <int kCols>
+template <int kCols, int kParts>
 struct Rounded {
   int8_t values[kCols];
   float scale;
-  float minus_sum;  // of the values
+  float minus_sum;  // of the values, times the scales of their parts
 };
 
-template <int kCols, bool kBoundsPairs>
+template <int kCols>
+struct Rounded<kCols, 2> : Rounded<kCols, 1> {
+  int32_t part_scales[2];  // each as two int16
+};
+
+SLUICE_INLINE Floats swap_neighbours(Floats x) { return swap_lanes<1>(x, std::make_integer_sequence<int, kLanes>()); }
+
+// Every thread does this before it can start on a product, so the scales of kLanes parts are worked out side by side.
+template <int kCols, int kParts>
 void round_row(const float* x, const op::RmsNorm* norm, const Staged& to, int row) {
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer at the end of the mantissa
+  constexpr int kPartCols = kCols / kParts;
+  constexpr int kVectors = kPartCols / kLanes;
   const Staged staged = to;
   const InputRow input = read_input(x, norm, staged.cols);
-  auto* rounded = reinterpret_cast<Rounded<kCols>*>(staged.data) + row;
-  for (int first = 0; first < staged.cols; first += kCols, rounded += staged.rows) {
-    Floats values[kCols / kLanes];
-    Floats bound = splat(0x1p-100F);
-    SLUICE_UNROLL for (int i = 0; i < kCols / kLanes; ++i) {
-      values[i] = input.at(first + i * kLanes);
-      bound = max(abs(values[i]), bound);
-      if constexpr (kBoundsPairs) {
-        bound = max(abs(values[i] + swap_lanes<1>(values[i], std::make_integer_sequence<int, kLanes>())), bound);
+  auto* rounded = reinterpret_cast<Rounded<kCols, kParts>*>(staged.data) + row;
+  Floats bounds[kLanes]{}, sums[kLanes]{};
+  for (int first = 0; first < staged.cols; first += kLanes * kPartCols, rounded += int64_t{staged.rows} * kLanes / kParts) {
+    const int parts = std::min(kLanes, (staged.cols - first) / kPartCols);
+    Floats values[kLanes][kVectors];
+    for (int part = 0; part < parts; ++part) {
+      Floats bound = splat(0x1p-100F);
+      SLUICE_UNROLL for (int i = 0; i < kVectors; ++i) {
+        const Floats value = values[part][i] = input.at(first + part * kPartCols + i * kLanes);
+        bound = max(abs(value), bound);
+        if constexpr (kParts > 1) bound = max(abs(value + swap_neighbours(value)), bound);
       }
+      bounds[part] = bound;
     }
-    const float largest = reduce<max>(bound);
-    const Floats factor = splat(kLargestActivation / largest);
-    Floats sum{};
-    SLUICE_UNROLL for (int i = 0; i < kCols / kLanes; ++i) {
-      const Floats value = fma(values[i], factor, splat(kRounder));
-      store_int8(rounded->values + i * kLanes, as<Ints>(value));
-      sum -= value - kRounder;
+    Floats largest = reduce_each<max>(bounds);
+    Floats part_scales = splat(1);
+    if constexpr (kParts > 1) {
+      const Floats unit = max(largest, swap_neighbours(largest)) * (1.0F / kLargestPartScale);
+      part_scales = max(largest / unit + 0.5F + kRounder - kRounder, splat(1));
+      largest = unit;
     }
-    rounded->scale = largest * (1.0F / kLargestActivation);
-    rounded->minus_sum = reduce<add>(sum);
+
+    const Floats factors = static_cast<float>(kLargestActivation) / (largest * part_scales);
+    for (int64_t part = 0; part < parts; ++part) {
+      int8_t* codes = rounded[part / kParts * staged.rows].values + part % kParts * kPartCols;
+      Floats sum{};
+      SLUICE_UNROLL for (int64_t i = 0; i < kVectors; ++i) {
+        const Floats value = fma(values[part][i], splat(factors[part]), splat(kRounder));
+        store_int8(codes + i * kLanes, as<Ints>(value));
+        sum -= value - kRounder;
+      }
+      sums[part] = sum;
+    }
+
+    const Floats scales = largest * (1.0F / kLargestActivation);
+    Floats minus_sums = reduce_each<add>(sums) * part_scales;
+    if constexpr (kParts > 1) minus_sums += swap_neighbours(minus_sums);
+    const Ints doubled = __builtin_convertvector(part_scales, Ints) * 0x10001;
+    for (int64_t part = 0; part < parts; part += kParts) {
+      Rounded<kCols, kParts>& group = rounded[part / kParts * staged.rows];
+      group.scale = scales[part];
+      group.minus_sum = minus_sums[part];
+      if constexpr (kParts > 1) group.part_scales[0] = doubled[part], group.part_scales[1] = doubled[part + 1];
+    }
   }
 }
 
 // kVectors times kLanes rows of weights, in the columns of one Rounded.
 template <Packing kPacking, int kVectors>
 struct HeldGroup {
-  static constexpr int kCols = rounded_cols(kPacking);
-  static constexpr int kQuads = kCols / kQuadCols;
+  using Activations = Rounded<kPacking.group_cols, rounded_parts(kPacking)>;
+  static constexpr int kQuads = kPacking.group_cols / kQuadCols;
   static constexpr int kRun =
       static_cast<int>(std::bit_floor<unsigned>(std::clamp(pairs_in_int16(kPacking), 1, kQuads)));
 
   Words levels[kVectors][kQuads];
   GroupScales scales[kVectors];
+  const std::byte* codes;
 
-  SLUICE_INLINE HeldGroup(const ChunkReader<kPacking>& reader, int64_t skip, int row, int col) {
-    SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) {
+  SLUICE_INLINE HeldGroup(const ChunkReader<kPacking>& reader, int64_t skip, int64_t row, int col)
+      : codes(reader.position() + skip + 4 * row) {
+    SLUICE_UNROLL for (int64_t v = 0; v < kVectors; ++v) {
       scales[v] = reader.scales(skip, row + v * kLanes, col);
       constexpr bool kLowered = kSignedLevels && kPacking.level_bits == 8;
       if constexpr (kLowered) scales[v].shift -= 128.0F;
@@ -79,11 +117,22 @@ struct HeldGroup {
   }
 
   template <int kRows>
-  SLUICE_INLINE void add_products(const Rounded<kCols>* x, float* sums) const {
-    Dot dots[kRows][kVectors]{};
-    SLUICE_UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+  SLUICE_INLINE void add_products(const Activations* x, float* sums) const {
+    // Bytes need no unpacking, so where registers are short they are read again, which GCC must not see through.
+    constexpr bool kRereads = kTight && kPacking.bits == 8;
+    const std::byte* lines = codes;
+    if constexpr (kRereads) asm volatile("" : "+r"(lines));
+    std::array<std::array<Dot, kVectors>, kRows> dots{};
+    SLUICE_UNROLL for (int64_t quad = 0; quad < kQuads; ++quad) {
       SLUICE_UNROLL for (int r = 0; r < kRows; ++r) {
-        SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v].add(levels[v][quad], x[r].values, quad, kRun);
+        SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Words weights = kRereads ? load<Words>(lines + quad * kLineBytes + v * sizeof(Words)) : levels[v][quad];
+          if constexpr (bounds_pairs(kPacking)) {
+            dots[r][v].add_scaled(weights, x[r].values, quad, x[r].part_scales[2 * quad / kQuads]);
+          } else {
+            dots[r][v].add(weights, x[r].values, quad, kRun);
+          }
+        }
       }
     }
     SLUICE_UNROLL for (int64_t r = 0; r < kRows; ++r) {
@@ -110,9 +159,8 @@ template <Packing kPacking, bool kOneRow>
 void multiply_panels(const Product& product, int first_panel, int panels) {
   // Weights take at most half of the registers, and four sums are under way at once. Where long runs of pairs leave
   // AVX2 waiting for its broadcasts, spilling weights so that two vectors share each is a tenth faster.
-  constexpr int kCols = rounded_cols(kPacking);
-  constexpr bool kTight = kRegisters == 16 && kPairsInt16;
-  constexpr bool kSpills = kTight && !kOneRow && kCols == kChunkCols && pairs_in_int16(kPacking) >= kChunkQuads;
+  constexpr int kCols = kPacking.group_cols;
+  constexpr bool kSpills = kTight && !kOneRow && kCols == kChunkCols && (pairs_in_int16(kPacking) >= kChunkQuads || bounds_pairs(kPacking));
   constexpr int kVectors = kSpills ? 2 : std::min({kPanelVectors, kRegisters / 2 / (kCols / kQuadCols), 2});
   using Held = HeldGroup<kPacking, kVectors>;
   constexpr bool kCrowded = kTight && Held::kRun == 2;  // each sum takes two registers
@@ -126,14 +174,16 @@ void multiply_panels(const Product& product, int first_panel, int panels) {
   alignas(kLineBytes) float sums[kMostBlockRows * kPanelRows];  // [panels, rows, kPanelRows]
   for (int64_t i = 0; i < panels * rows * kPanelRows; i += kLanes) store(sums + i, Floats{});
 
-  const auto* x = reinterpret_cast<const Rounded<kCols>*>(product.x.data);
+  const auto* x = reinterpret_cast<const typename Held::Activations*>(product.x.data);
   for (int cols = product.x.cols; cols > 0; cols -= kChunkCols, x += kChunkCols / kCols * rows, reader.next()) {
     for (int64_t panel = 0; panel < panels; ++panel) {
+      // Two groups of activations do not fit in the vector registers, and GCC would hoist them into general ones.
+      if constexpr (kOneRow && kTight && kCols < kChunkCols) asm volatile("" : "+r"(x));
       prefetch_lines(reader.position() + panel * panel_stride + lead, kPacking.chunk_bytes() + 1);
       SLUICE_UNROLL for (int col = 0; col < kChunkCols; col += kCols) {
         for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
           const Held held(reader, panel * panel_stride, row, col);
-          const Rounded<kCols>* next = x + col / kCols * rows;
+          const auto* next = x + col / kCols * rows;
           float* sum = sums + panel * rows * kPanelRows + row;
           int64_t left = rows;
           for (; kRows > 1 && left >= kRows; left -= kRows, next += kRows, sum += int64_t{kRows} * kPanelRows) {
@@ -162,7 +212,7 @@ constexpr FormatTable<Multiplier> kIntegers = for_each_format([]<WeightFormat kF
     constexpr Packing kPacking = packing_of(kFormat);
     return {.tile_rows = 4,
             .block_elements = 192 << 10,
-            .stage = round_row<rounded_cols(kPacking), bounds_pairs(kPacking)>,
+            .stage = round_row<kPacking.group_cols, rounded_parts(kPacking)>,
             .multiply = multiply_integers<kPacking>,
             .tile_panels = integer_tile_panels};
   }

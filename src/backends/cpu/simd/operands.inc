@@ -159,11 +159,16 @@ class ChunkReader {
   // What the codebook holds for each row's `entry`th index.
   SLUICE_INLINE Words entries(const std::byte* chunk, int64_t row, int entry) const {
     const auto* low = reinterpret_cast<const uint8_t*>(chunk) + int64_t{entry} / 4 * kLineBytes + 4 * row + entry % 4;
-    constexpr int kBits = kPacking.high_index_bits;
-    const uint64_t high = kBits == 0 ? 0 : load<uint64_t>(chunk + kPacking.high_index_at(entry)) >> (4 * row + entry * kBits % 4);
-    return gather([&](int64_t lane) SLUICE_LAMBDA {
-      return layout_.magnitudes[(high >> (4 * lane) & ((1U << kBits) - 1)) << 8 | low[4 * lane]];
+    const std::byte* plane = chunk + kPacking.high_index_at(entry);
+    const int bit = entry * kPacking.high_index_bits % 4;
+    const uint64_t tenth_bits = kPacking.high_index_bits < 2 ? 0 : load<uint64_t>(plane) >> (4 * row + bit + 1);
+    const Words words = gather([&](int64_t lane) SLUICE_LAMBDA {
+      return layout_.magnitudes[(tenth_bits >> (4 * lane) & 1) << 8 | low[4 * lane]];
     });
+    if constexpr (kPacking.high_index_bits == 0) return words;
+    constexpr int kTwinShift = kPacking.twin_shift();
+    const Words shifts = (load_nibbles(plane, row) >> bit & 1U) * kTwinShift;
+    return words >> shifts & ~0U / ((1U << kTwinShift) + 1);  // the low half of each field
   }
 
   SLUICE_INLINE Floats load_scales(const std::byte* from, int64_t row) const {

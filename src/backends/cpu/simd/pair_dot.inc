@@ -10,7 +10,12 @@ struct Dot {
   SLUICE_INLINE void add(Words levels, const int8_t* x, int quad, int run) {
     const Native products = multiply_pairs(as<Native>(levels), as<Native>(splat_quad(x, quad)));
     pairs = in_order(quad % run == 0 ? products : add_int16(pairs, products));
-    if (quad % run == run - 1) total = in_order(total + add_pairs(pairs));
+    if (quad % run == run - 1) total = in_order(total + add_pairs(pairs, as<Native>(Ints{} + 0x10001)));
+  }
+
+  SLUICE_INLINE void add_scaled(Words levels, const int8_t* x, int quad, int32_t scales) {
+    const Native products = multiply_pairs(as<Native>(levels), as<Native>(splat_quad(x, quad)));
+    total = in_order(total + add_pairs(products, as<Native>(scales - Ints{})));
   }
 
   // Keeps GCC from reassociating the sums, which spills them.

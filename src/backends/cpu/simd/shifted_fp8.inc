@@ -27,11 +27,12 @@ struct ShiftedCodes {
 template <int kRows>
 void multiply_shifted(const Product& product) {
   constexpr int kPairs = kBlockCols / 2;
+  constexpr int kPanels = kShiftedRows / kRows;  // eight sums hide the latency of adding to them
   const Group weights = product.weights;
   const bool scaled = weights.format == WeightFormat::fp8_block;
   const int64_t step = block_bytes(weights.format);
   const int64_t lead = product.ahead - weights.data;
-  Floats totals[kGroupPanels][kRows][4]{};
+  Floats totals[kGroupPanels][4 * kRows]{};
   const std::byte* first_block = weights.data;
   for (const float *x = product.x.data, *end = x + int64_t{kRows} * product.x.cols; x < end; first_block += step) {
     Floats inputs[kRows][kPairs];
@@ -41,19 +42,20 @@ void multiply_shifted(const Product& product) {
         inputs[i / kPairs][i % kPairs + j] = _mm256_permutevar8x32_ps(boosted, as<Native>(lane_indices() / 4 + 2 * j));
       }
     }
-    for (int panel = 0; panel < weights.panels; ++panel) {
-      const std::byte* block = first_block + panel * weights.panel_stride;
-      Floats sums[kRows][4]{};
+    for (int first = 0; first < weights.panels; first += kPanels) {
+      const auto block = [&](int panel) SLUICE_LAMBDA { return first_block + (first + panel) * weights.panel_stride; };
+      Floats sums[kPanels][4 * kRows]{};
       SLUICE_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
-        if (pair % 2 == 0) prefetch_lines(block + lead + pair * sizeof(Words), 1);
-        const ShiftedCodes codes(block + pair * sizeof(Words));
-        SLUICE_UNROLL for (int i = 0; i < 4 * kRows; ++i) {
-          accumulate(sums[i % kRows][i / kRows], inputs[i % kRows][pair], codes.bytes[i / kRows]);
+        SLUICE_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+          if (pair % 2 == 0) prefetch_lines(block(panel) + lead + pair * sizeof(Words), 1);
+          const ShiftedCodes codes(block(panel) + pair * sizeof(Words));
+          SLUICE_UNROLL for (int i = 0; i < 4 * kRows; ++i) accumulate(sums[panel][i], inputs[i / 4][pair], codes.bytes[i % 4]);
         }
       }
-      const Floats scale = splat(scaled ? load<float>(block + block_code_bytes(WeightFormat::fp8)) : 1);
-      SLUICE_UNROLL for (int i = 0; i < 4 * kRows; ++i) {
-        totals[panel][i / 4][i % 4] = fma(sums[i / 4][i % 4], scale, totals[panel][i / 4][i % 4]);
+      SLUICE_UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        const Floats scale = splat(scaled ? load<float>(block(panel) + block_code_bytes(WeightFormat::fp8)) : 1);
+        Floats* total = totals[first + panel];
+        SLUICE_UNROLL for (int i = 0; i < 4 * kRows; ++i) total[i] = fma(sums[panel][i], scale, total[i]);
       }
     }
   }
@@ -61,7 +63,7 @@ void multiply_shifted(const Product& product) {
     float sums[kRows][kPanelRows];
     for (int r = 0; r < kRows; ++r) {
       for (int row = 0; row < kPanelRows; ++row) {
-        const Floats& total = totals[panel][r][row % 4];
+        const Floats& total = totals[panel][4 * r + row % 4];
         sums[r][row] = (total[row / 4] + total[row / 4 + kLanes / 2]) * kResultBoost;
       }
     }

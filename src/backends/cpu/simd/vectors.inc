@@ -55,6 +55,24 @@ SLUICE_INLINE float reduce(Floats x) {
   }
 }
 
+template <Floats (*kCombine)(Floats, Floats), int kDistance, int... kIndices>
+SLUICE_INLINE Floats merge_lanes(Floats a, Floats b, std::integer_sequence<int, kIndices...> /*lanes*/) {
+  return kCombine(__builtin_shufflevector(a, b, (kIndices + (kIndices & kDistance ? kLanes : 0))...),
+                  __builtin_shufflevector(a, b, ((kIndices ^ kDistance) + (kIndices & kDistance ? kLanes : 0))...));
+}
+
+// Lane i is the reduction of x[i]. It takes a third of the instructions that reducing each by itself would.
+template <Floats (*kCombine)(Floats, Floats), int kCount = kLanes>
+SLUICE_INLINE Floats reduce_each(const Floats* x) {
+  if constexpr (kCount == 1) {
+    return *x;
+  } else {
+    return merge_lanes<kCombine, kCount / 2>(reduce_each<kCombine, kCount / 2>(x),
+                                             reduce_each<kCombine, kCount / 2>(x + kCount / 2),
+                                             std::make_integer_sequence<int, kLanes>());
+  }
+}
+
 // word(lane) in each lane. A gather instruction is slower than these loads on Zen 3.
 template <typename Word>
 SLUICE_INLINE Words gather(const Word& word) {

@@ -74,6 +74,7 @@ class CudaExecutor : public Executor {
       mailbox.inbox = allocate_pinned<std::byte>(layout_.inbox_bytes);
       mailbox.outbox = allocate_pinned<ReadoutResult>(layout_.largest.readouts);
       mailbox.decoded_tokens = allocate_pinned<Token>(layout_.largest.decode_rows);
+      if (offload_) mailbox.done = make_event(cudaEventBlockingSync);  // the experts need the core
     }
   }
 
@@ -180,8 +181,8 @@ class CudaExecutor : public Executor {
     Mailbox& mailbox = last_mailbox();
     update_slots(step, mailbox);
     if (!step.conditions.empty()) {
-      check(cudaMemcpyAsync(layout_.conditions, mailbox.conditions.hold(step.conditions), std::span(step.conditions).size_bytes(),
-                            cudaMemcpyHostToDevice, stream_.get()),
+      check(cudaMemcpyAsync(layout_.conditions, mailbox.conditions.hold(step.conditions),
+                            std::span(step.conditions).size_bytes(), cudaMemcpyHostToDevice, stream_.get()),
             "copying conditions");
     }
     mailbox.top_logprobs.clear();

@@ -29,13 +29,13 @@ ExpertHost::ExpertHost(Offload& offload, const LoadOnHost& load, int most_rows) 
   *signals_ = {};
   x_ = allocate_pinned<float>(most_rows * width);
   y_ = allocate_pinned<float>(most_rows * width);
-  scores_ = allocate_pinned<float>(most_rows * experts);
+  scores_ = allocate_pinned<float>(std::max(most_rows, 2) * experts);
   offload.desk = {signals_.get(), x_.get(), scores_.get(), y_.get()};
 
   auto packed = std::async(std::launch::async, load, mixtures, most_rows);
   if (offload.layers.front().bank) store_banks(offload);
-  mix_ = packed.get();
-  thread_ = std::jthread([this, desk = offload.desk](const std::stop_token& stop) { serve(stop, desk); });
+  host_ = packed.get();
+  thread_ = std::jthread([this, &offload](const std::stop_token& stop) { serve(stop, offload); });
 }
 
 // The GPU packs each layer in the place to which it will return.
@@ -53,17 +53,22 @@ void ExpertHost::store_banks(Offload& offload) {
   }
 }
 
-void ExpertHost::serve(const std::stop_token& stop, const HostDesk& desk) {
+void ExpertHost::serve(const std::stop_token& stop, const Offload& offload) {
+  const HostDesk& desk = offload.desk;
   const std::atomic_ref request(desk.signals->request);
   auto last_served = std::chrono::steady_clock::now();
   while (!stop.stop_requested()) {
     const HostSignals::Request asked = request.load(std::memory_order_acquire);
     if (asked.rows == 0) {
+      host_.idle();
       if (std::chrono::steady_clock::now() - last_served > kSpinTime) std::this_thread::sleep_for(kNap);
       continue;
     }
     request.store({}, std::memory_order_relaxed);
-    mix_(asked.mixture, asked.rows, desk.x, desk.scores, desk.y);
+    const Offload::Layer& layer = offload.layers[asked.mixture];
+    const float* forecast =
+        asked.rows == 1 && layer.forecasts ? desk.scores + offload.moe_of(layer).routed_experts() : nullptr;
+    host_.mix(asked.mixture, asked.rows, desk.x, desk.scores, forecast, desk.y);
     std::atomic_ref(desk.signals->answered).store(1, std::memory_order_release);
     last_served = std::chrono::steady_clock::now();
   }

@@ -17,12 +17,12 @@ class ExpertHost {
 
  private:
   void store_banks(Offload& offload);
-  void serve(const std::stop_token& stop, const HostDesk& desk);
+  void serve(const std::stop_token& stop, const Offload& offload);
 
   PinnedArray<HostSignals> signals_;
   PinnedArray<float> x_, scores_, y_;
   std::vector<std::shared_ptr<std::byte>> banks_;
-  MixOnHost mix_;
+  MixOnHost host_;
   std::jthread thread_;
 };
 

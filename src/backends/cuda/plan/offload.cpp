@@ -59,7 +59,10 @@ Offload::Offload(Program whole, int mixtures) : program(std::move(whole)) {
 }
 
 void Offload::add_apart(const std::string& label, op::Moe moe) {
+  std::optional<size_t> router_op;
   if (!moe.scores) {
+    if (!layers.empty()) add_forecast(moe.router);
+    router_op = program.ops.size();
     moe.scores = program.add_value(moe.router.rows, Role::router_logits);
     program.ops.push_back({label + ".router", op::Linear{moe.input, {{{moe.router}, *moe.scores}}}});
   }
@@ -72,8 +75,17 @@ void Offload::add_apart(const std::string& label, op::Moe moe) {
   moe.router = {};
   moe.shared.reset();
   moe.shared_gate.reset();
-  layers.push_back({first_op, program.ops.size()});
+  layers.push_back({router_op, first_op, program.ops.size()});
   program.ops.push_back({label, std::move(moe)});
+}
+
+void Offload::add_forecast(const Matrix& router) {
+  Layer& earlier = layers.back();
+  if (!earlier.router_op || moe_of(earlier).routed_experts() != router.rows) return;
+  op::Linear::Output& scores = std::get<op::Linear>(program.ops[*earlier.router_op].kind).outputs.front();
+  scores.shards.push_back(router);
+  program.values[scores.value.id].width += router.rows;
+  earlier.forecasts = true;
 }
 
 OpPlanner Offload::place(const Op& op, Layout& layout) {
@@ -108,8 +120,8 @@ void Offload::hand_over(const Layer& layer, Scheduler& scheduler) const {
                      .mixture = static_cast<int>(&layer - layers.data()),
                      .input = scheduler.address(moe.input.value),
                      .width = program.info(moe.input.value).width,
-                     .scores = reinterpret_cast<const float*>(scheduler.layout().values[moe.scores->id]),
-                     .experts = moe.routed_experts(),
+                     .scores = scheduler.address<float>(*moe.scores),
+                     .experts = moe.routed_experts() * (layer.forecasts && scheduler.bucket().rows() == 1 ? 2 : 1),
                      .scores_stride = scheduler.layout().stride(*moe.scores),
                      .desk = desk,
                      .arrivals = arrivals_};

@@ -14,8 +14,12 @@ namespace sluice::cuda {
 class Offload {
  public:
   struct Layer {
+    std::optional<size_t> router_op;
     size_t first_op = 0;  // before which the rows are handed over
     size_t op = 0;        // of the routed experts
+    // The scores are followed by what the next layer's router makes of this one's input. That names most of the experts
+    // to be chosen there (Eliseev and Mazur, arXiv 2312.17238), which the host can thus fetch while the GPU is busy.
+    bool forecasts = false;
     // If any step can be large: their places on the device, and a copy of those bytes in pinned memory.
     std::optional<DeviceMemory> bank;
     const std::byte* stored = nullptr;
@@ -38,6 +42,7 @@ class Offload {
 
  private:
   void add_apart(const std::string& label, op::Moe moe);
+  void add_forecast(const Matrix& router);
   void reserve(Layout& layout);
   void hand_over(const Layer& layer, Scheduler& scheduler) const;
   OpPlanner place_routed(Layer& layer, Layout& layout) const;
