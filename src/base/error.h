@@ -24,6 +24,12 @@ class BadRequest : public Error {
   std::string field_;
 };
 
+// A device has failed, and only a new process can use it again.
+class DeviceError : public Error {
+ public:
+  using Error::Error;
+};
+
 template <typename... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> pattern, Args&&... args) {
   throw Error(format_erased(pattern, fmt::make_format_args(args...)));

@@ -20,6 +20,9 @@ class Api : public http::Handler {
   std::optional<http::Response> screen(const http::Request& request) final;
   http::Response refuse(const http::Request& request, int status, const std::string& reason) final;
 
+  // False for good once the model can serve nothing more. Any thread may ask.
+  virtual bool healthy() const = 0;
+
  protected:
   struct Terms {
     std::string_view methods;  // as the header Allow lists them
@@ -52,6 +55,7 @@ class Api : public http::Handler {
 
   http::Response list_models(std::optional<int> max_model_len) const;
   http::Response version() const;
+  http::Response health() const { return {.status = healthy() ? 200 : 503, .content_type = "text/plain"}; }
 
  private:
   std::optional<Failure> admit(const http::Request& request) const;

@@ -218,10 +218,6 @@ http::Response Router::start(Job job, const Arrival& arrival) {
 
 http::Response Router::page() const { return page_response(); }
 
-http::Response Router::health() const {
-  return {.status = engine_.healthy() ? 200 : 503, .content_type = "text/plain"};
-}
-
 http::Response Router::metrics() const {
   return {.content_type = "text/plain; version=0.0.4; charset=utf-8", .body = metrics_.text()};
 }

@@ -18,6 +18,7 @@ class Router final : public Api {
   Router(const ServerOptions& options, const Access& access, Engine& engine, const chat::TextModel& text);
 
   http::Response handle(const http::Request& request, http::Wake wake) override;
+  bool healthy() const override { return engine_.healthy(); }
 
  private:
   struct Route;
@@ -38,7 +39,6 @@ class Router final : public Api {
   http::Response start(Job job, const Arrival& arrival);
 
   http::Response page() const;
-  http::Response health() const;
   http::Response metrics() const;
   http::Response models() const;
   http::Response tokenizer_info() const;

@@ -24,12 +24,12 @@ http::Limits limits_of(const ServerOptions& options) {
 }
 
 // A failed device stays failed until the process ends, so the server shuts down, and a supervisor can start another.
-void shut_down_on_failure(const std::stop_token& stop, const Engine& engine) {
+void shut_down_on_failure(const std::stop_token& stop, const Api& api) {
   std::mutex mutex;
   std::unique_lock lock(mutex);
   std::condition_variable_any sleep;
   while (!sleep.wait_for(lock, stop, std::chrono::seconds(1), [&] { return stop.stop_requested(); })) {
-    if (engine.healthy()) continue;
+    if (api.healthy()) continue;
     kill(getpid(), SIGTERM);
     return;
   }
@@ -50,7 +50,9 @@ struct Server::Impl {
     } else if (options.api_keys.empty()) {
       log::warning("Anyone who can reach this address can use the model. To restrict that, pass an --api-key.");
     }
+    const std::jthread watcher(shut_down_on_failure, std::cref(api));
     http.run(api);
+    if (!api.healthy()) fail("the engine has failed, for the reason logged above");
     log::info("Stopped.");
   }
 
@@ -65,9 +67,7 @@ Server::~Server() = default;
 
 void Server::run(Engine& engine, const chat::TextModel& text) {
   Router router(impl_->options, impl_->access, engine, text);
-  const std::jthread watcher(shut_down_on_failure, std::cref(engine));
   impl_->run(router);
-  if (!engine.healthy()) fail("the engine has failed, for the reason logged above");
 }
 
 void Server::run(const diffusion::Pipeline& pipeline) {

@@ -43,7 +43,8 @@ class Painter final : public diffusion::Pipeline {
     if (request.prompt == "nan") std::ranges::fill(sound, std::numeric_limits<float>::quiet_NaN());
     sink.sound(sound);
     for (int index = request.prompt == "short" ? 1 : 0; index < kClip.frames; ++index) {
-      if (request.prompt == "fault" && index == 9) fail("the device is on fire");
+      if (request.prompt == "fault" && index == 9) fail("the canvas is on fire");
+      if (request.prompt == "device") throw DeviceError("the device fell off the bus");
       image::Bitmap frame{kClip.width, kClip.height};
       for (size_t i = 0; i < frame.bytes.size(); ++i) frame.bytes[i] = colour_of(index)[i % 3];
       sink.frame(frame);
@@ -140,8 +141,20 @@ TEST_F(MiniMaxVideos, AFailedJobTellsWhyAndHasNoContent) {
 
   const Json job = parse_json(router.screen({"GET", path}).value().body, "it");
   EXPECT_EQ(job["status"], "failed");
-  EXPECT_EQ(job["error"]["message"], "the device is on fire");
+  EXPECT_EQ(job["error"]["message"], "the canvas is on fire");
   EXPECT_EQ(router.screen({"GET", path + "/content"}).value().status, 422);
+  EXPECT_EQ(router.screen({"GET", "/health"}).value().status, 200);
+}
+
+TEST_F(MiniMaxVideos, AFailedDeviceFailsHealth) {
+  const ServerOptions options;
+  const Access access(options, true);
+  Router router(options, access, painter);
+  std::binary_semaphore woken(0);
+  const http::Response waited = router.handle(
+      {.method = "POST", .path = "/v1/videos/sync", .body = R"({"prompt": "device"})"}, [&] { woken.release(); });
+  woken.acquire();
+  EXPECT_EQ(router.screen({"GET", "/health"}).value().status, 503);
 }
 
 }  // namespace

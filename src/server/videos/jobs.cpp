@@ -4,6 +4,7 @@
 #include <chrono>
 #include <utility>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "diffusion/mp4.h"
 #include "server/dialect.h"
@@ -87,6 +88,9 @@ void Jobs::run(Job& job) {
   try {
     const diffusion::Request request = std::exchange(job.order, {}).decoded();
     mp4 = std::make_shared<std::string>(diffusion::generate_mp4(pipeline_, request, report, job.stop.get_token()));
+  } catch (const DeviceError& failure) {
+    error = failure.what();
+    healthy_ = false;
   } catch (const std::exception& failure) {
     error = failure.what();
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <list>
@@ -50,6 +51,7 @@ class Jobs {
 
   const Limits& limits() const { return limits_; }
   bool full() const;
+  bool healthy() const { return healthy_; }  // until a job has met a DeviceError
 
   // Empty if the queue is full. A job with `on_end` is its caller's: it is not listed, and stays until it is removed.
   // Throws BadRequest.
@@ -79,6 +81,7 @@ class Jobs {
 
   const diffusion::Pipeline& pipeline_;
   const Limits limits_;
+  std::atomic<bool> healthy_ = true;
 
   mutable std::mutex mutex_;  // guards the list, each job's `video`, and the call of `on_end`
   std::condition_variable_any added_;

@@ -103,7 +103,7 @@ std::optional<http::Response> Router::answer_at_once(const http::Request& reques
   }
   if (path == "/v1/models") return list_models(std::nullopt);
   if (path == "/version") return version();
-  if (!path.starts_with(kVideos)) return http::Response{.content_type = "text/plain"};
+  if (!path.starts_with(kVideos)) return health();
   return jobs_.full() ? std::optional(queue_is_full(request)) : std::nullopt;
 }
 

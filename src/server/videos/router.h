@@ -17,6 +17,7 @@ class Router final : public Api {
   Router(const ServerOptions& options, const Access& access, const diffusion::Pipeline& pipeline);
 
   http::Response handle(const http::Request& request, http::Wake wake) override;
+  bool healthy() const override { return jobs_.healthy(); }
 
  private:
   struct Arrival;

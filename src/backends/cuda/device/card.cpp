@@ -9,7 +9,9 @@ namespace sluice::cuda {
 void check(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // so that the next check does not report it again
-  fail("CUDA failed while {}: {}", doing, cudaGetErrorString(status));
+  const std::string message = format("CUDA failed while {}: {}", doing, cudaGetErrorString(status));
+  if (status == cudaErrorMemoryAllocation) throw Error(message);
+  throw DeviceError(message);
 }
 
 // CUDA_VISIBLE_DEVICES can hide every GPU from a loaded driver.
