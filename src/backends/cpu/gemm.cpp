@@ -13,13 +13,19 @@ constexpr int kLargestBlockElements = 320 << 10;
 // From this many rows on, decoding FP8 once for all tiles beats decoding it in each.
 constexpr int kExpandingRows = 7;
 
-// How far a single pass over the weights prefetches. For one row, the other's choice costs a tenth on both Sapphire
-// Rapids and Zen 3.
-int64_t lead_bytes(int rows) {
+// How a single pass reads the weights. For one row, another processor's choice costs a tenth on Sapphire Rapids and
+// Zen 3, and up to a third on Zen 5.
+struct Pace {
+  int64_t lead_bytes;
+  int streams = kGroupPanels;
+};
+
+Pace pace_for(int rows) {
 #ifdef __x86_64__
-  if (__builtin_cpu_is("intel")) return 2048;
+  if (__builtin_cpu_is("intel")) return {2048};
+  if (__builtin_cpu_supports("avx512f")) return {rows == 1 ? 2048 : 3072, 2};
 #endif
-  return rows == 1 ? 512 : 1536;
+  return {rows == 1 ? 512 : 1536};
 }
 
 int most_block_rows(int elements, int cols, int tile_rows) {
@@ -97,7 +103,9 @@ class Gemm::Task {
       std::copy_n(bias + first_row, std::min(kGroupRows, matrix.rows - first_row), biases.data());
     }
     const bool one_pass = matrix.coded || job_.rows <= method.multiplier->tile_rows;
-    product.ahead = group.data + (one_pass ? lead_bytes(job_.rows) : matrix.panel_bytes);
+    const Pace pace = pace_for(job_.rows);
+    product.ahead = group.data + (one_pass ? pace.lead_bytes : matrix.panel_bytes);
+    product.streams = pace.streams;
     if (method.expand != nullptr) {
       const WeightFormat format = method.expand == kernels_.expand ? WeightFormat::f32 : WeightFormat::bf16;
       auto* expanded = reinterpret_cast<std::byte*>(scratch_ + layout_.expanded);

@@ -26,6 +26,7 @@ struct Product {
   const float* addend = nullptr;     // may be y, or absent
   const std::byte* ahead = nullptr;  // memory laid out like weights.data, which is prefetched at the pace of the work
   const float* biases = nullptr;     // or none
+  int streams = kGroupPanels;        // the most panels of integer levels to read side by side
 };
 
 constexpr int kMostBlockRows = 256;

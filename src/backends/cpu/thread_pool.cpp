@@ -4,7 +4,6 @@
 #include <xmmintrin.h>
 #endif
 
-#include <algorithm>
 #include <chrono>
 
 namespace sluice::cpu {
@@ -13,9 +12,6 @@ namespace {
 // Most waits end within the first. The second spans the gap between steps, with the core on offer to other threads.
 constexpr std::chrono::microseconds kSpinTime{20};
 constexpr std::chrono::microseconds kYieldTime{300};
-
-// Claiming tasks waits for the stores before it, so the owner of many takes a few at once.
-constexpr int kMostClaimed = 4;
 
 void relax() {
 #ifdef __x86_64__
@@ -100,12 +96,10 @@ void ThreadPool::work(int thread) {
     std::atomic<Range>& unclaimed = shares_[(thread + i) % threads()].unclaimed;
     for (Range range = unclaimed.load(); range.begin < range.end;) {
       // The owner takes from the front and the others from the back, so that the owner's reads stay sequential.
-      const int count = i == 0 ? std::clamp((range.end - range.begin) / 3, 1, kMostClaimed) : 1;
-      const Range rest = i == 0 ? Range{range.begin + count, range.end} : Range{range.begin, range.end - 1};
+      const Range rest = i == 0 ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
       if (!unclaimed.compare_exchange_weak(range, rest)) continue;
-      const int first = i == 0 ? range.begin : rest.end;
-      for (int task = first; task < first + count; ++task) call_(body_, task, thread);
-      done += count;
+      call_(body_, i == 0 ? range.begin : rest.end, thread);
+      ++done;
       range = rest;
     }
   }

@@ -8,6 +8,7 @@
 
 constexpr int kLargestActivation = 127;
 constexpr bool kTight = kRegisters == 16 && kPairsInt16;  // AVX2
+constexpr bool kNearPrefetch = kLanes == 16;  // a fifth faster on Zen 5, and a little on Sapphire Rapids
 
 // How many pairs of products add up within 16 bits.
 constexpr int pairs_in_int16(const Packing& packing) {
@@ -179,7 +180,7 @@ void multiply_panels(const Product& product, int first_panel, int panels) {
     for (int64_t panel = 0; panel < panels; ++panel) {
       // Two groups of activations do not fit in the vector registers, and GCC would hoist them into general ones.
       if constexpr (kOneRow && kTight && kCols < kChunkCols) asm volatile("" : "+r"(x));
-      prefetch_lines(reader.position() + panel * panel_stride + lead, kPacking.chunk_bytes() + 1);
+      prefetch_lines<kNearPrefetch>(reader.position() + panel * panel_stride + lead, kPacking.chunk_bytes() + 1);
       SLUICE_UNROLL for (int col = 0; col < kChunkCols; col += kCols) {
         for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
           const Held held(reader, panel * panel_stride, row, col);
@@ -201,7 +202,7 @@ void multiply_panels(const Product& product, int first_panel, int panels) {
 
 template <Packing kPacking>
 void multiply_integers(const Product& product) {
-  const int panels = integer_tile_panels(product.x.rows);
+  const int panels = std::min(integer_tile_panels(product.x.rows), product.streams);
   for (int panel = 0; panel < product.weights.panels; panel += panels) {
     (product.x.rows == 1 ? multiply_panels<kPacking, true> : multiply_panels<kPacking, false>)(product, panel, panels);
   }

@@ -46,8 +46,10 @@ SLUICE_INLINE void write_panel(const Product& product, int64_t panel, int64_t fi
   }
 }
 
+// Into the second-level cache, or if kNear into the first.
+template <bool kNear = false>
 SLUICE_INLINE void prefetch_lines(const std::byte* from, int bytes) {
-  SLUICE_UNROLL for (int i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(from + i, 0, 2);
+  SLUICE_UNROLL for (int i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(from + i, 0, kNear ? 3 : 2);
 }
 
 // Where column `col` of a row lies among the codes of a block of floats.
