@@ -36,13 +36,13 @@ class NormBlock {
   __device__ __forceinline__ void run(uint64_t* stamp) {
     if (blockIdx.x == 0) prefetch_weights();
     const bool live = static_cast<int>(blockIdx.x) < __ldcg(norm_.count);
+    const int type = norm_.modulation.scale ? __ldcg(&norm_.modulation.extras[blockIdx.x].type) : 0;
     await_predecessor(stamp);
     if (!live) return;
     read();
     if (grouped_) normalise();
-    if (norm_.modulation.scale) modulate();
-    if (norm_.residual.data)
-      for_each([&](float4& x, int column) { accumulate(x, norm_.residual_gain, at(norm_.residual, column)); });
+    if (norm_.modulation.scale) modulate(int64_t{type} * norm_.modulation.type_stride);
+    if (norm_.residual.data) meet(norm_.residual, [&](float4& x, float4 y) { accumulate(x, norm_.residual_gain, y); });
     write();
   }
 
@@ -57,8 +57,33 @@ class NormBlock {
     }
   }
 
-  static __device__ __forceinline__ float4 at(const RowArray& array, int column) {
-    return load_four(array.data, int64_t{blockIdx.x} * array.stride + column, array.wide);
+  // Calls visit(x, load(its column)). No branch parts the loads, so all are on their way before the first is used;
+  // columns past the end read the first instead.
+  template <typename Load, typename Visit>
+  __device__ __forceinline__ void meet_loaded(Load load, Visit visit) {
+    float4 others[kFours];
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) others[i] = load(column_of(i) < end_ ? column_of(i) : first_);
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) visit(fours_[i], others[i]);
+  }
+
+  template <typename Visit>
+  __device__ __forceinline__ void meet(const RowArray& array, Visit visit) {
+    const int64_t row = int64_t{blockIdx.x} * array.stride;
+    const auto as = [&](bool wide) {
+      meet_loaded([&](int column) { return load_four(array.data, row + column, wide); }, visit);
+    };
+    array.wide ? as(true) : as(false);
+  }
+
+  __device__ __forceinline__ void multiply(const float* weights) {
+    meet_loaded([&](int column) { return load_four(weights + column); }, [](float4& x, float4 y) { x = x * y; });
+  }
+
+  __device__ __forceinline__ void add(const float* weights) {
+    if (weights)
+      meet_loaded([&](int column) { return load_four(weights + column); }, [](float4& x, float4 y) { x = x + y; });
   }
 
   __device__ __forceinline__ void prefetch_weights() {
@@ -71,29 +96,23 @@ class NormBlock {
     });
   }
 
+  __device__ __forceinline__ void prefetch(const RowArray& array) {
+    if (array.data == nullptr || threadIdx.x % 8 != 0) return;
+    for_each([&](float4&, int column) {
+      prefetch_line(array.data + (int64_t{blockIdx.x} * array.stride + column) * (array.wide ? 4 : 2));
+    });
+  }
+
   __device__ __forceinline__ void read() {
-    float4 others[kFours] = {};  // all loads are on their way before the first is used
-#pragma unroll
-    for (int i = 0; i < kFours; ++i) {
-      const int column = column_of(i);
-      if (column >= end_) continue;
-      fours_[i] = at(norm_.source, column);
-      if (norm_.source_bias) others[i] = load_four(norm_.source_bias + column);
-    }
-#pragma unroll
-    for (int i = 0; i < kFours; ++i) {
-      const int column = column_of(i);
-      if (column >= end_) continue;
-      fours_[i] = fours_[i] * norm_.inner_gain + others[i];
-      if (norm_.factor.data) others[i] = at(norm_.factor, column);
-    }
+    prefetch(norm_.factor), prefetch(norm_.residual);
+    meet(norm_.source, [&](float4& x, float4 y) { x = y * norm_.inner_gain; });
+    add(norm_.source_bias);
     if (norm_.activation != Activation::none) {
       for_each([&](float4& four, int) {
         four = each_of(four, [&](float x) { return norm_.outer_gain * activate(norm_.activation, x); });
       });
     }
-#pragma unroll
-    for (int i = 0; i < kFours && norm_.factor.data; ++i) fours_[i] = fours_[i] * others[i];
+    if (norm_.factor.data) meet(norm_.factor, [](float4& x, float4 y) { x = x * y; });
   }
 
   __device__ __forceinline__ void normalise() {
@@ -105,17 +124,16 @@ class NormBlock {
       for_each([&](float4& x, int) { accumulate(x, -mean, {1, 1, 1, 1}); });
     }
     float squares = 0;
-    for_each([&](float4& x, int column) { squares += dot(x, x), x = x * load_four(norm_.scale + column); });
+    for_each([&](float4& x, int) { squares += dot(x, x); });
+    multiply(norm_.scale);
     const float factor = rsqrtf(block_sum(squares) * inverse_width + norm_.eps);
-    for_each([&](float4& x, int column) { x = x * factor + (norm_.bias ? load_four(norm_.bias + column) : float4{}); });
+    for_each([&](float4& x, int) { x = x * factor; });
+    add(norm_.bias);
   }
 
-  __device__ __forceinline__ void modulate() {
-    const Norm::Modulation& by = norm_.modulation;
-    const int64_t row = int64_t{__ldcg(&by.extras[blockIdx.x].type)} * by.type_stride;
-    for_each([&](float4& x, int column) {
-      x = x * load_four(by.scale + row + column) + (by.shift ? load_four(by.shift + row + column) : float4{});
-    });
+  __device__ __forceinline__ void modulate(int64_t first) {
+    multiply(norm_.modulation.scale + first);
+    if (norm_.modulation.shift) add(norm_.modulation.shift + first);
   }
 
   __device__ __forceinline__ void write() {
@@ -126,10 +144,9 @@ class NormBlock {
     const Staging& staging = norm_.staging;
     if (!staging.scaled) return;
     float squares = 0;
-    for_each([&](float4& x, int column) {
-      squares += dot(x, x);
-      store_four(staging.scaled + row + column, x * load_four(staging.scale + column));
-    });
+    for_each([&](float4& x, int) { squares += dot(x, x); });
+    multiply(staging.scale);
+    for_each([&](float4& x, int column) { store_four(staging.scaled + row + column, x); });
     squares = lanes_sum(squares);
     if (lane_index() == 0) add_squares(staging, blockIdx.x, squares);
   }

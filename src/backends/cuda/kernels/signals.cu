@@ -31,6 +31,7 @@ class ConvolutionBlock {
     __syncthreads();
     if (shared.places[0].lines == 0) return;
     fetch(shared);
+    begin_sums(shared);
     for (int left = taps() * ceil_div(filter_.signals.channels, kDepth); left > 0; --left) {
       stage(shared);
       __syncthreads();
@@ -38,7 +39,7 @@ class ConvolutionBlock {
       multiply(shared);
       __syncthreads();
     }
-    store(shared);
+    for_each_sum(shared, [&](float sum, int, int64_t at) { filter_.signals.output[at] = sum; });
   }
 
  private:
@@ -104,7 +105,7 @@ class ConvolutionBlock {
 #pragma unroll
     for (int i = 0; i < kOwnPoints; ++i) shared.patches[minor()][i * kDepth + major()] = patches_[i];
 #pragma unroll
-    for (int j = 0; j < kOwnOutputs; ++j) shared.weights[minor()][j * kDepth + major()] = weights_[j];
+    for (int j = 0; j < kOwnOutputs; ++j) shared.weights[minor()][major() * kOwnOutputs + j] = weights_[j];
   }
 
   __device__ __forceinline__ void multiply(const Shared& shared) {
@@ -120,18 +121,28 @@ class ConvolutionBlock {
     }
   }
 
-  __device__ __forceinline__ void store(const Shared& shared) const {
+  // Calls visit(sum, its output channel, its index in the output) for each that exists.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_sum(const Shared& shared, Visit visit) {
 #pragma unroll
     for (int i = 0; i < kOwnPoints; ++i) {
+      const int point = major() * kOwnPoints + i;
+      const bool exists = shared.places[point].lines > 0;
 #pragma unroll
       for (int j = 0; j < kOwnOutputs; ++j) {
-        const int point = major() * kOwnPoints + i, output = blockIdx.y * kOutputs + minor() * kOwnOutputs + j;
-        if (shared.places[point].lines == 0 || output >= filter_.outputs) continue;
-        const int64_t at = (int64_t{blockIdx.x} * kPoints + point) * filter_.outputs + output;
-        filter_.signals.output[at] = sums_[i][j] + (filter_.bias ? __ldg(filter_.bias + output) : 0) +
-                                     (filter_.residual ? __ldcg(filter_.residual + at) : 0);
+        const int output = blockIdx.y * kOutputs + j * kDepth + minor();
+        if (exists && output < filter_.outputs)
+          visit(sums_[i][j], output, (int64_t{blockIdx.x} * kPoints + point) * filter_.outputs + output);
       }
     }
+  }
+
+  // Among the stores, each of these loads would wait for the one before.
+  __device__ __forceinline__ void begin_sums(const Shared& shared) {
+    if (filter_.residual)
+      for_each_sum(shared, [&](float& sum, int, int64_t at) { sum = __ldcg(filter_.residual + at); });
+    if (filter_.bias)
+      for_each_sum(shared, [&](float& sum, int output, int64_t) { sum += __ldg(filter_.bias + output); });
   }
 
   const Convolve& filter_;
