@@ -10,9 +10,6 @@ constexpr int kFewestBlockRows = 48;
 constexpr int kTallestTile = 32;
 constexpr int kLargestBlockElements = 320 << 10;
 
-// From this many rows on, decoding FP8 once for all tiles beats decoding it in each.
-constexpr int kExpandingRows = 7;
-
 // How a single pass reads the weights. For one row, another processor's choice costs a tenth on Sapphire Rapids and
 // Zen 3, and up to a third on Zen 5.
 struct Pace {
@@ -176,7 +173,7 @@ Gemm::Method Gemm::method_for(const PackedMatrix& matrix, int rows) const {
     }
   }
   if (matrix.coded && int8_) return {&(*kernels_.integers)[static_cast<size_t>(format)]};
-  return {&kernels_.floats, matrix.coded || (fp8 && rows >= kExpandingRows) ? kernels_.expand : nullptr};
+  return {&kernels_.floats, matrix.coded || (fp8 && rows >= kernels_.expanding_rows) ? kernels_.expand : nullptr};
 }
 
 int Gemm::block_height(int rows, const PackedMatrix& matrix) const {

@@ -138,6 +138,7 @@ struct Kernels {
   std::string_view name;  // set by kernels_for
   Multiplier floats;
   Expander expand;
+  int expanding_rows;                       // from which decoding FP8 once for all tiles beats decoding it in each
   const FormatTable<Multiplier>* integers;  // round activations to int8, for the formats with integer levels
   const Bf16Kernels* bf16;                  // or none
 

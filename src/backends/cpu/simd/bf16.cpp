@@ -108,7 +108,7 @@ constexpr Bf16Kernels kDots{.multiplier = {.tile_rows = kTileRows,
                                            .multiply = multiply_in_passes<kDotRows, 2, dot_pass>,
                                            .tile_panels = [](int) { return 2; }},
                             .expand = expand<WeightFormat::bf16>,
-                            .bf16_rows = 8,
+                            .bf16_rows = 13,
                             .fp8_rows = 16,
                             .integer_rows = kMostBlockRows + 1};
 

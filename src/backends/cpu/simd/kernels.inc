@@ -22,6 +22,7 @@
 
 constexpr Kernels kKernels{.floats = kFloats,
                            .expand = expand<WeightFormat::f32>,
+                           .expanding_rows = kLanes == 16 ? 2 * kTileRows + 1 : 7,
                            .integers = &kIntegers,
                            .standardise = standardise,
                            .activate = activate,
