@@ -215,7 +215,8 @@ Scenario coordinates() {
   Builder b;
   b.program.condition_types = 1;
   b.program.condition_width = 4;
-  const Value qkv = b.linear({b.embed(b.two_hot_table())}, b.exact_projection(qkv_width(shape)), Role::attention_activation);
+  const Value qkv =
+      b.linear({b.embed(b.two_hot_table())}, b.exact_projection(qkv_width(shape)), Role::attention_activation);
   op::Attention attention = b.attention(qkv, shape);
   attention.q_norm = b.norm(shape.head_dim);
   attention.k_norm = b.norm(shape.head_dim);

@@ -21,7 +21,8 @@ struct Story {
 };
 
 // Writes valid steps as a scheduler would, on random tokens and scattered pages. It takes back window pages as early as
-// it may, and adds random features, shifts or coordinates, types, conditions and pools if the program has a use for them.
+// it may, and adds random features, shifts or coordinates, types, conditions and pools if the program has a use for
+// them.
 class Script {
  public:
   struct Chunk {

@@ -44,7 +44,7 @@ __device__ __forceinline__ void publish(Block block, Barrier done, uint64_t* sta
     }
     block.tasks.await_full(1);
     if (task.phase == Task::kEnd) break;
-    block.tasks.free().arrive_as_warp();
+    block.tasks.free().arrive();
     if (task.is_up() && lane_index() == 0) count_up(block.finished(task.group));
   }
   if (lane_index() == 0) done.arrive();
@@ -70,8 +70,10 @@ __global__ void __maxnreg__(kPerLane > 8 || kRows > Experts::kOverlappedRows ? 9
   for (int i = threadIdx.x; i < sizeof tables.tallies / 16; i += kThreads)
     reinterpret_cast<uint4*>(&tables.tallies)[i] = {};
   if (threadIdx.x == 0) Barrier{shared_address(&tables.done)}.initialise(1);
-  block.tasks.prepare(2, 1, kWarps);
-  block.stages.initialise(kWarps, 1, 33);
+  if (threadIdx.x == 32) Barrier{shared_address(&tables.chosen)}.initialise(32 * kWarps);
+  // Every lane that reads or writes arrives, since racecheck follows only a thread's own arrival.
+  block.tasks.prepare(32 * (kWarps + 2), 1, kWarps);
+  block.stages.initialise(32 * kWarps, 1, 64);
 
   if (warp < kWarps) {
     Multiplier<kPerLane, kRows>(block, warp).run(stamp);

@@ -61,9 +61,6 @@ __device__ __forceinline__ uint32_t in_block(uint32_t address, int block) {
   return address;
 }
 
-// An address without its block's rank in the cluster, which would spill into other fields of a `wgmma` descriptor.
-__device__ __forceinline__ uint32_t within_block(uint32_t address) { return address & 0xFFFFFF; }
-
 // Stores to another block, and counts the 16 bytes at its `barrier`.
 __device__ __forceinline__ void send(uint32_t target, const float (&values)[4], uint32_t barrier) {
 #if __CUDA_ARCH__ >= 900
@@ -134,13 +131,13 @@ struct Barrier {
         : "memory");
   }
 
-  // The same, here and, if `both`, in the other block of a cluster of two.
-  __device__ void arrive_in_pair(bool both = true) const {
+  // The same, in both blocks of a cluster of two.
+  __device__ void arrive_in_pair() const {
     __syncwarp();
 #if __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, %2; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
-                     both ? in_block(address, lane_index() % 2) : address),
-                 "r"(lane_index()), "r"(both ? 2 : 1)
+    asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, 2; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+                     in_block(address, lane_index() % 2)),
+                 "r"(lane_index())
                  : "memory");
 #endif
   }
@@ -214,8 +211,8 @@ class Ring {
       : stages_(stages), stage_bytes_(stage_bytes), data_(data), barriers_(barriers) {}
 
   // Called by the whole block, at the first stage.
-  __device__ void initialise(int reading_warps, int first_arrivals, int second_arrivals = 1) const {
-    prepare(reading_warps, first_arrivals, second_arrivals);
+  __device__ void initialise(int reader_arrivals, int first_arrivals, int second_arrivals = 1) const {
+    prepare(reader_arrivals, first_arrivals, second_arrivals);
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x < 32) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
@@ -223,10 +220,10 @@ class Ring {
   }
 
   // The same, if another ring's `initialise` follows.
-  __device__ void prepare(int reading_warps, int first_arrivals, int second_arrivals = 1) const {
+  __device__ void prepare(int reader_arrivals, int first_arrivals, int second_arrivals = 1) const {
     if (threadIdx.x < stages_) {
       const uint32_t barriers = barriers_ + kBarrierBytes * threadIdx.x;
-      Barrier{barriers}.initialise(reading_warps);
+      Barrier{barriers}.initialise(reader_arrivals);
       Barrier{barriers + 8}.initialise(first_arrivals);
       Barrier{barriers + 16}.initialise(second_arrivals);
     }

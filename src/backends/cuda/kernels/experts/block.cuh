@@ -49,7 +49,7 @@ struct Tables {
   Task tasks[kTasks];
   std::byte task_barriers[kTasks * Ring::kBarrierBytes];
   std::byte stage_barriers[Experts::kMostStages * Ring::kBarrierBytes];
-  uint64_t done;
+  uint64_t chosen, done;  // barriers: `choices` is complete; the block has published all its results
   // A weight whose last bits give way to the expert's number.
   uint32_t choices[kRows][kMaxChoices];
   // These start as zeros.
@@ -95,10 +95,11 @@ __device__ __forceinline__ int weights_offset(int stage_tiles) {
   return kInputsOffset + kGroupRows * input_pitch(stage_tiles);
 }
 
-// Of the warps that route and the two that read their tables.
-__device__ __forceinline__ void arrive_routed() {
-  asm volatile("bar.arrive 2, %0;" ::"n"(32 * kWarps + 64) : "memory");
+// The tallies are complete. The dealer is waiting, and a named barrier wakes it sooner than an mbarrier would.
+constexpr int kTallyingThreads = 32 * (kWarps + 1);
+__device__ __forceinline__ void arrive_tallied() {
+  asm volatile("bar.arrive 2, %0;" ::"n"(kTallyingThreads) : "memory");
 }
-__device__ __forceinline__ void await_routed() { asm volatile("bar.sync 2, %0;" ::"n"(32 * kWarps + 64) : "memory"); }
+__device__ __forceinline__ void await_tallied() { asm volatile("bar.sync 2, %0;" ::"n"(kTallyingThreads) : "memory"); }
 
 }  // namespace sluice::cuda::experts

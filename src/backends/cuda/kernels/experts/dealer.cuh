@@ -22,7 +22,7 @@ class Dealer : Block {
     deal<Phase::kRouter>(row_groups());
     deal<Phase::kSharedUp>(row_groups());
     post({.phase = Task::kRoute});
-    await_routed();
+    await_tallied();
     const int groups = count_groups();
     deal<Phase::kUp>(groups);
     deal<Phase::kSharedDown>(row_groups());

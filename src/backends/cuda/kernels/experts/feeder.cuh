@@ -14,15 +14,16 @@ class Feeder : Block {
   __device__ __forceinline__ void run(uint64_t* stamp) {
     for (;; tasks.advance()) {
       const Task task = await_task();
-      tasks.free().arrive_as_warp();
+      tasks.free().arrive();
       if (task.phase == Task::kEnd) break;
-      task.phase == Task::kRoute ? await_routed() : feed(task, stamp);
+      if (task.phase != Task::kRoute) feed(task, stamp);
     }
     await_all_copies();
   }
 
  private:
   __device__ __forceinline__ Brief::Target output_of(const Task& task, int row) const {
+    Barrier{shared_address(&tables.chosen)}.await(0);
     int choice = task.phase == Phase::kDown ? 0 : job.top_k;
 #pragma unroll
     for (int round = 0; round < kMaxChoices / 4; ++round) {
@@ -84,7 +85,7 @@ class Feeder : Block {
         if (lane_ % 4 == 0) brief().targets[lane_ / 4] = target;
       }
       stages.full(kInputs).arrive_after_copies();
-      stages.full(kInputs).arrive_as_warp();
+      stages.full(kInputs).arrive();
     }
   }
 

@@ -40,6 +40,7 @@ class Multiplier : Block {
       if (phase == Task::kRoute) route();
       if (phase < Phase::kCount) multiply(tables.phases[phase], phase == Phase::kRouter);
       tasks.full(1).arrive_as_warp();
+      tasks.free().arrive();
       if (phase == Task::kEnd) break;
     }
   }
@@ -60,7 +61,8 @@ class Multiplier : Block {
       }
     }
     __syncwarp();
-    arrive_routed();
+    arrive_tallied();
+    Barrier{shared_address(&tables.chosen)}.arrive();
   }
 
   __device__ __forceinline__ void tally(int row, int index, uint32_t choice) const {
@@ -85,7 +87,7 @@ class Multiplier : Block {
       });
     }
     if (warp_ < phase.item_strips) store(sums, phase);
-    stages.free().arrive_as_warp();
+    stages.free().arrive();
     stages.advance();
   }
 
@@ -111,7 +113,7 @@ class Multiplier : Block {
         product.add_tile<Codec>(shares[tile], stages.data() + inputs + tile * kPanelRowBytes);
       left -= kStageTiles;
       if (left <= 0) return product.sums();
-      stages.free().arrive_as_warp();
+      stages.free().arrive();
     }
   }
 
