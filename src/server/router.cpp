@@ -51,7 +51,8 @@ struct Router::Waiting {
 };
 
 const Router::Route* Router::find_route(const http::Request& request) const {
-  static constexpr auto kRoutes = std::to_array<Route>({
+  // Not constexpr: under UBSan, GCC cannot compare a function's address with null while compiling (its bug 71962).
+  static const auto kRoutes = std::to_array<Route>({
       {.path = "/v1/chat/completions", .generate = read_chat_completion},
       {.path = "/v1/completions", .generate = read_completion},
       {.path = "/v1/responses", .generate = read_response},
