@@ -3,9 +3,14 @@
 import contextlib
 import ctypes
 import json
+import os
 from ctypes import POINTER, byref, c_bool, c_char_p, c_int32, c_size_t, c_void_p
 
-from programs import IN_FLOAT32, ON_CPU, program
+import pytest
+from programs import IN_FLOAT32, ON_CPU, program, sanitized
+
+if sanitized() and "LD_PRELOAD" not in os.environ:
+    pytest.skip("Python can load a sanitized library only with the sanitizer in LD_PRELOAD", allow_module_level=True)
 
 FILE = program("sluice").parents[1] / "lib/libsluice.so.0"
 OK, END, CANCELLED, INVALID, BUSY, TOO_SMALL, FAILED = range(7)

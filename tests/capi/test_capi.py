@@ -13,7 +13,7 @@ import httpx
 import libsluice as api
 import pytest
 from libsluice import Failure, chat, chunks, complete, joined, lib, opened
-from programs import DENSE, HYBRID, IN_FLOAT32, ON_CPU, ROOT, environment, sluice
+from programs import DENSE, HYBRID, IN_FLOAT32, ON_CPU, ROOT, environment, sanitized, sluice
 
 
 def cases(checkpoint):
@@ -45,7 +45,7 @@ def test_the_library_exports_the_headers_functions_and_nothing_else():
     declared = set(re.findall(r"\b(sluice_\w+)\([^)]*\);", (ROOT / "include/sluice.h").read_text()))
     symbols = subprocess.check_output(["nm", "--dynamic", "--defined-only", api.FILE], text=True)
     assert {line.split()[-1] for line in symbols.splitlines()} == declared
-    assert "libstdc++" not in subprocess.check_output(["readelf", "--dynamic", api.FILE], text=True)
+    assert sanitized() or "libstdc++" not in subprocess.check_output(["readelf", "--dynamic", api.FILE], text=True)
     assert sluice("--version").stdout == f"sluice {lib.sluice_version().decode()}\n"
 
 

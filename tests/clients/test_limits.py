@@ -6,6 +6,7 @@ import resource
 
 import pytest
 from api import NO_THINKING, TINY, http_client, ok, user
+from programs import sanitized
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 SMALLEST = {"prompt": [1], "messages": user("Hi"), "max_tokens": 1}
@@ -15,7 +16,8 @@ SMALLEST = {"prompt": [1], "messages": user("Hi"), "max_tokens": 1}
 def http(serve):
     """Of a server that dies rather than take more than 2 GiB."""
     with serve(*TINY, "--kv-cache-memory-bytes=64M") as server, http_client(server) as client:
-        resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        if not sanitized():  # whose shadow memory counts too
+            resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (2 << 30, 2 << 30))
         yield client
 
 

@@ -26,6 +26,9 @@ void* operator new(size_t bytes) {
   return malloc(bytes);
 }
 
+// ASan's own would not call the one above.
+void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept { return operator new(bytes); }
+
 void operator delete(void* memory) noexcept { free(memory); }
 void operator delete(void* memory, size_t /*bytes*/) noexcept { free(memory); }
 
