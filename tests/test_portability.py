@@ -1,9 +1,11 @@
 import re
 import subprocess
 
-from programs import program
+import pytest
+from programs import program, sanitized
 
 
+@pytest.mark.skipif(sanitized(), reason="sanitizers bring libraries of their own")
 def test_the_program_needs_only_libc_libm_and_openssl():
     section = subprocess.check_output(["readelf", "--dynamic", program("sluice")], text=True)
     needed = {name for name in re.findall(r"\(NEEDED\).*\[(.+)\]", section) if not name.startswith("ld-linux")}
