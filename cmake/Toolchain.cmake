@@ -16,6 +16,10 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;${werror};-Wno-miss
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # False alarms inside libstdc++ (GCC bugs 105329 and 80635).
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict;-Wno-maybe-uninitialized>")
+  if(CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    # It takes views, such as a Field, for the owners of what they refer to.
+    add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference>")
+  endif()
 endif()
 
 set(SLUICE_SANITIZERS "" CACHE STRING "The value of -fsanitize, such as address,undefined")

@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "base/error.h"
 #include "diffusion/vae/shapes.h"
@@ -123,7 +124,7 @@ struct Stages {
     };
     if (dilations.size() != block_taps.size() || !std::ranges::all_of(dilations, in_range))
       config.refuse("resblock_dilation_sizes", "it must have dilations for each of the resblock_kernel_sizes");
-    if (std::bit_width<unsigned>(config.count("decoder_dim")) <= rates.size())
+    if (std::cmp_less_equal(std::bit_width<unsigned>(config.count("decoder_dim")), rates.size()))
       config.refuse("decoder_dim", "each of the decoder_rates halves it");
   }
 
