@@ -17,10 +17,10 @@ struct Pace {
   int streams = kGroupPanels;
 };
 
-Pace pace_for(int rows) {
+Pace pace_for(int rows, [[maybe_unused]] bool coded) {
 #ifdef __x86_64__
   if (__builtin_cpu_is("intel")) return {2048};
-  if (__builtin_cpu_supports("avx512f")) return {rows == 1 ? 2048 : 3072, 2};
+  if (__builtin_cpu_supports("avx512f")) return {rows == 1 && !coded ? 2048 : 3072, 2};
 #endif
   return {rows == 1 ? 512 : 1536};
 }
@@ -100,7 +100,7 @@ class Gemm::Task {
       std::copy_n(bias + first_row, std::min(kGroupRows, matrix.rows - first_row), biases.data());
     }
     const bool one_pass = matrix.coded || job_.rows <= method.multiplier->tile_rows;
-    const Pace pace = pace_for(job_.rows);
+    const Pace pace = pace_for(job_.rows, matrix.coded.has_value());
     product.ahead = group.data + (one_pass ? pace.lead_bytes : matrix.panel_bytes);
     product.streams = pace.streams;
     if (method.expand != nullptr) {

@@ -156,6 +156,14 @@ constexpr int kFewRows = 16;
 
 int integer_tile_panels(int rows) { return rows <= kFewRows ? kGroupPanels : 1; }
 
+// Two streams, a line of each at a time. Zen 5 then reads Q8_0 a fifth faster than a chunk of each at a time.
+SLUICE_INLINE void prefetch_in_turn(const std::byte* from, int64_t stride, int bytes) {
+  SLUICE_UNROLL for (int i = 0; i < bytes; i += kLineBytes) {
+    prefetch_lines<true>(from + i, 1);
+    prefetch_lines<true>(from + stride + i, 1);
+  }
+}
+
 template <Packing kPacking, bool kOneRow>
 void multiply_panels(const Product& product, int first_panel, int panels) {
   // Weights take at most half of the registers, and four sums are under way at once. Where long runs of pairs leave
@@ -170,6 +178,8 @@ void multiply_panels(const Product& product, int first_panel, int panels) {
   const int64_t rows = kOneRow ? 1 : product.x.rows;
   const int64_t panel_stride = product.weights.panel_stride;
   const int64_t lead = product.ahead - product.weights.data;
+  constexpr int kFetchedBytes = kPacking.chunk_bytes() + 1;
+  const bool alternates = kNearPrefetch && panels == 2;  // as on Zen 5
   const CodedLayout layout = *product.weights.coded;
   ChunkReader<kPacking> reader(layout, product.weights.data + first_panel * panel_stride);
   alignas(kLineBytes) float sums[kMostBlockRows * kPanelRows];  // [panels, rows, kPanelRows]
@@ -177,10 +187,11 @@ void multiply_panels(const Product& product, int first_panel, int panels) {
 
   const auto* x = reinterpret_cast<const typename Held::Activations*>(product.x.data);
   for (int cols = product.x.cols; cols > 0; cols -= kChunkCols, x += kChunkCols / kCols * rows, reader.next()) {
+    if (alternates) prefetch_in_turn(reader.position() + lead, panel_stride, kFetchedBytes);
     for (int64_t panel = 0; panel < panels; ++panel) {
       // Two groups of activations do not fit in the vector registers, and GCC would hoist them into general ones.
       if constexpr (kOneRow && kTight && kCols < kChunkCols) asm volatile("" : "+r"(x));
-      prefetch_lines<kNearPrefetch>(reader.position() + panel * panel_stride + lead, kPacking.chunk_bytes() + 1);
+      if (!alternates) prefetch_lines<kNearPrefetch>(reader.position() + panel * panel_stride + lead, kFetchedBytes);
       SLUICE_UNROLL for (int col = 0; col < kChunkCols; col += kCols) {
         for (int row = 0; row < kPanelRows; row += kVectors * kLanes) {
           const Held held(reader, panel * panel_stride, row, col);
