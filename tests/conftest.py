@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import signal
 import subprocess
 import tempfile
 import time
@@ -10,6 +11,9 @@ from pathlib import Path
 
 import pytest
 from programs import environment, program
+
+# A shell's background job ignores SIGINT, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @dataclass
