@@ -17,6 +17,13 @@ function(sluice_add_xgrammar name)
          PATTERNS ${name}/cpp ${name}/include ${name}/3rdparty/dlpack/include ${name}/3rdparty/picojson)
   endif()
 
+  # EarleyParser::AdvanceCharacterClass cuts a range's ends to a byte, so that masks take U+205F for '_'.
+  file(READ ${root}/cpp/earley_parser.cc parser)
+  string(REPLACE "static_cast<uint8_t>(sub_sequence[" "(sub_sequence[" mended "${parser}")
+  if(NOT mended STREQUAL parser)
+    file(WRITE ${root}/cpp/earley_parser.cc "${mended}")
+  endif()
+
   # Its own CMake file would add the Python bindings and link-time optimisation.
   file(GLOB_RECURSE sources ${root}/cpp/*.cc)
   list(FILTER sources EXCLUDE REGEX /tvm_ffi/)
