@@ -19,7 +19,7 @@ using Arguments = CallSyntax::Arguments;
 
 Json text_format(const OutputFormat& output) {
   using Kind = OutputFormat::Kind;
-  if (output.kind == Kind::regex) return grammar::regex(output.source);
+  if (output.kind == Kind::regex) return grammar::marked_regex(output.source);
   if (output.kind == Kind::grammar) return grammar::rules(output.source);
   const Json source = parse_json(output.source, "it");
   if (output.kind == Kind::structural_tag) return grammar::structural_tag(source);
@@ -123,9 +123,10 @@ Json content_format(const ReplyFormat& reply, const std::optional<OutputFormat>&
 
 }  // namespace
 
-std::string answer_format(const ReplyFormat& reply, const std::optional<OutputFormat>& output) {
+AnswerFormat answer_format(const ReplyFormat& reply, const std::optional<OutputFormat>& output) {
   const Json content = content_format(reply, output);
-  return to_text(reply.has_headers() ? sequence({literal("<|start|>assistant"), content}) : content);
+  return {to_text(reply.has_headers() ? sequence({literal("<|start|>assistant"), content}) : content),
+          output && output->kind == OutputFormat::Kind::regex};
 }
 
 }  // namespace sluice::chat

@@ -8,8 +8,14 @@
 
 namespace sluice::chat {
 
-// The grammar::Compiler's input for what follows the reasoning: calls that fit their tools, or text that fits `output`.
+// The grammar::Compiler's input.
+struct AnswerFormat {
+  std::string source;
+  bool marked = false;
+};
+
+// That of what follows the reasoning: calls that fit their tools, or text that fits `output`.
 // Throws BadRequest.
-std::string answer_format(const ReplyFormat& reply, const std::optional<OutputFormat>& output);
+AnswerFormat answer_format(const ReplyFormat& reply, const std::optional<OutputFormat>& output);
 
 }  // namespace sluice::chat

@@ -90,12 +90,12 @@ struct Grammars::Shared {
     int64_t bytes;
   };
 
-  std::shared_ptr<const grammar::Grammar> compile(const std::string& format, const std::string& field) {
+  std::shared_ptr<const grammar::Grammar> compile(const AnswerFormat& format, const std::string& field) {
     std::unique_lock lock(building);
     grammar::Compiler& ready = compiler ? *compiler : compiler.emplace(std::exchange(vocabulary, {}));
     lock.unlock();
     try {
-      return ready.compile(format);
+      return ready.compile(format.source, format.marked);
     } catch (const Error& error) {
       reject(field, "{} cannot be used: {}", field, error.what());
     }

@@ -320,7 +320,7 @@ TEST(Grammars, OneIsCompiledOnce) {
 
 TEST(Grammars, OneThatIsOverdueIsRefusedAndStillKept) {
   Grammars grammars(text(), kVocabSize, {.time = std::chrono::seconds(0)});
-  GenerationOptions options{.output = OutputFormat{OutputFormat::Kind::regex, ".{0,100}"}};
+  GenerationOptions options{.output = OutputFormat{OutputFormat::Kind::regex, "(.|ab){0,100}"}};
   std::binary_semaphore ended(0);
   const auto pending = grammars.compile({}, options, [&] { ended.release(); });
   std::string refusal;

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "text/grammar/grammar.h"
+#include "text/grammar/regex.h"
 #include "text/grammar/schema.h"
 
 namespace sluice::grammar {
@@ -33,6 +35,12 @@ void check_rules(std::string_view source, bool lark) {
   check_count(occurrences(source, lark ? ":" : "::="), kMaxRules, "rules");
 }
 
+Json regex_format(std::string_view pattern, bool marked) {
+  check_regex(pattern);
+  check_regex_syntax(std::string(pattern));
+  return {{"type", "regex"}, {"pattern", countable_regex(pattern, marked)}};
+}
+
 // The formats in a user's tag get the same treatment as those given alone.
 void check_formats(Json& node) {
   if (!node.is_structured()) return;
@@ -40,7 +48,7 @@ void check_formats(Json& node) {
   if (type == "json_schema") {
     node["json_schema"] = enforceable_schema(node["json_schema"]);
   } else if (type == "regex") {
-    check_regex(node.at("pattern").get_ref<const std::string&>());
+    node = regex(node.at("pattern").get<std::string>());
   } else if (type == "grammar") {
     check_rules(node.at("grammar").get_ref<const std::string&>(), node.value("syntax", "") == "lark");
   } else {
@@ -70,10 +78,8 @@ Json text_without(const std::vector<std::string_view>& excluded) {
   return {{"type", "any_text"}, {"excludes", excluded}};
 }
 
-Json regex(std::string_view pattern) {
-  check_regex(pattern);
-  return pattern.empty() ? literal("") : Json{{"type", "regex"}, {"pattern", pattern}};
-}
+Json regex(std::string_view pattern) { return pattern.empty() ? literal("") : regex_format(pattern, false); }
+Json marked_regex(std::string_view pattern) { return regex_format(pattern, true); }
 
 Json rules(std::string_view source) {
   const bool lark = source.find("::=") == std::string_view::npos;

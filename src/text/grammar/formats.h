@@ -20,6 +20,9 @@ Json text_without(const std::vector<std::string_view>& excluded);
 
 Json regex(std::string_view pattern);
 
+// The same, but faster, for a regex that nothing follows. Compile the format that holds it as `marked`.
+Json marked_regex(std::string_view pattern);
+
 // EBNF with a rule `root` if the source has a `::=`, and otherwise Lark with a rule `start`.
 Json rules(std::string_view source);
 
@@ -29,7 +32,7 @@ Json json_value(Json schema);
 // {"format": FORMAT}, or the older {"structures": [{"begin", "schema", "end"}], "triggers": [...]}.
 Json structural_tag(const Json& tag);
 
-// The part of regex() that throws.
+// Throws if a regex is too large, or has a part that XGrammar would ignore.
 void check_regex(std::string_view pattern);
 
 }  // namespace sluice::grammar

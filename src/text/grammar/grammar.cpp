@@ -6,6 +6,7 @@
 #include <ctime>
 
 #include "base/error.h"
+#include "text/grammar/regex.h"
 
 namespace {
 
@@ -57,6 +58,8 @@ auto translating_errors(const Work& work) {
 class Grammar {
  public:
   xgrammar::CompiledGrammar compiled;
+  bool marked;
+  std::vector<Token> barred;  // if it is marked, those that hold kEndMark
 };
 
 struct Matcher::Impl {
@@ -70,11 +73,12 @@ struct Matcher::Impl {
   }
 
   xgrammar::GrammarMatcher matcher;
+  Grammar grammar;
   double spare_seconds = kSpareSeconds;
 };
 
-Matcher::Matcher(const Grammar& grammar) : impl_(new Impl{xgrammar::GrammarMatcher(grammar.compiled)}) {}
-Matcher::Matcher(const Matcher& other) : impl_(new Impl{other.impl_->matcher.Fork()}) {}
+Matcher::Matcher(const Grammar& grammar) : impl_(new Impl{xgrammar::GrammarMatcher(grammar.compiled), grammar}) {}
+Matcher::Matcher(const Matcher& other) : impl_(new Impl{other.impl_->matcher.Fork(), other.impl_->grammar}) {}
 Matcher::~Matcher() = default;
 
 void Matcher::fill(std::span<uint32_t> mask) {
@@ -82,9 +86,11 @@ void Matcher::fill(std::span<uint32_t> mask) {
   DLTensor tensor{
       .data = mask.data(), .device = {kDLCPU, 0}, .ndim = 1, .dtype = xgrammar::GetBitmaskDLType(), .shape = &words};
   impl_->metered([&] { return impl_->matcher.FillNextTokenBitmask(&tensor); });
+  for (const Token token : impl_->grammar.barred) mask[token / 32] &= ~(1U << (token % 32));
 }
 
 bool Matcher::accept(Token token) {
+  if (std::ranges::binary_search(impl_->grammar.barred, token)) return false;
   return impl_->metered([&] { return impl_->matcher.AcceptToken(token); });
 }
 
@@ -93,24 +99,37 @@ bool Matcher::accept(std::string_view text) {
 }
 
 void Matcher::roll_back() { impl_->matcher.Rollback(1); }
-bool Matcher::complete() const { return impl_->matcher.IsCompleted(); }
+
+bool Matcher::complete() const {
+  xgrammar::GrammarMatcher& matcher = impl_->matcher;
+  if (matcher.IsCompleted()) return true;
+  if (!impl_->grammar.marked || !matcher.AcceptString({kEndMark})) return false;
+  const bool completed = matcher.IsCompleted();
+  matcher.Rollback(1);
+  return completed;
+}
 
 struct Compiler::Impl {
   xgrammar::GrammarCompiler compiler;
+  std::vector<Token> with_mark{};
 };
 
 // Ending is left to the caller, so there are no stop tokens. There is one thread, since an exception in XGrammar's own
 // pool would end the process.
 Compiler::Compiler(const std::vector<std::string>& vocabulary)
     : impl_(new Impl{{xgrammar::TokenizerInfo(vocabulary, xgrammar::VocabType::RAW, std::nullopt, std::vector<int>()),
-                      /*max_threads=*/1, /*cache_enabled=*/true, kRuleCacheBytes}}) {}
+                      /*max_threads=*/1, /*cache_enabled=*/true, kRuleCacheBytes}}) {
+  for (Token token = 0; token < std::ssize(vocabulary); ++token) {
+    if (vocabulary[token].find(kEndMark) != std::string::npos) impl_->with_mark.push_back(token);
+  }
+}
 
 Compiler::~Compiler() = default;
 
-std::shared_ptr<const Grammar> Compiler::compile(const std::string& format) {
+std::shared_ptr<const Grammar> Compiler::compile(const std::string& format, bool marked) {
   const std::string tag = R"({"type": "structural_tag", "format": )" + format + "}";
-  return translating_errors(
-      [&] { return std::make_shared<Grammar>(Grammar{impl_->compiler.CompileStructuralTag(tag)}); });
+  const auto compiled = translating_errors([&] { return impl_->compiler.CompileStructuralTag(tag); });
+  return std::make_shared<Grammar>(Grammar{compiled, marked, marked ? impl_->with_mark : std::vector<Token>()});
 }
 
 int64_t memory_bytes(const Grammar& grammar) { return static_cast<int64_t>(grammar.compiled.MemorySizeBytes()); }
@@ -119,6 +138,10 @@ void check_schema(const std::string& schema) {
   last_warning.clear();
   translating_errors([&] { return xgrammar::Grammar::FromJSONSchema(schema); });
   if (!last_warning.empty()) fail("{:.400}", last_warning.substr(0, last_warning.find(';')));
+}
+
+void check_regex_syntax(const std::string& pattern) {
+  translating_errors([&] { return xgrammar::Grammar::FromRegex(pattern); });
 }
 
 std::string single_line_grammar(const std::string& schema) {

@@ -45,8 +45,9 @@ class Compiler {
   explicit Compiler(const std::vector<std::string>& vocabulary);
   ~Compiler();
 
-  // Takes from milliseconds to seconds. Throws Error.
-  std::shared_ptr<const Grammar> compile(const std::string& format);
+  // Takes from milliseconds to seconds. Throws Error. If `marked`, a text may end where kEndMark would complete the
+  // format, and no token writes that character.
+  std::shared_ptr<const Grammar> compile(const std::string& format, bool marked);
 
  private:
   struct Impl;
@@ -57,6 +58,9 @@ int64_t memory_bytes(const Grammar& grammar);
 
 // Throws Error if XGrammar cannot read a JSON Schema, or warns that it would leave out a part.
 void check_schema(const std::string& schema);
+
+// Throws Error if XGrammar cannot read a regex.
+void check_regex_syntax(const std::string& pattern);
 
 // A schema's grammar in EBNF, with a space after each comma and colon and no other whitespace.
 std::string single_line_grammar(const std::string& schema);
