@@ -129,7 +129,12 @@ void Sampler::score(const float* logits, ScoredToken& scored) const {
   const auto log_total = static_cast<float>(std::log(kernels.exponentiate(logits, largest, 1, padded, weights)));
   const float own = logits[scored.token];
   scored.logprob = own - largest - log_total;
-  scored.rank = 1 + static_cast<int>(std::count_if(logits, logits + vocab, [own](float logit) { return logit > own; }));
+  scored.rank = 1;
+  for (Token first = 0; first < vocab; first += kRun) {
+    if (largest_of_run(logits, first) <= own) continue;
+    for (Token token = first; token < std::min(first + kRun, vocab); ++token)
+      scored.rank += logits[token] > own ? 1 : 0;
+  }
   if (scored.top.empty()) return;
   const std::span<Candidate> top = likeliest(logits, static_cast<int>(scored.top.size()));
   std::sort(top.begin(), top.end(), kLikelier);
