@@ -1,6 +1,7 @@
 #include "server/json_text.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <utility>
 
@@ -24,6 +25,20 @@ void write_string(std::string& out, std::string_view value) {
 JsonText::JsonText(float value) : text_(std::isfinite(value) ? sluice::format("{}", value) : "null") {}
 
 JsonText::JsonText(std::string_view value) { write_string(text_, value); }
+
+JsonText::JsonText(const std::vector<int>& numbers) {
+  constexpr size_t kLongest = sizeof("-2147483648");  // with its comma
+  text_.resize(numbers.size() * kLongest + 2);
+  char* end = text_.data();
+  *end++ = '[';
+  for (const int number : numbers) {
+    end = std::to_chars(end, end + kLongest, number).ptr;
+    *end++ = ',';
+  }
+  if (!numbers.empty()) --end;
+  *end++ = ']';
+  text_.resize(end - text_.data());
+}
 
 JsonText JsonText::verbatim(std::string text) {
   JsonText json;

@@ -24,6 +24,8 @@ class JsonText {
   template <typename T>
   JsonText(const std::optional<T>& value) : JsonText(value ? JsonText(*value) : JsonText()) {}
 
+  JsonText(const std::vector<int>& numbers);  // a prompt's ids may be a million
+
   template <typename T>
   JsonText(const std::vector<T>& items) : text_("[]") {
     for (const T& item : items) push(item);
