@@ -127,11 +127,9 @@ TEST(Regex, AllowsAndEndsWhereTheTextMatches) {
 // Unrolled, each count has a table of its own.
 TEST(Regex, ACountedClassTakesOneTable) {
   for (const std::wstring atom : {L".", L"\\w", L"[a-z ]", L"[^\\n]", L"[\\s\\S]"}) {
-    for (const std::wstring after : {L"", L"$"}) {
-      EXPECT_EQ(memory_bytes(*compile(atom + L"{1,100}" + after, true)),
-                memory_bytes(*compile(atom + L"{1,5}" + after, true)))
-          << narrow(atom);
-    }
+    const auto bytes = [&](const wchar_t* rest) { return memory_bytes(*compile(atom + rest, true)); };
+    EXPECT_EQ(bytes(L"{1,100}"), bytes(L"{1,5}")) << narrow(atom);
+    EXPECT_EQ(bytes(L"{1,100}$"), bytes(L"{1,5}$")) << narrow(atom);
   }
 }
 
