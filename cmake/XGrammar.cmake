@@ -2,6 +2,15 @@
 # mirror. For an offline build, put the archive into SLUICE_DOWNLOADS.
 set(SLUICE_DOWNLOADS ${PROJECT_SOURCE_DIR}/build/downloads CACHE PATH "Where downloaded sources are kept")
 
+# Leaves the file's time alone once it is patched.
+function(sluice_patch file old new)
+  file(READ ${file} source)
+  string(REPLACE "${old}" "${new}" patched "${source}")
+  if(NOT patched STREQUAL source)
+    file(WRITE ${file} "${patched}")
+  endif()
+endfunction()
+
 function(sluice_add_xgrammar name)
   set(archive ${SLUICE_DOWNLOADS}/${name}.tar.gz)
   set(root ${CMAKE_BINARY_DIR}/${name})
@@ -18,11 +27,30 @@ function(sluice_add_xgrammar name)
   endif()
 
   # EarleyParser::AdvanceCharacterClass cuts a range's ends to a byte, so that masks take U+205F for '_'.
-  file(READ ${root}/cpp/earley_parser.cc parser)
-  string(REPLACE "static_cast<uint8_t>(sub_sequence[" "(sub_sequence[" mended "${parser}")
-  if(NOT mended STREQUAL parser)
-    file(WRITE ${root}/cpp/earley_parser.cc "${mended}")
-  endif()
+  sluice_patch(${root}/cpp/earley_parser.cc "static_cast<uint8_t>(sub_sequence[" "(sub_sequence[")
+
+  # Automata for `?` and `{n,}` join states that have loops of their own, so that (ab+)? takes "b".
+  sluice_patch(${root}/cpp/fsm.cc "fsm.AddEpsilonEdge(start_, ends_.front());" [[
+    auto ends = ends_;
+    ends.push_back(fsm.AddState());
+    fsm.AddEpsilonEdge(ends.back(), start_);
+    return FSMWithStartEnd(fsm, ends.back(), ends);
+  ]])
+  sluice_patch(${root}/cpp/fsm_builder.cc "// Handling {n,}\n" [[
+    if (!has_upper_bound) {
+      std::vector<FSMWithStartEnd> copies(state.lower_bound, child);
+      copies.push_back(child.Star());
+      return ResultOk(FSMWithStartEnd::Concat(copies));
+    }
+  ]])
+
+  # JSONSchemaConverter::GenerateString lets some patterns write a bare quote. The hook is in grammar.cpp.
+  sluice_patch(${root}/cpp/json_schema_converter.cc "// Check for pattern\n" [[
+    std::optional<std::pair<std::string, bool>> QuotedRegex(const std::string&);
+    if (auto quoted = spec.pattern ? QuotedRegex(*spec.pattern) : std::nullopt) {
+      return RegexExpression(quoted->first, /*json_string=*/false, /*force_cfg_expansion=*/quoted->second);
+    }
+  ]])
 
   # Its own CMake file would add the Python bindings and link-time optimisation.
   file(GLOB_RECURSE sources ${root}/cpp/*.cc)

@@ -59,6 +59,7 @@ SCHEMAS = [
     Home.model_json_schema(),
     {"type": "string", "minLength": 2, "maxLength": 4},
     {"type": "string", "pattern": "^[a-c]{2}-\\d$|^é.{3}$"},
+    {"type": "string", "pattern": '^"[a-c]\\\\\\n[é!-#]{3}$'},
     {"type": "string", "format": "uuid"},
     {"type": "number", "exclusiveMinimum": -1.5, "maximum": 2},
     {"type": "integer", "minimum": 10, "maximum": 99, "multipleOf": 7},

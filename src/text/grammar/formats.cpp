@@ -35,10 +35,13 @@ void check_rules(std::string_view source, bool lark) {
   check_count(occurrences(source, lark ? ":" : "::="), kMaxRules, "rules");
 }
 
-Json regex_format(std::string_view pattern, bool marked) {
+Json regex_format(std::string_view pattern, Frame frame) {
   check_regex(pattern);
   check_regex_syntax(std::string(pattern));
-  return {{"type", "regex"}, {"pattern", countable_regex(pattern, marked)}};
+  const std::string countable = countable_regex(pattern, frame);
+  if (!suits_an_automaton(pattern)) return {{"type", "regex"}, {"pattern", countable}};
+  return {
+      {"type", "grammar"}, {"grammar", sluice::format("root ::= Regex({})", to_text(countable))}, {"syntax", "ebnf"}};
 }
 
 // The formats in a user's tag get the same treatment as those given alone.
@@ -78,8 +81,8 @@ Json text_without(const std::vector<std::string_view>& excluded) {
   return {{"type", "any_text"}, {"excludes", excluded}};
 }
 
-Json regex(std::string_view pattern) { return pattern.empty() ? literal("") : regex_format(pattern, false); }
-Json marked_regex(std::string_view pattern) { return regex_format(pattern, true); }
+Json regex(std::string_view pattern) { return pattern.empty() ? literal("") : regex_format(pattern, Frame::none); }
+Json marked_regex(std::string_view pattern) { return regex_format(pattern, Frame::marked); }
 
 Json rules(std::string_view source) {
   const bool lark = source.find("::=") == std::string_view::npos;

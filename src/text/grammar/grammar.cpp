@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <ctime>
+#include <optional>
+#include <utility>
 
 #include "base/error.h"
 #include "text/grammar/regex.h"
@@ -24,6 +26,20 @@ namespace xgrammar {
 // Those about a regex are left out, since check_regex has already refused what would matter.
 void LogMessageImpl(const std::string&, int, int, const std::string& message) {
   if (message.find("egex") == std::string::npos) last_warning = message;
+}
+
+// The hook that XGrammar.cmake adds. It gives the regex of a whole JSON string, and whether to make rules of it. A
+// pattern that only XGrammar's automata read, such as one with (?i), is left to them, and they keep to JSON.
+std::optional<std::pair<std::string, bool>> QuotedRegex(const std::string& pattern) {
+  using namespace sluice::grammar;
+  try {
+    check_regex_syntax(pattern);
+  } catch (const sluice::Error&) {
+    return std::nullopt;
+  }
+  // With counts on both a group and a class, an automaton is slow to compile, but rules can be too slow to follow.
+  const bool automaton = suits_an_automaton(pattern) || pattern.find("){") != std::string::npos;
+  return std::pair(countable_regex(pattern, Frame::json_string), !automaton);
 }
 
 }  // namespace xgrammar

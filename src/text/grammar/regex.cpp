@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/format.h"
+#include "base/json.h"
 #include "text/utf8.h"
 
 namespace sluice::grammar {
@@ -30,6 +31,12 @@ Class complement(Class members) {
   }
   if (next <= kLastCode) others.emplace_back(next, kLastCode);
   return others;
+}
+
+Class without(Class members, const Class& dropped) {
+  Class others = complement(std::move(members));
+  others.insert(others.end(), dropped.begin(), dropped.end());
+  return complement(std::move(others));
 }
 
 // ECMA-262, CharacterClassEscape.
@@ -91,15 +98,14 @@ Class take_class(std::string_view& text) {
   return negated ? complement(std::move(members)) : members;
 }
 
+void write_literal(std::string& out, char32_t code) {
+  out += sluice::format("\\u{{{:x}}}", static_cast<uint32_t>(code));
+}
+
 // XGrammar respells a \u below 0x100 as \x, and then reads any hexadecimal digits after it as part of the code.
 void write_character(std::string& out, char32_t code) {
-  if (code > 0xFF) {
-    out += sluice::format("\\U{:08x}", static_cast<uint32_t>(code));
-  } else if (code == '\0' || code == '\n' || code == '\r' || code == '\\' || code == ']' || code == '-') {
-    out += sluice::format("\\u{:04x}", static_cast<uint32_t>(code));
-  } else {
-    utf8::append(out, code);
-  }
+  const bool special = code == '\0' || code == '\n' || code == '\r' || code == '\\' || code == ']' || code == '-';
+  special || code > 0xFF ? write_literal(out, code) : utf8::append(out, code);
 }
 
 void write_class(std::string& out, Class members) {
@@ -114,33 +120,61 @@ void write_class(std::string& out, Class members) {
   out += ']';
 }
 
+void write_atom(std::string& out, const Class& members) {
+  if (members == only(kEndMark)) fail("the character NUL cannot be written");
+  is_single(members) ? write_literal(out, members[0].first) : write_class(out, members);
+}
+
+// RFC 8259, section 7.
+void write_json_atom(std::string& out, const Class& members) {
+  const Class plain = without(members, {{0, 0x1F}, {'"', '"'}, {'\\', '\\'}});
+  if (!plain.empty() || members.empty()) return write_atom(out, plain);
+  char separator = '(';
+  for (const auto& [first, last] : without(members, {})) {
+    for (char32_t code = first; code <= last; ++code) {
+      out += std::exchange(separator, '|');
+      const std::string quoted = to_text(std::string(1, static_cast<char>(code)));
+      for (const char letter : quoted.substr(1, quoted.size() - 2)) write_literal(out, letter);
+    }
+  }
+  out += ')';
+}
+
 }  // namespace
 
-std::string countable_regex(std::string_view pattern, bool marked) {
-  std::string out, mark;
-  if (marked) write_character(mark, kEndMark);
+std::string countable_regex(std::string_view pattern, Frame frame) {
+  const bool json = frame == Frame::json_string;
+  const auto write = json ? write_json_atom : write_atom;
+  const std::string start = json ? "\"" : "";
+  std::string out = start, end = start;
+  if (frame == Frame::marked) write_character(end, kEndMark);
   for (int depth = 0; !pattern.empty();) {
+    const char symbol = pattern.front();
     if (skip(pattern, '.')) {
-      write_class(out, complement({}));
+      // A schema's validator stops at ECMA-262's line terminators.
+      write(out, complement(json ? Class{{0x2028, 0x2029}} : Class()));
     } else if (skip(pattern, '[')) {
-      write_class(out, take_class(pattern));
-    } else if (pattern.starts_with('\\') || pattern.starts_with(kEndMark)) {
-      const Class members = take_member(pattern);
-      if (members == only(kEndMark)) fail("the character NUL cannot be written");
-      if (is_single(members)) {
-        out += sluice::format("\\U{:08x}", static_cast<uint32_t>(members[0].first));
-      } else {
-        write_class(out, members);
-      }
+      write(out, take_class(pattern));
+    } else if (symbol == '\\' || symbol == '"' || static_cast<unsigned char>(symbol) < ' ') {
+      write(out, take_member(pattern));
     } else {
-      const char symbol = pattern.front();
       depth += static_cast<int>(symbol == '(') - static_cast<int>(symbol == ')');
-      if (symbol == '|' && depth == 0) out += mark;
-      out += symbol;
+      const bool parts = symbol == '|' && depth == 0;
+      out += parts ? sluice::format("{}|{}", end, start) : std::string{symbol};
       pattern.remove_prefix(1);
     }
   }
-  return out + mark;
+  return out + end;
+}
+
+bool suits_an_automaton(std::string_view pattern) {
+  bool repeats_a_group = false;
+  for (size_t i = 1; i < pattern.size(); ++i) {
+    const bool after_group = pattern[i - 1] == ')';
+    if (pattern[i] == '{' && !after_group) return false;
+    repeats_a_group |= after_group && (pattern[i] == '{' || pattern[i] == '*' || pattern[i] == '+');
+  }
+  return repeats_a_group;
 }
 
 }  // namespace sluice::grammar
