@@ -64,16 +64,18 @@ def mock_server(kind=ThreadingHTTPServer, most_tokens=10_000, awaits_hang_up=Fal
 
 
 def test_a_server_of_its_own_gives_every_measure():
-    measures = "--measure=decode-3,mtp3-2,json-2,prefill-70,stall-600,serve,sweep-3,busy-2"
+    measures = "--measure=decode-1,decode-3,mtp3-2,json-2,prefill-70,stall-600,serve,sweep-3,busy-2"
     run = sluice("bench", HYBRID, *ON_CPU, *SMALL, "--max-model-len=2K", measures, "--json")
     results = json.loads(run.stdout)
     units = {"start": "s", "prefill-70": "ms", "stall-600": "ms", "busy-2": "%"}
-    units |= dict.fromkeys(["decode-3", "mtp3-2", "json-2"], "ms/step")
+    units |= dict.fromkeys(["decode-1", "decode-3", "mtp3-2", "json-2"], "ms/step")
     units |= dict.fromkeys(["serve", "serve-1", "serve-2", "serve-3"], "tokens/s")
     assert {name: result["unit"] for name, result in results.items()} == units
     assert all(result["value"] > 0 for result in results.values())
     assert run.stderr.count("context 2048") == 3  # a server without drafts, one with, and one without again
     assert "tokens_per_second" not in results["mtp3-2"]
+    assert results["decode-1"]["first_token_ms"] > 0
+    assert "first_token_ms" not in results["decode-3"]
 
 
 def test_an_agents_turn_computes_what_it_adds_and_the_last_token_of_the_reply():

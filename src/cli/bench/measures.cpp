@@ -92,7 +92,7 @@ Result decode(const Measure& measure, const Bench& settings, const Client& clien
   const auto drawn = draw(prompts, measure.size, settings.prompt_tokens);
   DecodeWindow window(measure.size, settings.steps,
                       measure.drafts > 0 ? &Timeline::Arrival::events : &Timeline::Arrival::tokens);
-  run_jobs(measure.size, measure.size, [&](int i) {
+  const std::vector<Timeline> timelines = run_jobs(measure.size, measure.size, [&](int i) {
     Timeline timeline =
         client.complete(drawn[i], tokens, [&](const Timeline& so_far) { return window.observe(i, so_far); });
     window.leave();
@@ -103,6 +103,7 @@ Result decode(const Measure& measure, const Bench& settings, const Client& clien
   // Random prompts say nothing of how many drafts real text would accept.
   if (measure.drafts == 0) result.details.emplace_back("tokens_per_second", measure.size / seconds);
   if (window.tokens_per_event() > 1) result.details.emplace_back("tokens_per_step", window.tokens_per_event());
+  if (measure.size == 1) result.details.emplace_back("first_token_ms", 1e3 * timelines[0].seconds_to_first_token());
   return result;
 }
 
