@@ -257,18 +257,22 @@ class Attention {
     const int64_t key_panel = panel_bytes(format_, dim_);
     const int64_t value_panel = panel_bytes(format_, kPageTokens);
     const int tile_panels = kernels.floats.tile_panels(count);
+    // Such products read too few streams to draw a core's bandwidth, so they prefetch the next page in two.
+    const bool one_stream =
+        tile_panels == 1 && count <= kernels.floats.tile_rows && format_ == WeightFormat::f16 && !values_in_keys();
     const auto panels_for = [&](int rows) {
       return std::min(round_up(ceil_div(rows, kPanelRows), tile_panels), kGroupPanels);
     };
     for (int index = begin; index < end; ++index) {
       const int tokens = std::min(keys_end(task.block.rows - 1) - index * kPageTokens, kPageTokens);
       const std::byte* next = keys(frame, first.slot, std::min(index + 1, end - 1), task.kv_head);
-      kernels.multiply({queries,
-                        {format_, page, key_panel, panels_for(tokens)},
-                        scores,
-                        kPageTokens,
-                        nullptr,
-                        values_in_keys() ? next : page + key_bytes_});
+      const int64_t second_stream = one_stream && next != page ? head_bytes_ / 2 : 0;
+      kernels.multiply({.x = queries,
+                        .weights = {format_, page, key_panel, panels_for(tokens)},
+                        .y = scores,
+                        .stride = kPageTokens,
+                        .ahead = values_in_keys() || second_stream > 0 ? next : page + key_bytes_,
+                        .second_stream = second_stream});
       if (op_.soft_cap > 0) kernels.soft_cap(scores, op_.soft_cap, count * kPageTokens);
 
       const Staged weights{weights_.in(scratch), count, round_up(tokens, kBlockCols)};
@@ -285,12 +289,13 @@ class Attention {
       const std::byte* values = values_of(page, tokens, scratch);
       for (int d = 0; d < value_dim_; d += kGroupRows) {
         const int64_t offset = d / kPanelRows * value_panel;
-        kernels.multiply({weights,
-                          {format_, values + offset, value_panel, panels_for(value_dim_ - d)},
-                          partial.sums + d,
-                          sums_stride_,
-                          partial.sums + d,
-                          next + offset});
+        kernels.multiply({.x = weights,
+                          .weights = {format_, values + offset, value_panel, panels_for(value_dim_ - d)},
+                          .y = partial.sums + d,
+                          .stride = sums_stride_,
+                          .addend = partial.sums + d,
+                          .ahead = next + (second_stream > 0 ? (key_bytes_ + offset) / 2 : offset),
+                          .second_stream = second_stream});
       }
       page = next;
     }

@@ -29,6 +29,7 @@ void stage(const float* x, const op::RmsNorm* norm, const Staged& to, int row) {
 struct Prefetcher {
   const std::byte* next;
   int64_t step;
+  int64_t two_steps;  // unequal ones hop between two streams
 };
 
 // Columns in one turn of the inner loop, which prefetches a line of each panel.
@@ -72,6 +73,7 @@ void multiply_tile(const Product& product, int64_t first_row, int64_t first_pane
       SLUICE_UNROLL for (int panel = 0; panel < kPanels; ++panel)
           __builtin_prefetch(ahead.next + panel * panel_stride, 0, 2);
       ahead.next += ahead.step;
+      if constexpr (kFormat == WeightFormat::f16 && kPanels == 1) ahead.step = ahead.two_steps - ahead.step;
       SLUICE_UNROLL for (int col = 0; col < kTurnCols; ++col) {
         // Reading a unit again for each of its columns saves the registers that would hold it.
         if constexpr (kCrowded) asm volatile("" : "+r"(codes));
@@ -117,8 +119,11 @@ void multiply_tiles(const Product& product, std::integer_sequence<int, kLowerRow
   const int rows = product.x.rows;
   const int tiles = ceil_div(rows, kTileRows);
   constexpr int kTurnBytes = block_bytes(kFormat) * turn_cols(kFormat) / kBlockCols;
+  const int64_t step = ceil_div(kTurnBytes, tiles);
   for (int panel = 0; panel < product.weights.panels; panel += tile_panels(rows)) {
-    Prefetcher prefetcher{product.ahead + panel * product.weights.panel_stride, ceil_div(kTurnBytes, tiles)};
+    const int64_t offset = panel * product.weights.panel_stride;
+    Prefetcher prefetcher{product.ahead + offset, step, 2 * step};
+    if (product.second_stream != 0) prefetcher = {product.ahead + offset / 2, product.second_stream, step};
     for (int tile = 0, first = 0; tile < tiles; ++tile) {
       const int end = tile_start(rows, tile + 1);
       kTiles[end - first - 1](product, first, panel, prefetcher);
