@@ -5,11 +5,13 @@
 
 namespace sluice::cpu {
 
-Experts::Experts(const op::Moe& moe, int most_rows, const std::function<const PackedMatrix*(const Matrix&)>& pack)
+Experts::Experts(const op::Moe& moe, int most_rows, const Pack& pack)
     : moe_(moe), hidden_(moe.experts.front().down.rows), routed_width_(moe.experts.front().up.rows) {
   const auto add = [&](const op::Moe::Expert& expert) {
-    experts_.push_back({.expanding = {pack(moe.gated ? expert.gate : expert.up), moe.gated ? pack(expert.up) : nullptr},
-                        .contracting = {pack(expert.down)},
+    const PackedMatrix* first = pack(moe.gated ? expert.gate : expert.up, nullptr);
+    experts_.push_back({.expanding = first,
+                        .up = moe.gated ? pack(expert.up, first) : nullptr,
+                        .contracting = pack(expert.down, nullptr),
                         .bias = data_or_none(moe.gated ? expert.gate_bias : expert.up_bias),
                         .up_bias = data_or_none(expert.up_bias),
                         .down_bias = data_or_none(expert.down_bias)});
@@ -28,7 +30,7 @@ Experts::Experts(const op::Moe& moe, int most_rows, const std::function<const Pa
 }
 
 // A counting sort, which fills each expert's places from its last, and so leaves `starts` at its first.
-void Experts::sort(const Work& work, std::span<const Lookahead::Operands> expected) const {
+void Experts::sort(const Work& work, Lookahead::Products expected) const {
   const std::span<const Choice> all(choices(work), int64_t{work.rows} * choices_per_row());
   const std::span<int> starts(starts_.in(work.memory), experts_.size() + 1);
   std::ranges::fill(starts, 0);
@@ -52,7 +54,7 @@ void Experts::sort(const Work& work, std::span<const Lookahead::Operands> expect
   }
 }
 
-void Experts::list_products(const Work& work, Part part, std::vector<Lookahead::Operands>& products) const {
+void Experts::list_products(const Work& work, Part part, std::vector<const PackedMatrix*>& products) const {
   products.clear();
   for (const int i : chosen(work))
     products.push_back(part == Part::expanding ? experts_[i].expanding : experts_[i].contracting);
@@ -69,11 +71,10 @@ void Experts::for_each_chosen(const Work& work, const Body& body) const {
 
 void Experts::expand(const Work& work, Gemm& gemm, const float* x, const op::RmsNorm* norm) const {
   for_each_chosen(work, [&](const Packed& expert, int64_t first_place, int rows, float* activations) {
-    const auto [weight, up] = expert.expanding;
-    gemm.add({x, rows, norm, rows_.in(work.memory) + first_place}, {.weight = weight,
-                                                                    .up = up,
+    gemm.add({x, rows, norm, rows_.in(work.memory) + first_place}, {.weight = expert.expanding,
+                                                                    .up = expert.up,
                                                                     .y = activations,
-                                                                    .stride = weight->rows,
+                                                                    .stride = expert.expanding->rows,
                                                                     .activation = moe_.activation,
                                                                     .bias = expert.bias,
                                                                     .up_bias = expert.up_bias});
@@ -83,7 +84,7 @@ void Experts::expand(const Work& work, Gemm& gemm, const float* x, const op::Rms
 
 void Experts::contract(const Work& work, Gemm& gemm) const {
   for_each_chosen(work, [&](const Packed& expert, int64_t first_place, int rows, const float* activations) {
-    gemm.add({activations, rows}, {.weight = expert.contracting.weight,
+    gemm.add({activations, rows}, {.weight = expert.contracting,
                                    .y = results_.in(work.memory) + first_place * hidden_,
                                    .stride = hidden_,
                                    .bias = expert.down_bias});

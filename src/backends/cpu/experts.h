@@ -23,7 +23,9 @@ class Experts {
     std::byte* memory = nullptr;
   };
 
-  Experts(const op::Moe& moe, int most_rows, const std::function<const PackedMatrix*(const Matrix&)>& pack);
+  using Pack = std::function<const PackedMatrix*(const Matrix&, const PackedMatrix* gate)>;  // as Weights::add
+
+  Experts(const op::Moe& moe, int most_rows, const Pack& pack);
 
   int choices_per_row() const { return moe_.top_k + (moe_.shared ? 1 : 0); }
   int64_t workspace_bytes() const { return workspace_bytes_; }
@@ -35,17 +37,17 @@ class Experts {
   // [rows, choices_per_row()]. A row's experts are distinct.
   static Choice* choices(const Work& work) { return reinterpret_cast<Choice*>(work.memory); }
 
-  void sort(const Work& work, std::span<const Lookahead::Operands> expected) const;
+  void sort(const Work& work, Lookahead::Products expected) const;
   void expand(const Work& work, Gemm& gemm, const float* x, const op::RmsNorm* norm) const;
   void contract(const Work& work, Gemm& gemm) const;
   void combine(const Work& work, const Kernels& kernels, Team& team, const float* residual, float* y) const;
 
   // In the order in which they will run, once the choices are sorted.
-  void list_products(const Work& work, Part part, std::vector<Lookahead::Operands>& products) const;
+  void list_products(const Work& work, Part part, std::vector<const PackedMatrix*>& products) const;
 
  private:
   struct Packed {
-    Lookahead::Operands expanding, contracting;
+    const PackedMatrix *expanding, *up, *contracting;
     const float *bias, *up_bias, *down_bias;
   };
 

@@ -39,7 +39,7 @@ struct Frame {
   std::vector<float>* vectors = nullptr;  // for the Pool to fill in
   std::span<const Batch::Row> rows;
   std::span<const Batch::Sequence> sequences;
-  std::vector<Lookahead::Operands> chosen_products;  // that a mixture will run next
+  std::vector<const PackedMatrix*> chosen_products;  // that a mixture will run next
 
   int row_count() const { return static_cast<int>(rows.size()); }
   int sequence_count() const { return static_cast<int>(sequences.size()); }

@@ -10,19 +10,14 @@ constexpr int kFewestBlockRows = 48;
 constexpr int kTallestTile = 32;
 constexpr int kLargestBlockElements = 320 << 10;
 
-// How a single pass reads the weights. For one row, another processor's choice costs a tenth on Sapphire Rapids and
-// Zen 3, and up to a third on Zen 5.
-struct Pace {
-  int64_t lead_bytes;
-  int streams = kGroupPanels;
-};
-
-Pace pace_for(int rows, [[maybe_unused]] bool coded) {
+// How far ahead a single pass prefetches the weights. For one row, another processor's choice costs a tenth on Sapphire
+// Rapids and Zen 3, and up to a third on Zen 5.
+int64_t lead_bytes(int rows, [[maybe_unused]] bool coded) {
 #ifdef __x86_64__
-  if (__builtin_cpu_is("intel")) return {2048};
-  if (__builtin_cpu_supports("avx512f")) return {rows == 1 && !coded ? 2048 : 3072, 2};
+  if (__builtin_cpu_is("intel")) return 2048;
+  if (__builtin_cpu_supports("avx512f")) return rows > 1 ? 3072 : coded ? 4096 : 2048;
 #endif
-  return {rows == 1 ? 512 : 1536};
+  return rows == 1 ? 512 : 1536;
 }
 
 int most_block_rows(int elements, int cols, int tile_rows) {
@@ -57,10 +52,8 @@ class Gemm::Task {
 
   void run(int index) {
     const Output& output = job_.output;
-    // Neighbouring tasks continue the same streams.
-    const int groups = output.weight->groups();
     const int task_cols = job_.panels * kPanelRows;
-    const int first_col = index % groups * kGroupRows + index / groups * task_cols;
+    const int first_col = output.weight->first_row_of(index, job_.panels);
     const int width = std::min(task_cols, output.weight->rows - first_col);
     if (width <= 0) return;
     const int64_t corner = job_.first_row * output.stride + first_col;
@@ -100,9 +93,7 @@ class Gemm::Task {
       std::copy_n(bias + first_row, std::min(kGroupRows, matrix.rows - first_row), biases.data());
     }
     const bool one_pass = matrix.coded || job_.rows <= method.multiplier->tile_rows;
-    const Pace pace = pace_for(job_.rows, matrix.coded.has_value());
-    product.ahead = group.data + (one_pass ? pace.lead_bytes : matrix.panel_bytes);
-    product.streams = pace.streams;
+    product.ahead = group.data + (one_pass ? lead_bytes(job_.rows, matrix.coded.has_value()) : matrix.panel_bytes);
     if (method.expand != nullptr) {
       const WeightFormat format = method.expand == kernels_.expand ? WeightFormat::f32 : WeightFormat::bf16;
       auto* expanded = reinterpret_cast<std::byte*>(scratch_ + layout_.expanded);

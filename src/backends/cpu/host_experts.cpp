@@ -49,7 +49,7 @@ struct HostExperts::Impl {
   Program program;
   Workshop workshop;
   std::vector<Batch::Row> rows;
-  std::vector<Lookahead::Operands> foreseen;  // of the next layer
+  std::vector<const PackedMatrix*> foreseen;  // of the next layer
 };
 
 HostExperts::HostExperts(const Layers& layers, const Precision& precision, int most_rows, const Options& options)

@@ -26,7 +26,6 @@ struct Product {
   const float* addend = nullptr;     // may be y, or absent
   const std::byte* ahead = nullptr;  // memory laid out like weights.data, which is prefetched at the pace of the work
   const float* biases = nullptr;     // or none
-  int streams = kGroupPanels;        // the most panels of integer levels to read side by side
   int64_t second_stream = 0;  // for f16 in tiles of one panel: half of what is prefetched lies this far from `ahead`
 };
 

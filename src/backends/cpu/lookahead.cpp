@@ -16,13 +16,10 @@ constexpr int64_t kStepBytes = 8 * kCacheLineBytes;  // of each panel
 
 }  // namespace
 
-void Lookahead::expect(std::span<const Operands> products) {
+void Lookahead::expect(Products products) {
   if (products.size() > kMostProducts || std::ranges::equal(products, expected())) return;
   std::ranges::copy(products, expected_.begin());
-  for (size_t i = 0; i < products.size(); ++i) {
-    published_[i][0].store(products[i].weight, std::memory_order_relaxed);
-    published_[i][1].store(products[i].up, std::memory_order_relaxed);
-  }
+  for (size_t i = 0; i < products.size(); ++i) published_[i].store(products[i], std::memory_order_relaxed);
   count_.store(static_cast<int>(products.size()), std::memory_order_release);
   version_.store(version_.load() + 1, std::memory_order_release);
 }
@@ -30,21 +27,18 @@ void Lookahead::expect(std::span<const Operands> products) {
 Lookahead::Cursor Lookahead::start(uint32_t version, int thread) const {
   const std::span products = std::span(published_).first(count_);
   int groups = 0;
-  for (const auto& [weight, up] : products) groups += weight.load()->groups();
+  for (const PackedMatrix* matrix : products) groups += matrix->groups();
   const int threads = static_cast<int>(cursors_.size());
   int first = share_start(groups, thread, threads);
   const int count = share_start(groups, thread + 1, threads) - first;
-  for (const auto& [weight, up] : products) {
-    const Operands operands{weight, up};
-    const int own = operands.weight->groups();
-    if (first < own) {
+  for (const PackedMatrix* matrix : products) {
+    if (first < matrix->groups()) {
       return {.version = version,
-              .operands = operands,
-              .first_group = first,
-              .end_group = std::min(own, first + count),
-              .group = first};
+              .matrix = matrix,
+              .first = matrix->panel_of(first * kGroupRows),
+              .length = std::min(count, matrix->groups() - first) * matrix->group_stride};
     }
-    first -= own;
+    first -= matrix->groups();
   }
   return {version};
 }
@@ -52,23 +46,17 @@ Lookahead::Cursor Lookahead::start(uint32_t version, int thread) const {
 bool Lookahead::fetch(int thread) {
   Cursor& cursor = cursors_[thread];
   if (const uint32_t version = version_; version != cursor.version) cursor = start(version, thread);
-  if (cursor.fetched >= kBudgetBytes || cursor.group == cursor.end_group) return false;
+  if (cursor.fetched >= kBudgetBytes || cursor.offset >= cursor.length) return false;
 
-  const PackedMatrix& matrix = cursor.in_up ? *cursor.operands.up : *cursor.operands.weight;
-  const std::byte* from = matrix.data + cursor.group * matrix.panel_bytes + cursor.offset;
+  const PackedMatrix& matrix = *cursor.matrix;
   for (int64_t line = 0; line < kStepBytes; line += kCacheLineBytes) {
-    for (int panel = cursor.pass; panel < kGroupPanels; panel += kPasses) {
-      __builtin_prefetch(from + panel * matrix.stream_bytes + line, 0, 2);
+    for (int panel = cursor.pass; panel < matrix.streams; panel += kPasses) {
+      __builtin_prefetch(cursor.first + panel * matrix.stream_bytes + cursor.offset + line, 0, 2);
     }
   }
-  cursor.fetched += kGroupPanels / kPasses * kStepBytes;
+  cursor.fetched += matrix.streams / kPasses * kStepBytes;
   cursor.offset += kStepBytes;
-  if (cursor.offset >= matrix.panel_bytes) {
-    cursor.offset = 0;
-    cursor.in_up = !cursor.in_up && cursor.operands.up != nullptr;
-    if (!cursor.in_up) ++cursor.group;
-    if (cursor.group == cursor.end_group && ++cursor.pass < kPasses) cursor.group = cursor.first_group;
-  }
+  if (cursor.offset >= cursor.length && ++cursor.pass < kPasses) cursor.offset = 0;
   return true;
 }
 

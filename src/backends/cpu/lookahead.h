@@ -13,18 +13,13 @@ namespace sluice::cpu {
 // products, as Gemm shares them out for a few rows.
 class Lookahead {
  public:
-  struct Operands {
-    const PackedMatrix* weight = nullptr;
-    const PackedMatrix* up = nullptr;
-
-    bool operator==(const Operands&) const = default;
-  };
+  using Products = std::span<const PackedMatrix* const>;  // an `up` comes with its gate
 
   explicit Lookahead(int threads) : cursors_(threads) {}
 
   // These two are for the thread that starts regions.
-  void expect(std::span<const Operands> products);
-  std::span<const Operands> expected() const { return std::span(expected_).first(count_); }
+  void expect(Products products);
+  Products expected() const { return std::span(expected_).first(count_); }
 
   // Fetches a few lines, or returns false if none are left.
   bool fetch(int thread);
@@ -35,24 +30,22 @@ class Lookahead {
 
   struct alignas(kCacheLineBytes) Cursor {
     uint32_t version = 0;
-    Operands operands;
-    int64_t first_group = 0;
-    int64_t end_group = 0;
-    int64_t group = 0;
-    int64_t offset = 0;  // within the group's panels
+    const PackedMatrix* matrix = nullptr;
+    const std::byte* first = nullptr;  // panel
+    int64_t length = 0;                // along the streams
+    int64_t offset = 0;
     int pass = 0;
-    bool in_up = false;
     int64_t fetched = 0;  // bytes
   };
 
   Cursor start(uint32_t version, int thread) const;
 
   std::vector<Cursor> cursors_;
-  std::array<Operands, kMostProducts> expected_;
+  std::array<const PackedMatrix*, kMostProducts> expected_{};
   // The other threads' copy. One that reads it while it changes only fetches in vain.
   alignas(kCacheLineBytes) std::atomic<uint32_t> version_ = 0;
   std::atomic<int> count_ = 0;
-  std::array<std::array<std::atomic<const PackedMatrix*>, 2>, kMostProducts> published_{};
+  std::array<std::atomic<const PackedMatrix*>, kMostProducts> published_{};
 };
 
 }  // namespace sluice::cpu

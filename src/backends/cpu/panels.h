@@ -73,6 +73,13 @@ struct Group {
   int panels = kGroupPanels;
   const float* row_scales = nullptr;   // or none
   const CodedLayout* coded = nullptr;  // unless the format is one of floats
+  // Integer levels may lie in fewer streams than a group has panels, which then follow each other at this distance.
+  int streams = kGroupPanels;
+  int64_t panel_bytes = 0;
+
+  const std::byte* panel(int64_t index) const {
+    return index < streams ? data + index * panel_stride : data + (index - streams) * panel_stride + panel_bytes;
+  }
 };
 
 }  // namespace sluice::cpu

@@ -53,7 +53,7 @@ void Planner::add(Stage stage) {
 }
 
 void Planner::add_whole(std::string_view kernel, std::function<void(Frame&)> run,
-                        std::vector<Lookahead::Operands> products) {
+                        std::vector<const PackedMatrix*> products) {
   const Op& op = *op_;
   add({.kernel = with_formats(kernel, matrices_of(op)),
        .tally = [&op](Tally& tally, const StepShape&) { tally.runs(op); },
@@ -61,10 +61,10 @@ void Planner::add_whole(std::string_view kernel, std::function<void(Frame&)> run
        .products = std::move(products)});
 }
 
-const PackedMatrix* Planner::pack(const Matrix& matrix) {
+const PackedMatrix* Planner::pack(const Matrix& matrix, const PackedMatrix* gate) {
   scratch_bytes_ = std::max(scratch_bytes_, Gemm::scratch_bytes(matrix.cols));
   const PackedMatrix*& packed = packed_[matrix.name];
-  if (packed == nullptr) packed = weights_.add(matrix);
+  if (packed == nullptr) packed = weights_.add(matrix, gate);
   return packed;
 }
 

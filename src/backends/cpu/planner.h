@@ -23,8 +23,8 @@ struct Stage {
   std::function<void(Frame&)> run;
   bool needs_readouts = false;
   bool samples = false;
-  std::vector<Lookahead::Operands> products;                        // those that are known before the step
-  const std::vector<Lookahead::Operands>* next_products = nullptr;  // of the next stage that has some
+  std::vector<const PackedMatrix*> products;                        // those that are known before the step
+  const std::vector<const PackedMatrix*>* next_products = nullptr;  // of the next stage that has some
   std::string label;
   Phase phase = Phase::model;
 
@@ -58,8 +58,8 @@ class Planner {
   void add(Stage stage);
   // All of the op as one stage.
   void add_whole(std::string_view kernel, std::function<void(Frame&)> run,
-                 std::vector<Lookahead::Operands> products = {});
-  const PackedMatrix* pack(const Matrix& matrix);  // once for each name
+                 std::vector<const PackedMatrix*> products = {});
+  const PackedMatrix* pack(const Matrix& matrix, const PackedMatrix* gate = nullptr);  // once for each name
   const PackedMatrix* pack_derived(Matrix matrix) { return pack(derived_.emplace_back(std::move(matrix))); }
 
   // Ops that name the same owner share a part.

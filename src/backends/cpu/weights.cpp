@@ -1,6 +1,7 @@
 #include "backends/cpu/weights.h"
 
 #include <algorithm>
+#include <span>
 #include <vector>
 
 #include "base/progress.h"
@@ -116,7 +117,7 @@ void pack_panel(const PackedMatrix& packed, int first_row, Scratch& scratch) {
     with_float_format(rows.format, [&]<WeightFormat kFormat>() { pack_floats<kFormat>(rows, panel, scratch); });
   }
   for (int row = 0; row < rows.rows; ++row) {
-    packed.row_scales()[first_row + row] = rows.row_scale(row) * shortfall(rows.format);
+    packed.row_scales[first_row + row] = rows.row_scale(row) * shortfall(rows.format);
   }
 }
 
@@ -133,6 +134,29 @@ void pack(const PackTask& task) {
 
 void release(const PackTask& task) { release_rows(*task.packed->source, task.first_row, task.rows); }
 
+// Zen 5 multiplies integer levels two panels at a time, and loses a tenth if a task goes on to two other streams.
+int streams_for([[maybe_unused]] WeightFormat format) {
+#ifdef __x86_64__
+  if (has_integer_levels(format) && !__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f")) return 2;
+#endif
+  return kGroupPanels;
+}
+
+// Of matrices that share their streams. Returns their end.
+std::byte* lay_out(std::span<PackedMatrix* const> matrices, std::byte* start) {
+  int64_t group_stride = 0;
+  for (PackedMatrix* packed : matrices)
+    packed->data = start + std::exchange(group_stride, group_stride + packed->group_bytes());
+  const int64_t groups = matrices.front()->groups(), stream_bytes = round_up(groups * group_stride, kCacheLineBytes);
+  auto* scales = reinterpret_cast<float*>(start + matrices.front()->streams * stream_bytes);
+  for (PackedMatrix* packed : matrices) {
+    packed->group_stride = group_stride;
+    packed->stream_bytes = stream_bytes;
+    packed->row_scales = std::exchange(scales, scales + groups * kGroupRows);
+  }
+  return reinterpret_cast<std::byte*>(scales);
+}
+
 }  // namespace
 
 PackedMatrix::PackedMatrix(const Matrix& matrix)
@@ -140,28 +164,34 @@ PackedMatrix::PackedMatrix(const Matrix& matrix)
       input_order(matrix.input_order.get()),
       format(matrix.format),
       rows(matrix.rows),
-      cols(matrix.cols) {
+      cols(matrix.cols),
+      streams(streams_for(format)) {
   if (has_integer_levels(format)) coded.emplace(matrix);
   panel_bytes = coded ? coded->panel_bytes(cols) : cpu::panel_bytes(format, cols);
-  stream_bytes = round_up(groups() * panel_bytes, kCacheLineBytes);
 }
 
-const PackedMatrix* Weights::add(const Matrix& matrix) {
+const PackedMatrix* Weights::add(const Matrix& matrix, const PackedMatrix* gate) {
   if (const int multiple = has_integer_levels(matrix.format) ? kChunkCols : kBlockCols; matrix.cols % multiple != 0) {
     throw Unsupported(
         format("{} has {} columns; the CPU kernels need a multiple of {}", matrix.name, matrix.cols, multiple));
   }
-  bytes_ += matrices_.emplace_back(matrix).bytes();
-  return &matrices_.back();
+  const bool follows = gate != nullptr && gate == &matrices_.back();
+  PackedMatrix& packed = matrices_.emplace_back(matrix);
+  packed.shares_streams = follows && gate->rows == packed.rows && gate->streams == packed.streams;
+  bytes_ += packed.bytes();
+  return &packed;
 }
 
 void Weights::load(ThreadPool& pool) {
   std::byte* next = memory_.emplace(bytes_).data();
+  for (auto packed = matrices_.begin(); packed != matrices_.end();) {
+    std::vector sharing{&*packed};
+    while (++packed != matrices_.end() && packed->shares_streams) sharing.push_back(&*packed);
+    next = lay_out(sharing, next);
+  }
   std::vector<PackTask> tasks;
   int64_t code_bytes = 0;
-  for (PackedMatrix& packed : matrices_) {
-    packed.data = next;
-    next += packed.bytes();
+  for (const PackedMatrix& packed : matrices_) {
     code_bytes += packed.source->code_bytes();
     const int rows = static_cast<int>(ceil_div(kTaskBytes, kGroupPanels * packed.panel_bytes)) * kGroupRows;
     for (int row = 0; row < packed.rows; row += rows)

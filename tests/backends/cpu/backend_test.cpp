@@ -218,10 +218,10 @@ TEST(Experts, ThatWereExpectedKeepTheirTurns) {
   op::Moe moe{.top_k = 4};
   for (int i = 0; i < 8; ++i) moe.experts.push_back(b.expert(kFp8, kHidden, 64));
   cpu::Weights weights;
-  const cpu::Experts experts(moe, 1, [&](const Matrix& matrix) { return weights.add(matrix); });
+  const cpu::Experts experts(moe, 1, std::bind_front(&cpu::Weights::add, &weights));
   const cpu::Reservation memory(experts.workspace_bytes());
   const cpu::Experts::Work work{1, memory.data()};
-  using Products = std::vector<cpu::Lookahead::Operands>;
+  using Products = std::vector<const cpu::PackedMatrix*>;
   const auto sorted = [&](const std::array<int, 4>& chosen, const Products& expected) {
     for (size_t i = 0; i < chosen.size(); ++i) cpu::Experts::choices(work)[i] = {chosen[i], 1};
     experts.sort(work, expected);

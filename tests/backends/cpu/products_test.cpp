@@ -204,7 +204,8 @@ TEST_P(Products, OfAGateAndAnUpThatDiffer) {
   for (Matrix up : {reordered, random_matrix(WeightFormat::q6_k), random_matrix(WeightFormat::bf16)}) {
     gate.rows = up.rows = kRows / kBlockCols * kBlockCols;
     Weights weights;
-    const Gemm::Output output{.weight = weights.add(gate), .up = weights.add(up), .activation = Activation::silu};
+    const PackedMatrix* first = weights.add(gate);
+    const Gemm::Output output{.weight = first, .up = weights.add(up, first), .activation = Activation::silu};
     weights.load(team_.pool());
     for (const int height : kHeights) {
       const std::vector<float> gates = multiply({}, height, {.weight = output.weight});

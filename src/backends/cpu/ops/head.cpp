@@ -48,7 +48,7 @@ void plan_op(Planner& planner, const Op& op, const op::Head& head) {
                .tally = [&op](Tally& tally, const StepShape&) { tally.runs(op); },
                .run = project,
                .needs_readouts = true,
-               .products = {{weight}}});
+               .products = {weight}});
   if (head.split) plan_gather(planner, *head.split, all_logits, padded);
   planner.add({.kernel = "sample",
                .tally = [vocab](Tally& tally,

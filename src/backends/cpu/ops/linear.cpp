@@ -10,12 +10,12 @@ void plan_op(Planner& planner, const Op& /*op*/, const op::Linear& linear) {
     int stride;
   };
   std::vector<Shard> shards;
-  std::vector<Lookahead::Operands> products;
+  std::vector<const PackedMatrix*> products;
   for (const op::Linear::Output& output : linear.outputs) {
     int col = 0;
     for (const Matrix& matrix : output.shards) {
       shards.push_back({planner.pack(matrix), &output, col, planner.program.info(output.value).width});
-      products.push_back({shards.back().weight});
+      products.push_back(shards.back().weight);
       col += matrix.rows;
     }
   }
@@ -40,7 +40,7 @@ void plan_op(Planner& planner, const Op& /*op*/, const op::Linear& linear) {
 
 void plan_op(Planner& planner, const Op& /*op*/, const op::SwiGlu& glu) {
   const PackedMatrix* gate = planner.pack(glu.gate);
-  const PackedMatrix* up = planner.pack(glu.up);
+  const PackedMatrix* up = planner.pack(glu.up, gate);
   planner.add_whole(
       "gemm_swiglu",
       [=, &glu](Frame& frame) {
@@ -49,7 +49,7 @@ void plan_op(Planner& planner, const Op& /*op*/, const op::SwiGlu& glu) {
             {.weight = gate, .up = up, .y = frame[glu.output], .stride = gate->rows, .activation = glu.activation});
         frame.gemm.run();
       },
-      {{gate, up}});
+      {gate});
 }
 
 }  // namespace sluice::cpu

@@ -13,7 +13,7 @@ class Lookup {
   void operator()(const Kernels& kernels, Token token, std::byte* scratch, float* y) const {
     float* weights = panel_.in(scratch);
     kernels.expand(table_->group_of(token, 1), table_->cols, reinterpret_cast<std::byte*>(weights));
-    const float scale = table_->row_scales()[token];
+    const float scale = table_->row_scales[token];
     for (int64_t col = 0; col < table_->cols; ++col) y[col] = weights[col * kPanelRows + token % kPanelRows] * scale;
   }
 

@@ -42,7 +42,7 @@ class Moe {
         routed_(op.routed_experts()),
         router_(op.scores ? nullptr : planner.pack(op.router)),
         shared_gate_(op.shared_gate ? planner.pack(*op.shared_gate) : nullptr),
-        experts_(op, planner.capacity.rows, [&](const Matrix& matrix) { return planner.pack(matrix); }),
+        experts_(op, planner.capacity.rows, std::bind_front(&Planner::pack, &planner)),
         scores_stride_(op.scores ? routed_ : routed_ + 1),
         scores_(op.scores ? Buffer<float>{op.scores->id}
                           : planner.buffer<float>(planner.capacity.rows * scores_stride_)),
@@ -179,7 +179,7 @@ void plan_op(Planner& planner, const Op& /*op*/, const op::Moe& moe) {
                if (moe.shared_gate) tally.multiplies(*moe.shared_gate);
              },
          .run = [planned](Frame& frame) { planned->score(frame); },
-         .products = {{planned->router()}}});
+         .products = {planned->router()}});
   }
   planner.add({"moe_top_k",
                [=](Tally& tally, const StepShape& shape) { tally.reads(Role::router_logits, shape.rows() * scores); },

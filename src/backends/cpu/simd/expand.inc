@@ -68,7 +68,7 @@ void expand(const Group& weights, int cols, std::byte* to) {
     }
   });
   for (int64_t panel = 0; panel < weights.panels; ++panel) {
-    kExpanders[static_cast<size_t>(weights.format)](weights.coded, weights.data + panel * weights.panel_stride, cols,
+    kExpanders[static_cast<size_t>(weights.format)](weights.coded, weights.panel(panel), cols,
                                                     to + panel * panel_bytes(kTarget, cols));
   }
 }

@@ -181,7 +181,7 @@ void multiply_panels(const Product& product, int first_panel, int panels) {
   constexpr int kFetchedBytes = kPacking.chunk_bytes() + 1;
   const bool alternates = kNearPrefetch && panels == 2;  // as on Zen 5
   const CodedLayout layout = *product.weights.coded;
-  ChunkReader<kPacking> reader(layout, product.weights.data + first_panel * panel_stride);
+  ChunkReader<kPacking> reader(layout, product.weights.panel(first_panel));
   alignas(kLineBytes) float sums[kMostBlockRows * kPanelRows];  // [panels, rows, kPanelRows]
   for (int64_t i = 0; i < panels * rows * kPanelRows; i += kLanes) store(sums + i, Floats{});
 
@@ -213,7 +213,7 @@ void multiply_panels(const Product& product, int first_panel, int panels) {
 
 template <Packing kPacking>
 void multiply_integers(const Product& product) {
-  const int panels = std::min(integer_tile_panels(product.x.rows), product.streams);
+  const int panels = std::min(integer_tile_panels(product.x.rows), product.weights.streams);
   for (int panel = 0; panel < product.weights.panels; panel += panels) {
     (product.x.rows == 1 ? multiply_panels<kPacking, true> : multiply_panels<kPacking, false>)(product, panel, panels);
   }
