@@ -8,7 +8,7 @@
 namespace sluice {
 namespace {
 
-constexpr double kAllowance = 0.01;
+constexpr double kAllowance = 0.005;
 constexpr double kLargestBalance = 4;  // enough to ride out bad luck
 constexpr double kSmallestGain = 1.02;
 
