@@ -1,6 +1,7 @@
 #include "ranks/tensor_split.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "ranks/shares.h"
@@ -11,6 +12,16 @@ namespace sluice::ranks {
 namespace {
 
 constexpr int kVocabularyUnit = 64;
+
+// A GPU multiplies an expert in tiles of 64 columns. Ranks get whole ones, if need be not equally many. Memory is
+// sized for the first, so none gets more.
+Run expert_columns(int width, const Share& share) {
+  constexpr int kTile = 64;
+  const int tiles = width / kTile;
+  if (width % kTile != 0 || tiles < share.count) return share.of(width, "columns of an expert");
+  const auto start = [&](int index) { return ceil_div(index * tiles, share.count); };
+  return Run{start(share.index), start(share.index + 1) - start(share.index)}.times(kTile);
+}
 
 int width_of(const Runs& runs) {
   int width = 0;
@@ -82,14 +93,21 @@ class Splitter {
   }
 
   // Looks at every member's columns, so that all of them refuse alike.
-  Matrix columns(const Matrix& matrix) const {
-    const int count = matrix.cols / share_.count;
-    for (int first = 0; first < matrix.cols; first += count) {
+  // `run_of` gives a share's.
+  template <typename RunOf>
+  Matrix columns(const Matrix& matrix, const RunOf& run_of) const {
+    for (int index = 0; index < share_.count; ++index) {
+      const auto [first, count] = run_of(Share{index, share_.count});
       if (can_slice_columns(matrix, first, count)) continue;
       throw Indivisible(
           format("{} columns for each rank would cut the {} groups of {}", count, name_of(matrix.format), matrix.name));
     }
-    return column_slice(matrix, share_.index * count, count);
+    const Run own = run_of(share_);
+    return column_slice(matrix, own.first, own.count);
+  }
+
+  Matrix columns(const Matrix& matrix) const {
+    return columns(matrix, [&](const Share& share) { return Run{share.index, 1}.times(matrix.cols / share.count); });
   }
 
   void keep_rows(op::Linear::Output& output, const Runs& runs) const {
@@ -178,10 +196,11 @@ class Splitter {
   }
 
   void split(op::Moe::Expert& expert, bool gated) const {
-    const Run inner = share_.of(expert.up.rows, "columns of an expert");
+    const auto inner_of = std::bind_front(expert_columns, expert.up.rows);
+    const Run inner = inner_of(share_);
     if (gated) expert.gate = rows(expert.gate, inner);
     expert.up = rows(expert.up, inner);
-    expert.down = columns(expert.down);
+    expert.down = columns(expert.down, inner_of);
     expert.gate_bias = pick(expert.gate_bias, {inner});
     expert.up_bias = pick(expert.up_bias, {inner});
     add_once(expert.down_bias);

@@ -19,6 +19,7 @@ DEVICE = os.environ.get("SLUICE_TEST_DEVICE", "cpu")
 FLAGS = f"--device {DEVICE} --threads 1 --max-model-len 1024 --max-num-seqs 4 --max-num-batched-tokens 100".split()
 FLAGS += ["--kv-cache-memory-bytes=50M"] + ([IN_FLOAT32] if DEVICE == "cpu" else [])
 TENSOR, EXPERT, PIPELINE = "-tp 2", "-tp 2 --enable-expert-parallel", "-pp 2"
+NARROW_EXPERTS = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU needs 64 columns of an expert for each rank")
 MTP = '--speculative-config={"method":"mtp","num_speculative_tokens":3}'
 STORY = "Once upon a time there was a little fox who lived in the forest. " * 12
 GREEDY = ["Once upon a time", "--temperature=0", "--max-tokens=20"]
@@ -92,7 +93,8 @@ def wait_for_the_end(pids):
         ("qwen3_5-moe-nvfp4", TENSOR),
         ("qwen3_5-moe-nvfp4", EXPERT),
         ("qwen3_5-moe-nvfp4", PIPELINE),
-        ("qwen3_5-moe-nvfp4", "-tp 4"),  # more ranks than KV heads, and than the recurrent layers' key heads
+        ("qwen3-nvfp4a16", "-tp 4"),  # more ranks than KV heads
+        pytest.param("qwen3_5-moe-nvfp4", "-tp 4", marks=NARROW_EXPERTS),  # and than the recurrent layers' key heads
         ("qwen3_5-moe-nvfp4", "-tp 2 -pp 2"),
         ("qwen3_5-dense", TENSOR),
         ("qwen3_5-moe-fp8", TENSOR),

@@ -1,15 +1,17 @@
 """Each kind of op and option that a split must carry, on two ranks against one."""
 
+import json
 import random
 
 import pytest
 from check_real_widths import VOCABULARY
-from programs import refusal
+from programs import CONFIGS, refusal, sluice
 from test_ranks import DEVICE, EXPERT, FLAGS, PIPELINE, TENSOR, complete
 from tiny_models import save_random
 
 PROMPT = random.Random(0).choices(range(VOCABULARY), k=70)
 OF_TOKENS = [*FLAGS, "--max-model-len=128", "--skip-tokenizer-init"]
+TOLERANCE = 1e-4 if DEVICE == "cpu" else 0.05
 SPLITS = {
     "kimi_linear": [TENSOR, EXPERT],  # KDA, latent attention
     "gpt_oss": [TENSOR, EXPERT],  # sinks, biases everywhere
@@ -37,7 +39,20 @@ def test_two_ranks_score_as_one(serve, family, tmp_path):
     save_random(family, tmp_path)
     alone = scores(serve, tmp_path)
     for split in SPLITS[family]:
-        assert distance(scores(serve, tmp_path, split), alone) < (1e-4 if DEVICE == "cpu" else 0.05), split
+        assert distance(scores(serve, tmp_path, split), alone) < TOLERANCE, split
+
+
+def test_experts_of_three_tiles_are_shared_unequally(serve, tmp_path):
+    save_random("gpt_oss", tmp_path, intermediate_size=192)
+    assert distance(scores(serve, tmp_path, TENSOR), scores(serve, tmp_path)) < TOLERANCE
+
+
+def test_memory_is_planned_for_the_larger_share():
+    def weight_bytes(width):
+        flags = ["--device=cuda", "-tp=2", "--json", f'--hf-overrides={{"intermediate_size": {width}}}']
+        return json.loads(sluice("explain", CONFIGS / "gpt-oss-20b", *flags).stdout)["ranks"][0]["weight_bytes"]
+
+    assert weight_bytes(45 * 64) == weight_bytes(46 * 64) > weight_bytes(44 * 64)
 
 
 @pytest.mark.parametrize(
