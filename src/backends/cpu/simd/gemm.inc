@@ -51,6 +51,7 @@ void multiply_tile(const Product& product, int64_t first_row, int64_t first_pane
   // Either all of a column's weights stay in registers while the activations pass, or the other way round.
   constexpr int kHeld = (kRows + 1) * kVectors < kRegisters ? kVectors : 1;
   constexpr bool kCrowded = (kRows + 2) * kVectors + 2 > kRegisters;
+  constexpr bool kNear = kNearPrefetch && kRows == 1 && kFormat != WeightFormat::f16;  // pages come a whole one ahead
   const int64_t panel_stride = product.weights.panel_stride;
   const std::byte* block = product.weights.data + first_panel * panel_stride;
   const float* x = product.x.data + first_row * product.x.cols;
@@ -70,8 +71,7 @@ void multiply_tile(const Product& product, int64_t first_row, int64_t first_pane
   for (; x < end; x += int64_t{kRows - 1} * kBlockCols, block += block_bytes(kFormat)) {
     for (const std::byte* codes = block; codes < block + block_code_bytes(kFormat);
          codes += unit_offset(kFormat, 0, kTurnCols), x += kTurnCols) {
-      SLUICE_UNROLL for (int panel = 0; panel < kPanels; ++panel)
-          __builtin_prefetch(ahead.next + panel * panel_stride, 0, 2);
+      SLUICE_UNROLL for (int panel = 0; panel < kPanels; ++panel) prefetch_lines<kNear>(ahead.next + panel * panel_stride, 1);
       ahead.next += ahead.step;
       if constexpr (kFormat == WeightFormat::f16 && kPanels == 1) ahead.step = ahead.two_steps - ahead.step;
       SLUICE_UNROLL for (int col = 0; col < kTurnCols; ++col) {

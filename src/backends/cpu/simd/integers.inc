@@ -8,7 +8,6 @@
 
 constexpr int kLargestActivation = 127;
 constexpr bool kTight = kRegisters == 16 && kPairsInt16;  // AVX2
-constexpr bool kNearPrefetch = kLanes == 16;  // a fifth faster on Zen 5, and a little on Sapphire Rapids
 
 // How many pairs of products add up within 16 bits.
 constexpr int pairs_in_int16(const Packing& packing) {

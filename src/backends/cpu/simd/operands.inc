@@ -46,6 +46,9 @@ SLUICE_INLINE void write_panel(const Product& product, int64_t panel, int64_t fi
   }
 }
 
+// For weights that are read once. It is up to a fifth faster on Zen 5, and a little on Sapphire Rapids.
+constexpr bool kNearPrefetch = kLanes == 16;
+
 // Into the second-level cache, or if kNear into the first.
 template <bool kNear = false>
 SLUICE_INLINE void prefetch_lines(const std::byte* from, int bytes) {
