@@ -51,6 +51,8 @@ void multiply_tile(const Product& product, int64_t first_row, int64_t first_pane
   // Either all of a column's weights stay in registers while the activations pass, or the other way round.
   constexpr int kHeld = (kRows + 1) * kVectors < kRegisters ? kVectors : 1;
   constexpr bool kCrowded = (kRows + 2) * kVectors + 2 > kRegisters;
+  // Where registers allow, a block's scale multiplies its sums and not each weight.
+  constexpr bool kScalesSums = kFormat == WeightFormat::fp8_block && (2 * kRows + 2) * kVectors < kRegisters;
   constexpr bool kNear = kNearPrefetch && kRows == 1 && kFormat != WeightFormat::f16;  // pages come a whole one ahead
   const int64_t panel_stride = product.weights.panel_stride;
   const std::byte* block = product.weights.data + first_panel * panel_stride;
@@ -69,6 +71,7 @@ void multiply_tile(const Product& product, int64_t first_row, int64_t first_pane
     SLUICE_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Floats{};
   }
   for (; x < end; x += int64_t{kRows - 1} * kBlockCols, block += block_bytes(kFormat)) {
+    Floats unscaled[kRows][kVectors]{};
     for (const std::byte* codes = block; codes < block + block_code_bytes(kFormat);
          codes += unit_offset(kFormat, 0, kTurnCols), x += kTurnCols) {
       SLUICE_UNROLL for (int panel = 0; panel < kPanels; ++panel) prefetch_lines<kNear>(ahead.next + panel * panel_stride, 1);
@@ -81,14 +84,18 @@ void multiply_tile(const Product& product, int64_t first_row, int64_t first_pane
           Floats weights[kHeld];
           SLUICE_UNROLL for (int i = 0; i < kHeld; ++i) {
             const int64_t panel = (first + i) / kPanelVectors * panel_stride;
-            weights[i] = decode<kFormat>(block + panel, codes + panel, (first + i) % kPanelVectors * kLanes, col);
+            weights[i] = decode<kScalesSums ? WeightFormat::fp8 : kFormat>(block + panel, codes + panel, (first + i) % kPanelVectors * kLanes, col);
           }
           SLUICE_UNROLL for (int64_t r = 0; r < kRows; ++r) {
             const Floats activation = splat(x[r * kBlockCols + col]);
-            SLUICE_UNROLL for (int i = 0; i < kHeld; ++i) accumulate(sums[r][first + i], activation, weights[i]);
+            SLUICE_UNROLL for (int i = 0; i < kHeld; ++i) accumulate((kScalesSums ? unscaled : sums)[r][first + i], activation, weights[i]);
           }
         }
       }
+    }
+    SLUICE_UNROLL for (int v = 0; v < (kScalesSums ? kVectors : 0); ++v) {
+      const Floats scale = splat(load<float>(block + v / kPanelVectors * panel_stride + block_code_bytes(kFormat)));
+      SLUICE_UNROLL for (int r = 0; r < kRows; ++r) accumulate(sums[r][v], scale, unscaled[r][v]);
     }
   }
   prefetcher = ahead;
