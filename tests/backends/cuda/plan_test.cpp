@@ -121,22 +121,6 @@ TEST(Layout, RunsFewRowsOfExpertsInFewLaunches) {
   }
 }
 
-// Going from one kernel to another costs several microseconds.
-TEST(Layout, KeepsToOneGemmKernelInAStepOfTensOfRows) {
-  const Capacity capacity{.slots = 64, .pages = 8, .context = 512, .rows = 64, .readouts = 64};
-  for (const char* name : {"Qwen3.6-27B-NVFP4", "Qwen3.6-27B-FP8", "Qwen3.6-35B-A3B-NVFP4"}) {
-    const Program program = load_model(test::published_config(name), LoadFormat::dummy).program;
-    const Layout layout(Gpu{}, program, resolve_precision(Device::cuda, {}), capacity, nullptr);
-    for (const int rows : {32, 64}) {
-      for (const Kernel& kernel : layout.schedule({.decode_rows = rows}).kernels) {
-        const auto* gemm = std::get_if<Gemm>(&kernel);
-        ASSERT_TRUE(gemm == nullptr || (gemm->tiling.wgmma && gemm->tiling.wgmma_shape() == WgmmaShape{rows, 1, 4}))
-            << name << ", " << rows << " rows";
-      }
-    }
-  }
-}
-
 // The state and the keys are read once for a sequence, and each draft costs one pass of the drafter.
 TEST(Layout, VerifiesDraftsInTheLaunchesOfAPlainStep) {
   const Capacity capacity{.slots = 2, .pages = 8, .context = 512, .rows = 8, .readouts = 8, .drafts = 3};

@@ -21,29 +21,20 @@ __device__ __forceinline__ void prefetch_while_stalled(const Gemm& gemm, const C
   }
 }
 
-// Each lane has a piece of some weights. However many lanes fetch theirs, those are spread evenly, so every block that
-// reads the weights gains alike.
-__device__ __forceinline__ void prefetch_piece(const Prefetch& of) {
-  const int64_t piece = blockIdx.x * Prefetch::kPieces + (__brev(lane_index()) >> 27);
-  prefetch_to_l2(of.weights + piece * of.spacing, min(Prefetch::kPieceBytes, of.spacing));
-}
-
-// Where the launch before has fetched nothing for this one, memory would idle while it starts.
-__device__ __forceinline__ void prefetch_own(const Prefetch& own) {
-  constexpr int kPieces = 12;
-  if (lane_index() < kPieces) prefetch_piece(own);
-}
-
 // Between this launch's last weights and the next one's first, memory would idle. It fills L2 with pieces of the latter
-// instead, at its own pace, until the block is `done`.
+// instead, at its own pace, until the block is `done`. However many there is time for, they are spread evenly, so every
+// block of the next launch gains alike.
 __device__ __forceinline__ void prefetch_next(const Prefetch& next, Barrier done) {
+  const int64_t spacing = next.bytes / (Prefetch::kPieces * gridDim.x) / 128 * 128;
+  const std::byte* piece = next.weights + (blockIdx.x * Prefetch::kPieces + (__brev(lane_index()) >> 27)) * spacing;
+  const int bytes = min(int64_t{Prefetch::kPieceBytes}, spacing);
   int issued = 0;
   const long long start = clock64();
   for (bool ended = false; !ended && issued < Prefetch::kPieces; __nanosleep(60)) {
     ended = uniform(done.passed(0));
     const int due =
         uniform(static_cast<int>(clock64() - start) + (ended ? next.gap_cycles : 0)) / next.piece_cycles + 1;
-    if (lane_index() >= issued && lane_index() < due) prefetch_piece(next);
+    if (lane_index() >= issued && lane_index() < due) prefetch_to_l2(piece, bytes);
     issued = due;
   }
 }
@@ -61,12 +52,12 @@ __device__ __forceinline__ void touch_arguments(const Arguments& arguments, uint
 __device__ __forceinline__ void prefetch_maps(const Gemm& gemm, const GemmMaps& maps) {
   const int warp = warp_index();
   if (gemm.tiling.tensor_maps && warp < gemm.segment_count && is_elected()) prefetch_map(maps.weights[warp]);
+  if (warp < gemm.segment_count && gemm.maps_output(gemm.segments[warp]) && is_elected())
+    prefetch_map(maps.outputs[warp]);
   if (gemm.maps_input() && warp == kGemmWarps && is_elected()) prefetch_map(maps.input);
 }
 
-// One warp that streams the weights of item after item. It needs nothing from the previous launch. Only the `mma`
-// kernel kOverlaps that one, or runs where there are no tensor maps.
-template <bool kOverlaps>
+// One warp that streams the weights of item after item. It needs nothing from the previous launch.
 class WeightLoader {
  public:
   __device__ __forceinline__ WeightLoader(const Gemm& gemm, const GemmMaps& maps, const Ring& ring)
@@ -75,24 +66,23 @@ class WeightLoader {
   __device__ __forceinline__ void load(const GemmItem& item) {
     const GemmSegment& segment = gemm_.segments[item.segment];
     const bool first = in_flight_ == 0, once = gemm_.groups ? tiling_.tokens <= 64 : gemm_.rows <= tiling_.tokens;
-    if (kOverlaps && first && gemm_.turn) await_turn();
+    while (first && gemm_.turn && *static_cast<const volatile unsigned*>(gemm_.turn) == 0) __nanosleep(100);
     const int bytes = tile_bytes(segment.weights.packing), strip_bytes = tiling_.stage_tiles * bytes;
     const int box_bytes = uniform(segment.item_strips * strip_bytes);
     for (int tile = item.first_tile; tile < item.end_tile; tile += tiling_.stage_tiles, ring_.advance()) {
       const uint32_t target = ring_.data() + tiling_.stage_input_bytes();
-      if (in_flight_ == window_) {
+      if (in_flight_ == tiling_.window) {
         oldest_.await_full(kWeights);
         oldest_.advance();
       } else {
         ++in_flight_;
       }
-      if (kOverlaps && gemm_.prefetch_cycles > 0 && first &&
-          tile == item.first_tile + tiling_.stages * tiling_.stage_tiles) {
+      if (gemm_.prefetch_cycles > 0 && first && tile == item.first_tile + tiling_.stages * tiling_.stage_tiles) {
         prefetch_while_stalled(gemm_, maps_.weights[item.segment], item, tile, ring_);
       }
       ring_.await_free();
 
-      if (!kOverlaps || tiling_.tensor_maps) {
+      if (tiling_.tensor_maps) {
         if (is_elected()) {
           copy_box(target, maps_.weights[item.segment], {tile, item.first_strip, item.group.expert}, box_bytes,
                    ring_.full(kWeights), once);
@@ -116,22 +106,11 @@ class WeightLoader {
   }
 
  private:
-  // A block that comes late must catch up, unless there are so few rows that deeper queues cost more than that gains.
-  __device__ __forceinline__ void await_turn() {
-    const auto has_come = [&] { return *static_cast<const volatile unsigned*>(gemm_.turn) != 0; };
-    if (!has_come()) {
-      do __nanosleep(100);
-      while (!has_come());
-    } else if (tiling_.tokens >= 8) {
-      window_ = min(window_ + 4, tiling_.stages);
-    }
-  }
-
   const Gemm& gemm_;
   const GemmTiling& tiling_;
   const GemmMaps& maps_;
   Ring ring_, oldest_;
-  int window_ = tiling_.window, in_flight_ = 0;
+  int in_flight_ = 0;
 };
 
 // Copies one item's input rows by cp.async, which can gather. Eight lanes copy one token's row of a panel.

@@ -212,16 +212,21 @@ class Ring {
 
   // Called by the whole block, at the first stage.
   __device__ void initialise(int reader_arrivals, int first_arrivals, int second_arrivals = 1) const {
-    set_up(warp_index(), reader_arrivals, first_arrivals, second_arrivals);
+    prepare(reader_arrivals, first_arrivals, second_arrivals);
 #if __CUDA_ARCH__ >= 900
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    if (threadIdx.x < 32) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
     __syncthreads();
   }
 
   // The same, if another ring's `initialise` follows.
   __device__ void prepare(int reader_arrivals, int first_arrivals, int second_arrivals = 1) const {
-    set_up(blockDim.x / 32 - 1 - warp_index(), reader_arrivals, first_arrivals, second_arrivals);
+    if (threadIdx.x < stages_) {
+      const uint32_t barriers = barriers_ + kBarrierBytes * threadIdx.x;
+      Barrier{barriers}.initialise(reader_arrivals);
+      Barrier{barriers + 8}.initialise(first_arrivals);
+      Barrier{barriers + 16}.initialise(second_arrivals);
+    }
   }
 
   __device__ uint32_t data() const { return data_; }
@@ -239,19 +244,6 @@ class Ring {
   }
 
  private:
-  // The lanes of one warp would initialise their barriers one after the other, so each warp takes a stage.
-  __device__ void set_up(int turn, int reader_arrivals, int first_arrivals, int second_arrivals) const {
-#pragma unroll 1
-    for (int stage = turn; stage < stages_; stage += blockDim.x / 32) {
-      const uint32_t barriers = barriers_ + kBarrierBytes * stage;
-      if (is_elected()) {
-        Barrier{barriers}.initialise(reader_arrivals);
-        Barrier{barriers + 8}.initialise(first_arrivals);
-        Barrier{barriers + 16}.initialise(second_arrivals);
-      }
-    }
-  }
-
   int stages_, stage_bytes_;
   uint32_t data_, barriers_;
   int stage_ = 0, parity_ = 0;

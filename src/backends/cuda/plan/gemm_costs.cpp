@@ -48,8 +48,7 @@ struct WgmmaCosts {
   double bytes;                             // that reach a block in a nanosecond
   double ending, ending_sum, residual_sum;  // of an item
   double part, part_sum, join;              // of splitting K through memory
-  double long_join;                         // of more parts than a warp loads at once
-  double cluster, cluster_block;            // and within a cluster
+  double cluster;                           // and within a cluster
   double exposed;                           // of a split, what memory cannot be kept busy through
   double wide_split;                        // and what that takes more with two strips to a warp
   double start;
@@ -71,9 +70,7 @@ constexpr WgmmaCosts kWgmma{.product = 1.05,
                             .part = 1630,
                             .part_sum = 0.325,
                             .join = 188,
-                            .long_join = 1500,
-                            .cluster = 300,
-                            .cluster_block = 350,
+                            .cluster = 1700,
                             .exposed = 1400,
                             .wide_split = 3000,
                             .start = 1840};
@@ -102,11 +99,10 @@ double wgmma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTilin
     const double scattering = !even && problem.rows > tiling.tokens ? 1.2 : 1;
     busy += ceil_div(rest * stages, sharers) * stage * scattering + (even ? 1 : 2) * costs.part + costs.join +
             costs.part_sum * sums * (even ? sharers : sharers + rest) / tiling.teams;
-    if (waves == 0 && sharers > 8 * rest) busy += costs.long_join;
   }
   if (tiling.warp_strips == 2 && (rest > 0 || tiling.joined > 1)) busy += costs.wide_split;
   return 1e-9 * soft_max(1e9 * weight_bytes(problem) / gpu.bytes_per_second, busy, 12) +
-         1e-9 * (tiling.joined > 1 ? costs.cluster + costs.cluster_block * tiling.joined
+         1e-9 * (tiling.joined > 1 ? costs.cluster
                  : rest > 0        ? costs.exposed
                                    : 0);
 }
@@ -147,16 +143,11 @@ double mma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling&
 }  // namespace
 
 double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
-  // To fetch another kernel's code, and then that of the first again. Few rows have most use for four warpgroups.
-  constexpr double kColdSeconds = 3.5e-6;
-  const bool cold = problem.warm.tokens > 0 ? !tiling.wgmma || problem.warm != tiling.wgmma_shape()
-                                            : tiling.wgmma && problem.rows <= 64 && tiling.warpgroups() < 4;
-  const double switching = cold && problem.rows > kMostOverlappedRows ? kColdSeconds : 0;
-  if (tiling.wgmma) return wgmma_seconds(gpu, problem, tiling) + switching;
+  if (tiling.wgmma) return wgmma_seconds(gpu, problem, tiling);
   // Between `wgmma` launches it overlaps neither, and prefetches nothing.
   const bool among_wgmma =
       gpu.hopper && problem.group_tokens == 0 && problem.rows > kMostOverlappedRows && weight_bytes(problem) > 16e6;
-  return mma_seconds(gpu, problem, tiling) + switching + (among_wgmma ? 4e-6 : 0);
+  return mma_seconds(gpu, problem, tiling) + (among_wgmma ? 4e-6 : 0);
 }
 
 }  // namespace sluice::cuda

@@ -91,7 +91,6 @@ class Scheduler {
   const Op* op_ = nullptr;
   Bump scratch_;
   const unsigned* last_turn_ = nullptr;
-  WgmmaShape warm_{};                               // see GemmProblem
   std::map<std::vector<int>, GemmTiling> tilings_;  // layers repeat
 };
 
