@@ -3,22 +3,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "backends/cpu/pace.h"
+
 namespace sluice::cpu {
 namespace {
 
 constexpr int kFewestBlockRows = 48;
 constexpr int kTallestTile = 32;
 constexpr int kLargestBlockElements = 320 << 10;
-
-// How far ahead a single pass prefetches the weights. For one row, another processor's choice costs a tenth on Sapphire
-// Rapids and Zen 3, and up to a third on Zen 5.
-int64_t lead_bytes(int rows, [[maybe_unused]] bool coded) {
-#ifdef __x86_64__
-  if (__builtin_cpu_is("intel")) return 2048;
-  if (__builtin_cpu_supports("avx512f")) return rows > 1 ? 3072 : coded ? 4096 : 2048;
-#endif
-  return rows == 1 ? 512 : 1536;
-}
 
 int most_block_rows(int elements, int cols, int tile_rows) {
   return std::max(std::min(elements / cols, kMostBlockRows) / tile_rows * tile_rows,

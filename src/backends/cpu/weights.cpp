@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "backends/cpu/pace.h"
 #include "base/progress.h"
 #include "runtime/support.h"
 #include "tensor/rows.h"
@@ -133,14 +134,6 @@ void pack(const PackTask& task) {
 }
 
 void release(const PackTask& task) { release_rows(*task.packed->source, task.first_row, task.rows); }
-
-// Zen 5 multiplies integer levels two panels at a time, and loses a tenth if a task goes on to two other streams.
-int streams_for([[maybe_unused]] WeightFormat format) {
-#ifdef __x86_64__
-  if (has_integer_levels(format) && !__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f")) return 2;
-#endif
-  return kGroupPanels;
-}
 
 // Of matrices that share their streams. Returns their end.
 std::byte* lay_out(std::span<PackedMatrix* const> matrices, std::byte* start) {
