@@ -24,21 +24,21 @@ using Scores = std::vector<ScoredToken>;
 constexpr int kReferenceTokens = 140;
 constexpr double kReferenceLimit = 2e-4;
 
-// The scores of each request's prompt, then of its output. The engine is held until it has all the requests.
+// The scores of each request's prompt, then of its output. They arrive together, so that their steps are the same
+// in every run: other batches round differently, which can tip a near tie between experts.
 std::vector<Scores> serve(Engine& engine, const std::vector<Request>& requests) {
   std::vector<Scores> scores(requests.size());
-  std::latch submitted(1);
   std::latch finished(std::ssize(requests));
+  std::vector<std::pair<Request, Listener>> all;
   for (size_t i = 0; i < requests.size(); ++i) {
-    engine.submit(requests[i], [&, i](const Update& update) {
-      submitted.wait();
+    all.emplace_back(requests[i], [&, i](const Update& update) {
       EXPECT_EQ(update.error, "");
       scores[i].insert(scores[i].end(), update.prompt_scores.begin(), update.prompt_scores.end());
       scores[i].insert(scores[i].end(), update.tokens.begin(), update.tokens.end());
       if (update.finish) finished.count_down();
     });
   }
-  submitted.count_down();
+  engine.submit(std::move(all));
   finished.wait();
   return scores;
 }
