@@ -155,7 +155,7 @@ void sweep(const Gpu& gpu, std::byte* memory, const std::string& line) {
       apply_tiling(chain[i], problem, tiling);
 
       if (i > 0 && tiling.wgmma && experts == 0 && rows <= std::min(tiling.tokens, 128))
-        chain[i - 1].next = prefetch_of(gpu, problem);
+        chain[i - 1].next = prefetch_of(gpu, problem, tiling.blocks());
       chain[i].next_turn = turns + 2 * i;
       chain[i].arrivals = turns + 2 * i + 1;
       if (i > 0 && !gemm.just_routed && !tiling.wgmma) chain[i].turn = chain[i - 1].next_turn;

@@ -337,6 +337,11 @@ Cases draft_cases() {
       cases.push_back({format("{}_{}", each.first, schedule.name), [=] { return mixer(each.second, schedule); }});
     }
   }
+  NamedDrafting crowd{"", {.steps = 6, .most = 6}, std::vector(35, 3)};
+  crowd.prompts[4] = 600, crowd.prompts[20] = 150;
+  cases.push_back({"attention_long_among_short", [=] { return attention({6, 1, 256, true}, crowd); }, true});
+  cases.push_back({"delta_long_among_short", [=] { return delta(4, 8, crowd); }, true});
+  cases.push_back({"borrowing_long_among_short", [=] { return mixer(add_borrowing<96>, crowd); }, true});
   cases.push_back({"borrowing_d96", [=] { return mixer(add_borrowing<96>, ragged); }});
   cases.push_back({"borrowing_d512", [=] { return mixer(add_borrowing<512>, ragged); }, true});
   const Mixer wide_latent = [](Builder& b, Value x) { b.add(exact_latent(b, x, {40, 16, 32, 48, 128})); };

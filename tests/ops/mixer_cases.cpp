@@ -104,6 +104,14 @@ void many_sequences(Script& script) {
   script.decode(2);
 }
 
+// More than a GPU block looks up ahead, for long enough to fold their logs at different steps.
+void crowd(Script& script) {
+  std::vector<Script::Chunk> prompts(270);
+  for (int slot = 0; slot < std::ssize(prompts); ++slot) prompts[slot] = {slot, 1 + slot % 2};
+  script.step(prompts);
+  script.decode(10);
+}
+
 void long_context(Script& script) {
   script.step({{1, 1100}});
   script.step({{0, 5}, {1, 1000}});
@@ -115,6 +123,15 @@ void long_context(Script& script) {
 void uneven_contexts(Script& script) {
   script.step({{0, 700}, {1, 3}, {2, 257}, {3, 64}});
   script.step({{4, 4100}});
+  script.decode(3);
+}
+
+// So many that a GPU merges the ranges of keys in the launch that attends, and some with many ranges or with two.
+void long_among_short(Script& script) {
+  std::vector<Script::Chunk> prompts(40);
+  for (int slot = 0; slot < std::ssize(prompts); ++slot) prompts[slot] = {slot, slot % 13 == 5 ? 6 * slot : 2};
+  script.step(prompts);
+  script.step({{7, 1300}});
   script.decode(3);
 }
 
@@ -497,6 +514,13 @@ Cases attention_cases() {
         },
         true);
     add(
+        "long_among_short", [=] { return attention(usual, long_among_short, add_norms); }, true);
+    const Shape padded{.heads = 10, .kv_heads = 1, .head_dim = dim - 24};
+    add(
+        "long_among_short_padded_with_sinks", [=] { return attention(padded, long_among_short, add_sinks); }, true);
+    add(
+        "long_among_short_in_window", [=] { return attention(usual, long_among_short, add_window<150, false>); }, true);
+    add(
         "exact_fp8_cache", [=] { return exact_fp8_cache(usual); }, true);
     add(
         "fp8_cache", [=] { return fp8_cache(usual); }, true);
@@ -512,6 +536,8 @@ Cases delta_cases() {
       {"repeated_tokens", repeated_tokens},
       {"long_context", [] { return delta(1, 2, long_context); }},
       {"f32_output_mixed_steps", [] { return wide_delta_output(mixed_steps); }, true},
+      {"crowd", [] { return delta(1, 2, crowd); }, true},
+      {"f32_output_many_sequences", [] { return wide_delta_output(many_sequences); }, true},
       {"f32_output_decode", [] { return wide_delta_output(decode_between_chunks); }, true},
   };
   for (const int ratio : {1, 2, 3, 8}) {

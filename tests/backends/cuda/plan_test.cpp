@@ -47,6 +47,11 @@ TEST(KeyRanges, CoverEveryKeyOnceInEvenShares) {
         const KeyRange& range = ranges[index];
         keys += std::min(range.end, round_up(decodes[range.sequence.slot].keys, kSliceKeys)) - range.begin;
         ASSERT_EQ(range.begin % kSliceKeys, 0);
+        // A block waits for its followers only after all its other work, and they for nothing.
+        const int first_row = range.sequence.first_row + range.first_row, earlier = partials_of[first_row];
+        ASSERT_EQ(range.leader, earlier == 0 ? KeyRange::kLeads : share - earlier);
+        ASSERT_EQ(range.followers, earlier == 0 ? lists[first_row].count - 1 : 0);
+        ASSERT_TRUE(range.followers > 0 ? range.next == 0 : earlier == 0 || index == share);
         for (int i = 0; i < range.rows; ++i) {
           const int row = range.sequence.first_row + range.first_row + i;
           ASSERT_EQ(std::exchange(covered[row], range.end), range.begin);
@@ -119,6 +124,34 @@ TEST(Layout, RunsFewRowsOfExpertsInFewLaunches) {
     EXPECT_EQ(std::ranges::count_if(schedule.plan.launches, of_experts), launches) << rows << " rows";
     EXPECT_LE(schedule.scratch_bytes, scratch);
   }
+}
+
+// Going from one kernel to another costs several microseconds.
+TEST(Layout, KeepsToOneGemmKernelInAStepOfTensOfRows) {
+  const Capacity capacity{.slots = 64, .pages = 8, .context = 512, .rows = 64, .readouts = 64};
+  for (const char* name : {"Qwen3.6-27B-NVFP4", "Qwen3.6-27B-FP8", "Qwen3.6-35B-A3B-NVFP4"}) {
+    const Program program = load_model(test::published_config(name), LoadFormat::dummy).program;
+    const Layout layout(Gpu{}, program, resolve_precision(Device::cuda, {}), capacity, nullptr);
+    for (const int rows : {32, 64}) {
+      for (const Kernel& kernel : layout.schedule({.decode_rows = rows}).kernels) {
+        const auto* gemm = std::get_if<Gemm>(&kernel);
+        ASSERT_TRUE(gemm == nullptr || (gemm->tiling.wgmma && gemm->tiling.wgmma_shape() == WgmmaShape{rows, 1, 4}))
+            << name << ", " << rows << " rows";
+      }
+    }
+  }
+}
+
+// Another launch would keep the output projection from starting early, and pays only for a sequence of many ranges.
+TEST(Layout, MergesTheKeyRangesOfABatchWhereItAttends) {
+  const Program program = load_model(test::published_config("Qwen3.6-27B-NVFP4"), LoadFormat::dummy).program;
+  const Layout layout(Gpu{}, program, resolve_precision(Device::cuda, {}),
+                      {.slots = 32, .pages = 8, .context = 512, .rows = 32, .readouts = 32}, nullptr);
+  const auto merges = [&](int rows) {
+    return std::ranges::count(layout.schedule({.decode_rows = rows}).plan.launches, "attention_merge", &Launch::kernel);
+  };
+  EXPECT_EQ(merges(1), 16);
+  EXPECT_EQ(merges(32), 0);
 }
 
 // The state and the keys are read once for a sequence, and each draft costs one pass of the drafter.

@@ -29,6 +29,19 @@ GemmProblem random_problem(const Gpu& gpu, uint64_t seed) {
   return problem;
 }
 
+TEST(Divisors, GiveWhatDivisionDoes) {
+  for (uint64_t seed = 0; seed < 100000; ++seed) {
+    const auto of_any_size = [&](int draw) {
+      return static_cast<int>(random_bits(seed, draw) >> (33 + random_bits(seed, draw + 1) % 31));
+    };
+    const int divisor = std::max(of_any_size(0), 1), drawn = of_any_size(2), multiple = drawn / divisor * divisor;
+    for (const int dividend : {drawn, multiple, std::max(multiple - 1, 0)}) {
+      ASSERT_EQ(dividend / Divisor(divisor), dividend / divisor) << dividend << " / " << divisor;
+      ASSERT_EQ(dividend % Divisor(divisor), dividend % divisor) << dividend << " % " << divisor;
+    }
+  }
+}
+
 TEST(Tilings, ExistAndFitForAnyShape) {
   const Gpu h100, h100_pcie{.multiprocessors = 114},
       ada{.multiprocessors = 128, .shared_bytes = 100 * 1024, .hopper = false};

@@ -277,6 +277,11 @@ __device__ __forceinline__ float sink_weight(const AttentionLayer& layer, int he
   return layer.sinks ? fast_exp2(kLog2E * __ldg(layer.sinks + head) - largest) : 0;
 }
 
+// Turns a head's weighted sum of cached values into its output; see AttentionPartials::statistics.
+__device__ __forceinline__ float output_factor(const AttentionLayer& layer, int head, float2 statistics) {
+  return __fdividef(value_factor(layer), statistics.y + sink_weight(layer, head, statistics.x));
+}
+
 // The online softmax of a thread's two rows of C.
 struct RowSoftmax {
   float largest[2] = {kLowestScore, kLowestScore};

@@ -91,6 +91,7 @@ struct AttentionDecode : AttentionLayer {
   bool tensor_map = false;
   int shared_bytes = 0;  // that a block may use
   AttentionPartials partials;
+  unsigned* followers_done = nullptr;  // [share][head], left at zero. With it, no AttentionMerge need follow.
 };
 
 // Joins the ranges and applies the gate.

@@ -76,8 +76,7 @@ __global__ void __maxnreg__(64) attention_merge_kernel(const __grid_constant__ A
     all.join<kWays - 1>([&](int i) { return of_ways[(i + 1) * blockDim.x + threadIdx.x]; });
   }
 
-  float4 result =
-      all.sum * __fdividef(value_factor(layer), all.statistics.y + sink_weight(layer, head, all.statistics.x));
+  float4 result = all.sum * output_factor(layer, head, all.statistics);
   if (const float4 x = unpack_bf16(gates); layer.shape.gated) {
     result = {result.x * sigmoid(x.x), result.y * sigmoid(x.y), result.z * sigmoid(x.z), result.w * sigmoid(x.w)};
   }

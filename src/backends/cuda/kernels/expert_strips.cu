@@ -52,12 +52,13 @@ __device__ __forceinline__ const std::byte* strip_of(const PackedMatrix& weights
   return weights.tiles + (int64_t{expert} * weights.strips + blockIdx.x) * weights.strip_bytes();
 }
 
-// Called by the whole block.
-__device__ __forceinline__ Barrier prepare_barriers(uint64_t* barriers, int count) {
-  if (threadIdx.x < count) Barrier{shared_address(barriers + threadIdx.x)}.initialise(1);
-  if (threadIdx.x < 32) GroupCore::see_shared_writes();
+// Called by the whole block. Gives each warp its own.
+__device__ __forceinline__ Barrier prepare_barriers(uint64_t* barriers) {
+  const Barrier own{shared_address(barriers + warp_index())};
+  if (is_elected()) own.initialise(1);
+  GroupCore::see_shared_writes();
   __syncthreads();
-  return {shared_address(barriers + threadIdx.x / 32)};
+  return own;
 }
 
 #endif
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(32 * ExpertStrips::kUpWarps)
   const bool routed = choice < job.top_k;
   const ExpertStrips::Bank bank = routed ? job.routed_bank : job.shared_bank;
   if (blockIdx.x >= bank.weights.strips || row >= __ldcg(job.rows)) return;
-  const Barrier landed = prepare_barriers(barriers, kWarps);
+  const Barrier landed = prepare_barriers(barriers);
 
   // Lane w of the first warp asks for warp w's share.
   const int k_tiles = bank.weights.k_tiles, bytes = tile_bytes(bank.weights.packing), owner = warp == 0 ? lane : warp;
@@ -135,7 +136,7 @@ __global__ void __launch_bounds__(32 * kMaxChoices)
     const Choice choice = choose<kPerLane>(job, row);
     if (lane < kMaxChoices) chosen[lane] = choice;
   }
-  const Barrier landed = prepare_barriers(barriers, job.choices());
+  const Barrier landed = prepare_barriers(barriers);
 
   const bool routed = warp < job.top_k;
   const ExpertStrips::Bank bank = routed ? job.routed_bank : job.shared_bank;

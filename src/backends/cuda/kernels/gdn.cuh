@@ -19,8 +19,7 @@ struct GdnHead {
   int head;
 
   __device__ int channel(int part) const {
-    const GdnShape& shape = layer.shape;
-    return (part * shape.key_heads + (part == kValue ? head : head / (shape.value_heads / shape.key_heads))) * kGdnDim;
+    return (part * layer.shape.key_heads + (part == kValue ? head : head / layer.heads_per_key)) * kGdnDim;
   }
 
   // The index of this head among those of a slot, a row or a chunk.
@@ -32,16 +31,14 @@ struct GdnHead {
     return layer.logs + of(slot) * layer.log_entries * gdn_log_floats(per_channel);
   }
 
-  __device__ float load_beta(int row) const {
-    return sigmoid(load(layer.gates + int64_t{row} * layer.gates_stride + head));
-  }
+  // Its beta's, with its decay's after those of all heads.
+  __device__ const Bf16* gates(int row) const { return layer.gates + int64_t{row} * layer.gates_stride + head; }
+
+  __device__ float load_beta(int row) const { return sigmoid(load(gates(row))); }
 
   __device__ const Bf16* channel_gates(int row) const { return layer.channel_gates + of(row) * kGdnDim; }
 
-  __device__ float2 load_gates(int row) const {
-    const Bf16* b = layer.gates + int64_t{row} * layer.gates_stride + head;
-    return {load(b), load(b + layer.shape.value_heads)};
-  }
+  __device__ float2 load_gates(int row) const { return {load(gates(row)), load(gates(row) + layer.shape.value_heads)}; }
 };
 
 __device__ __forceinline__ float log_decay(float a, float dt_bias, float rate) {
@@ -55,7 +52,7 @@ __device__ __forceinline__ float4 output_gate(const GdnLayer& layer, float4 scal
 }
 
 __device__ __forceinline__ Bf16* history_at(const GdnLayer& layer, int slot, int place) {
-  return layer.history + (int64_t{slot} * layer.history_rows + place) * layer.shape.channels();
+  return layer.history + (int64_t{slot} * layer.history_rows.value() + place) * layer.shape.channels();
 }
 
 __device__ __forceinline__ Bf16* history_row(const GdnLayer& layer, int slot, int position) {

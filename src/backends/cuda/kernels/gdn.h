@@ -29,6 +29,7 @@ struct GdnShape {
 struct GdnLayer {
   StepView step;
   GdnShape shape;
+  Divisor heads, heads_per_key;  // as the shape has them
   const Bf16* qkv = nullptr;
   const Bf16* gates = nullptr;
   int gates_stride = 0;
@@ -43,19 +44,19 @@ struct GdnLayer {
   const float* norm = nullptr;
   float eps = 0;
 
-  int history_rows = 0;
+  Divisor history_rows;
   int log_entries = 0;
   Bf16* history = nullptr;  // [slot][position % history_rows][channel], before the convolution
   float* states = nullptr;  // [slot][head][value][key]
   float* logs = nullptr;    // [slot][head][log_entries][gdn_log_floats]
 };
 
-constexpr int kGdnMostItems = 64;
-
 // The rows of sequences that decode, from the convolution to the gated norm.
 struct GdnDecode : GdnLayer {
   int sequences = 0;
-  int streaming_blocks = 0;  // that share the sequences' heads, kGdnMostItems each; 0 gives each head its own
+  int streaming_blocks = 0;  // that draw the sequences' heads by ticket; 0 gives each head its own
+  unsigned* tickets = nullptr;
+  Prefetch next;  // what such a block fetches in place of one more head
 };
 
 // See gdn_chunks.cuh.

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <array>
 
+#include "backends/cuda/kernels/divisor.h"
 #include "backends/cuda/kernels/packing.h"
+#include "backends/cuda/kernels/prefetch.h"
 
 namespace sluice::cuda {
 
@@ -107,14 +109,15 @@ struct GemmTiling {
   SLUICE_PORTABLE int item_strips() const { return warp_strips << strip_warp_bits; }
   SLUICE_PORTABLE int stage_input_bytes() const { return stage_tiles * tokens * kTileCols * (fp8 ? 1 : 2); }
   SLUICE_PORTABLE int team_size() const { return paired ? 2 : joined; }
+  SLUICE_PORTABLE int team_bits() const { return team_size() / 2; }  // of 1, 2 or 4
   SLUICE_PORTABLE int blocks() const { return teams * team_size(); }
   SLUICE_PORTABLE int warpgroups() const { return strip_warps() / 4; }
   WgmmaShape wgmma_shape() const { return {tokens, warp_strips, warpgroups(), fp8}; }
 
   // The outputs of a last wave, unless that is nearly full.
   SLUICE_PORTABLE int split_outputs_of(int outputs) const {
-    const int rest = outputs % teams;
-    return splits > 1 && 16 * rest <= 15 * teams ? rest : 0;
+    const int rest = splits > 1 ? outputs % teams : 0;
+    return 16 * rest <= 15 * teams ? rest : 0;
   }
 
   // With `mma`, the epilogue's buffer has a row for each token of a chunk and each warp along K.
@@ -154,14 +157,18 @@ constexpr uint32_t kNoSum = 0xFFFFFFFF;  // a NaN that arithmetic never produces
 
 constexpr int kMaxGemmSegments = 6;
 
-// See prefetch_next.
-struct Prefetch {
-  static constexpr int kPieces = 32, kPieceBytes = 4096;  // of a block
+// How the outputs of a `wgmma` GEMM are dealt to its teams; see wgmma/work.cuh.
+struct Deal {
+  int whole_outputs = 0, split_outputs = 0;
+  int sharers = 0;  // the teams among which the split outputs' stages are cut
+  Divisor by_sharers, by_split_stages;
 
-  const std::byte* weights = nullptr;
-  int64_t bytes = 0;
-  int piece_cycles = 0;
-  int gap_cycles = 0;  // from this launch's last products until it ends
+  static SLUICE_PORTABLE Deal of(const GemmTiling& tiling, int outputs, int stages) {
+    const int split = tiling.split_outputs_of(outputs);
+    if (split == 0) return {outputs};
+    const int sharers = std::min(tiling.teams, split * std::min(tiling.splits, stages));
+    return {outputs - split, split, sharers, Divisor(sharers), Divisor(split * stages)};
+  }
 };
 
 struct Gemm {
@@ -169,6 +176,12 @@ struct Gemm {
   GemmSegment segments[kMaxGemmSegments];
   int segment_count = 0;
   int items = 0;  // of all segments
+
+  // Worked out by apply_tiling, since a block's first request for weights waits for them.
+  Divisor runs;            // the items, or with GemmTiling::paired their pairs
+  Divisor stages;          // along K
+  Divisor splits, tokens;  // as the tiling has them
+  Deal deal;               // for one group of tokens
 
   const Bf16* input = nullptr;  // or, with GemmTiling::fp8, what RoundInputs made of it
   const float* input_scales = nullptr;
@@ -197,7 +210,10 @@ struct Gemm {
   int reserved_bytes = 0;
   int idle_cycles = 0;
 
-  Prefetch next;
+  Prefetch own, next;
+
+  // Then no address waits for the count.
+  SLUICE_PORTABLE bool has_one_group() const { return groups == nullptr && rows <= tiling.tokens; }
 
   SLUICE_PORTABLE int splits_of(int item) const {
     return item < tiling.split_outputs * tiling.splits ? tiling.splits : 1;
@@ -206,7 +222,7 @@ struct Gemm {
 
   // Whether whole boxes of a segment's output can be handed to the copy engine.
   SLUICE_PORTABLE bool maps_output(const GemmSegment& segment) const {
-    return tiling.wgmma && !residual && !segment.wide && segment.item_strips % (4 * tiling.warp_strips) == 0 &&
+    return tiling.wgmma && !residual && !segment.wide && (segment.item_strips & (4 * tiling.warp_strips - 1)) == 0 &&
            (reinterpret_cast<uintptr_t>(segment.output) / 2 | segment.width | segment.stride) % 8 == 0;
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/gemm_work.cuh"
+#include "backends/cuda/kernels/prefetch.cuh"
 #include "backends/cuda/kernels/tensor_core.cuh"
 #include "backends/cuda/kernels/tensor_maps.cuh"
 
@@ -21,24 +22,6 @@ __device__ __forceinline__ void prefetch_while_stalled(const Gemm& gemm, const C
   }
 }
 
-// Between this launch's last weights and the next one's first, memory would idle. It fills L2 with pieces of the latter
-// instead, at its own pace, until the block is `done`. However many there is time for, they are spread evenly, so every
-// block of the next launch gains alike.
-__device__ __forceinline__ void prefetch_next(const Prefetch& next, Barrier done) {
-  const int64_t spacing = next.bytes / (Prefetch::kPieces * gridDim.x) / 128 * 128;
-  const std::byte* piece = next.weights + (blockIdx.x * Prefetch::kPieces + (__brev(lane_index()) >> 27)) * spacing;
-  const int bytes = min(int64_t{Prefetch::kPieceBytes}, spacing);
-  int issued = 0;
-  const long long start = clock64();
-  for (bool ended = false; !ended && issued < Prefetch::kPieces; __nanosleep(60)) {
-    ended = uniform(done.passed(0));
-    const int due =
-        uniform(static_cast<int>(clock64() - start) + (ended ? next.gap_cycles : 0)) / next.piece_cycles + 1;
-    if (lane_index() >= issued && lane_index() < due) prefetch_to_l2(piece, bytes);
-    issued = due;
-  }
-}
-
 // A launch's arguments miss the constant cache, line after line as the code comes to them. This takes the misses at
 // once.
 template <typename Arguments>
@@ -52,12 +35,12 @@ __device__ __forceinline__ void touch_arguments(const Arguments& arguments, uint
 __device__ __forceinline__ void prefetch_maps(const Gemm& gemm, const GemmMaps& maps) {
   const int warp = warp_index();
   if (gemm.tiling.tensor_maps && warp < gemm.segment_count && is_elected()) prefetch_map(maps.weights[warp]);
-  if (warp < gemm.segment_count && gemm.maps_output(gemm.segments[warp]) && is_elected())
-    prefetch_map(maps.outputs[warp]);
   if (gemm.maps_input() && warp == kGemmWarps && is_elected()) prefetch_map(maps.input);
 }
 
-// One warp that streams the weights of item after item. It needs nothing from the previous launch.
+// One warp that streams the weights of item after item. It needs nothing from the previous launch. Only the `mma`
+// kernel kOverlaps that one, or runs where there are no tensor maps.
+template <bool kOverlaps>
 class WeightLoader {
  public:
   __device__ __forceinline__ WeightLoader(const Gemm& gemm, const GemmMaps& maps, const Ring& ring)
@@ -66,7 +49,8 @@ class WeightLoader {
   __device__ __forceinline__ void load(const GemmItem& item) {
     const GemmSegment& segment = gemm_.segments[item.segment];
     const bool first = in_flight_ == 0, once = gemm_.groups ? tiling_.tokens <= 64 : gemm_.rows <= tiling_.tokens;
-    while (first && gemm_.turn && *static_cast<const volatile unsigned*>(gemm_.turn) == 0) __nanosleep(100);
+    while (kOverlaps && first && gemm_.turn && *static_cast<const volatile unsigned*>(gemm_.turn) == 0)
+      __nanosleep(100);
     const int bytes = tile_bytes(segment.weights.packing), strip_bytes = tiling_.stage_tiles * bytes;
     const int box_bytes = uniform(segment.item_strips * strip_bytes);
     for (int tile = item.first_tile; tile < item.end_tile; tile += tiling_.stage_tiles, ring_.advance()) {
@@ -77,12 +61,13 @@ class WeightLoader {
       } else {
         ++in_flight_;
       }
-      if (gemm_.prefetch_cycles > 0 && first && tile == item.first_tile + tiling_.stages * tiling_.stage_tiles) {
+      if (kOverlaps && gemm_.prefetch_cycles > 0 && first &&
+          tile == item.first_tile + tiling_.stages * tiling_.stage_tiles) {
         prefetch_while_stalled(gemm_, maps_.weights[item.segment], item, tile, ring_);
       }
       ring_.await_free();
 
-      if (tiling_.tensor_maps) {
+      if (!kOverlaps || tiling_.tensor_maps) {
         if (is_elected()) {
           copy_box(target, maps_.weights[item.segment], {tile, item.first_strip, item.group.expert}, box_bytes,
                    ring_.full(kWeights), once);

@@ -155,8 +155,8 @@ class GemmWarp {
 };
 
 __device__ __forceinline__ void stream_weights(const Gemm& gemm, const GemmMaps& maps, Ring ring, uint64_t* stamp) {
-  WeightLoader loader(gemm, maps, ring);
-  GemmWork work(gemm, stamp);
+  WeightLoader<true> loader(gemm, maps, ring);
+  GemmWork<false> work(gemm, stamp);
   for (GemmItem item; work.next(item);) {
     const float* row_scales =
         gemm.segments[item.segment].weights[item.group.expert].row_scales + item.first_strip * kStripRows;
@@ -197,6 +197,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const GemmTiling& tiling = gemm.tiling;
   const Ring ring(shared, tiling.stages, tiling.stage_bytes);
   const int warp = warp_index();
+  touch_arguments(gemm, shared_address(shared));
   prefetch_maps(gemm, maps);
   static_assert(kGemmBarrierBytes == kMaxGemmStages * Ring::kBarrierBytes);
   if (gemm.groups && !gemm.just_routed) admit_successor();

@@ -12,6 +12,22 @@ struct GemmItem {
   int first_tile, end_tile;  // along K
 };
 
+// Of a GEMM without Gemm::groups, which has `count` rows.
+__device__ __forceinline__ int dense_groups(const Gemm& gemm, int count) {
+  return gemm.has_one_group() ? 1 : (count + gemm.tiling.tokens - 1) / gemm.tokens;
+}
+
+// The rows of such a GEMM's `output`, and its `run` of strips.
+__device__ __forceinline__ TokenGroup dense_group(const Gemm& gemm, int count, unsigned output, unsigned& run) {
+  run = output;
+  if (gemm.has_one_group()) return {0, 0, max(count, 1), 0};
+  const unsigned band = output / gemm.runs & -kBandGroups, in_band = output - band * gemm.runs.value();
+  const unsigned band_groups = min(kBandGroups, dense_groups(gemm, count) - band);
+  const int first = (band + in_band % band_groups) * gemm.tiling.tokens;
+  run = in_band / band_groups;
+  return {0, first, min(gemm.tiling.tokens, count - first), first};
+}
+
 __device__ __forceinline__ int input_row(const Gemm& gemm, const TokenGroup& group, int token) {
   if (gemm.packs_inputs && group.count <= kMostPackedInputs) return group.inputs >> 8 * token & 0xFF;
   return gemm.gather ? __ldcg(gemm.gather + group.inputs + token) : group.first + token;
@@ -50,7 +66,8 @@ struct InputSquares {
 };
 
 // One warp's walk over its block's items: block b takes items b, b + blocks, and so on. Finding an item takes several
-// divisions and a load, so the lanes find 32 at once.
+// divisions and a load, so the lanes find 32 at once. Without kRows the items lack their rows, and come sooner.
+template <bool kRows = true>
 class GemmWork {
  public:
   __device__ __forceinline__ GemmWork(const Gemm& gemm, uint64_t* stamp) : gemm_(gemm), stamp_(stamp) {}
@@ -61,56 +78,55 @@ class GemmWork {
   __device__ __forceinline__ bool next(GemmItem& item) {
     if (taken_ % 32 == 0) find(blockIdx.x + (taken_ + lane_index()) * gridDim.x);
     const auto take = [&](uint32_t field) { return __shfl_sync(kAllLanes, field, taken_ % 32); };
-    const uint32_t rows = take(rows_), strips = take(strips_), tiles = take(tiles_);
+    const uint32_t rows = kRows ? take(rows_) : 0, strips = take(strips_), tiles = take(tiles_);
     item.index = blockIdx.x + taken_ * gridDim.x;
     item.segment = strips >> 29;
     item.group = {static_cast<int>(strips >> 19 & 0x3FF), static_cast<int>(rows >> 8), static_cast<int>(rows & 0xFF),
-                  static_cast<int>(take(inputs_))};
+                  static_cast<int>(kRows ? take(inputs_) : 0)};
     item.first_strip = strips & 0x7FFFF;
     item.strips =
         min(gemm_.segments[item.segment].item_strips, gemm_.segments[item.segment].weights.strips - item.first_strip);
     item.first_tile = tiles >> 16;
     item.end_tile = tiles & 0xFFFF;
     ++taken_;
-    return item.group.count > 0;
+    return item.end_tile > 0;
   }
 
  private:
   __device__ __forceinline__ void find(unsigned index) {
     const GemmTiling& tiling = gemm_.tiling;
-    const unsigned splits = gemm_.splits_of(index), split = index % splits;
-    const unsigned output = splits > 1 ? index / splits : index - tiling.split_outputs * (tiling.splits - 1);
-    TokenGroup group{};
-    int run = output % gemm_.items, which = output / gemm_.items;
+    const bool split = gemm_.splits_of(index) > 1;
+    const unsigned output = split ? index / gemm_.splits : index - tiling.split_outputs * (tiling.splits - 1);
     const auto load_count = [&] { return __ldcg(gemm_.count); };
+    TokenGroup group{};
+    unsigned run = output % gemm_.runs;
+    bool exists = false;
     if (!gemm_.groups) {
-      const int count = load_count();
-
-      const int band = output / (kBandGroups * gemm_.items) * kBandGroups, in_band = output - band * gemm_.items;
-      const int band_groups = min(kBandGroups, ceil_div(count, tiling.tokens) - band);
-      if (in_band < band_groups * gemm_.items) {
-        const int first = (band + in_band % band_groups) * tiling.tokens;
-        group = {0, first, min(tiling.tokens, count - first), first};
-        run = in_band / band_groups;
-      }
+      const int count = kRows || !gemm_.has_one_group() ? load_count() : 0;
+      exists = output < dense_groups(gemm_, count) * gemm_.items;
+      if (exists) group = dense_group(gemm_, count, output, run);
     }
 
     int segment = 0, first_run = 0, item_strips = gemm_.segments[0].item_strips;
+#pragma unroll 1
     for (int i = 1, start = gemm_.segments[0].items; i < gemm_.segment_count; start += gemm_.segments[i++].items) {
       if (run >= start) segment = i, first_run = start, item_strips = gemm_.segments[i].item_strips;
     }
-    const unsigned k_tiles = gemm_.segments[0].weights.k_tiles, stages = ceil_div(k_tiles, tiling.stage_tiles);
-    const auto edge = [&](unsigned i) { return min(stages * i / splits * tiling.stage_tiles, k_tiles); };
+    const int k_tiles = gemm_.segments[0].weights.k_tiles, piece = index % gemm_.splits;
+    const auto edge = [&](int i) { return min(gemm_.stages.value() * i / gemm_.splits * tiling.stage_tiles, k_tiles); };
     strips_ = segment << 29 | (run - first_run) * item_strips;
-    tiles_ = edge(split) << 16 | edge(split + 1);
+    tiles_ = split ? edge(piece) << 16 | edge(piece + 1) : k_tiles;
 
     if (gemm_.groups) {
+      const int which = output / gemm_.runs;
       const int4* entry = reinterpret_cast<const int4*>(gemm_.groups + min(which, gemm_.rows - 1));
       pin(strips_, tiles_, entry);
       if (gemm_.just_routed) await_predecessor(stamp_);
       const int4 fields = __ldcg(entry);  // without waiting for the count
-      if (which < load_count()) group = {fields.x, fields.y, fields.z, fields.w};
+      exists = which < load_count();
+      if (exists) group = {fields.x, fields.y, fields.z, fields.w};
     }
+    if (!exists) tiles_ = 0;
     strips_ |= group.expert << 19;
     rows_ = group.first << 8 | group.count;
     inputs_ = group.inputs;

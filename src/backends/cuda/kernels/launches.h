@@ -18,10 +18,10 @@
 
 // The arguments of every kernel, as plain data that the planner fills without CUDA. Each family has its header.
 //
-// Launches overlap (programmatic dependent launch). Before a kernel waits for its predecessor it writes nothing, and
-// reads only weights, the step, and what earlier steps left. A kernel normally admits its successor after that wait,
-// which then may also read whatever was written before this one. Short kernels admit theirs at once, so that the GEMM
-// behind them is loading meanwhile.
+// Launches overlap (programmatic dependent launch). Before a kernel waits for its predecessor it writes nothing that
+// another launch of the step uses, and reads only weights, the step, and what earlier steps left. A kernel normally
+// admits its successor after that wait, which then may also read whatever was written before this one. Short kernels
+// admit theirs at once, so that the GEMM behind them is loading meanwhile.
 namespace sluice::cuda {
 
 using Kernel =

@@ -83,6 +83,13 @@ __device__ __forceinline__ void count_up(unsigned* counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+// For a ticket that is needed later. atomicAdd would wait for it at once, to share it among the lanes.
+__device__ __forceinline__ void draw_ticket(unsigned& ticket, unsigned* counter, bool draws) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xFFFFFFFF; }"
+               : "=r"(ticket)
+               : "l"(counter), "r"(int{draws}));
+}
+
 __device__ __forceinline__ unsigned load_count(const unsigned* counter) {
   unsigned count;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
@@ -212,21 +219,16 @@ class Ring {
 
   // Called by the whole block, at the first stage.
   __device__ void initialise(int reader_arrivals, int first_arrivals, int second_arrivals = 1) const {
-    prepare(reader_arrivals, first_arrivals, second_arrivals);
+    set_up(warp_index(), reader_arrivals, first_arrivals, second_arrivals);
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x < 32) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
     __syncthreads();
   }
 
   // The same, if another ring's `initialise` follows.
   __device__ void prepare(int reader_arrivals, int first_arrivals, int second_arrivals = 1) const {
-    if (threadIdx.x < stages_) {
-      const uint32_t barriers = barriers_ + kBarrierBytes * threadIdx.x;
-      Barrier{barriers}.initialise(reader_arrivals);
-      Barrier{barriers + 8}.initialise(first_arrivals);
-      Barrier{barriers + 16}.initialise(second_arrivals);
-    }
+    set_up(blockDim.x / 32 - 1 - warp_index(), reader_arrivals, first_arrivals, second_arrivals);
   }
 
   __device__ uint32_t data() const { return data_; }
@@ -244,6 +246,19 @@ class Ring {
   }
 
  private:
+  // The lanes of one warp would initialise their barriers one after the other, so each warp takes a stage.
+  __device__ void set_up(int turn, int reader_arrivals, int first_arrivals, int second_arrivals) const {
+#pragma unroll 1
+    for (int stage = turn; stage < stages_; stage += blockDim.x / 32) {
+      const uint32_t barriers = barriers_ + kBarrierBytes * stage;
+      if (is_elected()) {
+        Barrier{barriers}.initialise(reader_arrivals);
+        Barrier{barriers + 8}.initialise(first_arrivals);
+        Barrier{barriers + 16}.initialise(second_arrivals);
+      }
+    }
+  }
+
   int stages_, stage_bytes_;
   uint32_t data_, barriers_;
   int stage_ = 0, parity_ = 0;

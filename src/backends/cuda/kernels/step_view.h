@@ -69,14 +69,16 @@ constexpr int kRangeRows = 4;   // that share one pass over the keys
 
 // A share of a sequence's keys, for some of its rows.
 struct KeyRange {
-  static constexpr int kAll = INT32_MAX;
+  static constexpr int kAll = INT32_MAX, kLeads = -1;
 
   DecodeSpan sequence;
   int offset;           // of the sequence's first row
   int first_row, rows;  // within the sequence; no rows mark an unused entry
   int begin, end;       // an end of kAll takes the rest of the cache, and then the sequence's own rows
   int first_partial;
-  int next;  // the range that the same blocks take afterwards, or 0
+  int next;       // the range that the same blocks take afterwards, or 0
+  int leader;     // the share that has the rows' first range, unless this is that
+  int followers;  // of that range. Each begins one of the next shares, so it is done no later than the first.
 };
 
 // Where a decode row's partial results lie.

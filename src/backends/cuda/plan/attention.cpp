@@ -43,10 +43,17 @@ void plan_decode(const op::Attention& attention, AttentionLayer layer, Scheduler
   const Gpu& gpu = scheduler.layout().gpu;
   // Where launches overlap, a GEMM's block keeps just over half of the shared memory.
   const int shared_bytes = gpu.hopper ? gpu.shared_bytes_per_block(2) - 2048 : gpu.shared_bytes_per_block(1);
-  scheduler.add("attention_decode",
-                AttentionDecode{layer, ranges, longest_run(scheduler), gpu.hopper, shared_bytes, partials},
-                scheduler.decode_tally().reads(attention.qkv).extends_cache(attention).attends(attention));
-  plan_merge(layer, ranges, partials, scheduler);
+  AttentionDecode kernel{layer, ranges, longest_run(scheduler), gpu.hopper, shared_bytes, partials};
+  Tally tally = scheduler.decode_tally();
+  tally.reads(attention.qkv).extends_cache(attention).attends(attention);
+  constexpr int kFewRanges = 9;  // of a sequence. More are merged sooner by many blocks.
+  const bool merges = ranges <= kFewRanges * scheduler.bucket().decodes;
+  if (merges) {
+    kernel.followers_done = scheduler.layout().followers_done;
+    tally.writes(Role::linear_input, elements_of(layer, scheduler.shape().decode_rows));
+  }
+  scheduler.add("attention_decode", kernel, tally);
+  if (!merges) plan_merge(layer, ranges, partials, scheduler);
 }
 
 // Of the prefill rows, or of all. Returns the queries.

@@ -16,9 +16,8 @@ void plan_decode(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& 
   const Gpu& gpu = scheduler.layout().gpu;
   const int sequences = scheduler.bucket().decodes, items = sequences * layer.shape.value_heads;
   const int wave = 2 * gpu.multiprocessors;
-  const int streaming_blocks =
-      gpu.hopper && !per_channel && items > wave ? round_up(ceil_div(items, kGdnMostItems), wave) : 0;
-  scheduler.add("gdn_decode_packed", GdnDecode{layer, sequences, streaming_blocks}, tally);
+  const bool streams = gpu.hopper && !per_channel && scheduler.bucket().rows() > kMostOverlappedRows && items > wave;
+  scheduler.add("gdn_decode_packed", GdnDecode{layer, sequences, streams ? wave : 0, scheduler.take_counters()}, tally);
 }
 
 // Whether all that reads it is one projection's product.
@@ -89,6 +88,8 @@ OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
             log_entries = gdn_log_entries(layout.capacity.drafts);
   const GdnLayer placed{
       .shape = {shape.key_heads, shape.value_heads},
+      .heads = Divisor(shape.value_heads),
+      .heads_per_key = Divisor(shape.value_heads / shape.key_heads),
       .qkv = layout.address(delta.qkv),
       .gates = layout.address(delta.gates),
       .gates_stride = layout.stride(delta.gates),
@@ -101,7 +102,7 @@ OpPlanner place(const op::GatedDelta& delta, Layout& layout) {
       .dt_bias = memory.floats(delta.dt_bias),
       .norm = memory.floats(delta.norm.scale),
       .eps = delta.norm.eps,
-      .history_rows = history_rows,
+      .history_rows = Divisor(history_rows),
       .log_entries = log_entries,
       .history = memory.recurrent_state<Bf16>(int64_t{history_rows} * shape.channels()),
       .states = memory.recurrent_state<float>(shape.value_heads * kStateFloats),

@@ -57,6 +57,20 @@ bool leaves_memory_idle(const Gemm& gemm) {
   return gemm.tiling.wgmma && gemm.groups == nullptr && gemm.rows <= std::min(gemm.tiling.tokens, 128);
 }
 
+// Has a GEMM's first weights fetched into L2: by the launch before if that can, or else by itself as it starts.
+void plan_prefetch(const Gpu& gpu, Gemm& gemm, const GemmProblem& problem, std::vector<Kernel>& before) {
+  if (auto* previous = std::get_if<Gemm>(&before.back())) {
+    if (leaves_memory_idle(*previous)) previous->next = prefetch_of(gpu, problem, previous->tiling.blocks());
+  } else if (std::holds_alternative<Combine>(before.back())) {
+    auto* experts = std::get_if<Experts>(&before.rbegin()[1]);
+    if (experts != nullptr && gemm.tiling.wgmma) experts->next = prefetch_of(gpu, problem, experts->blocks);
+  } else if (auto* delta = std::get_if<GdnDecode>(&before.back()); delta != nullptr && delta->streaming_blocks > 0) {
+    delta->next = prefetch_of(gpu, problem, delta->streaming_blocks);
+  } else if (leaves_memory_idle(gemm)) {
+    gemm.own = prefetch_of(gpu, problem, gemm.tiling.blocks());
+  }
+}
+
 }  // namespace
 
 bool Scheduler::multiplies_in_fp8(const Matrix& matrix, const PackedMatrix& packed) const {
@@ -69,12 +83,11 @@ bool Scheduler::multiplies_in_fp8(const Matrix& matrix, const PackedMatrix& pack
          matrix.input_rounding != InputRounding::none && asked(Role::fp8_prefill, kLeastFp8Rows);
 }
 
-unsigned* Scheduler::take_turn() {
-  auto* turn =
-      reinterpret_cast<unsigned*>(layout_.squares + std::get<BeginStep>(schedule_.kernels.front()).square_count++);
-  last_turn_ = turn;
-  return turn;
+unsigned* Scheduler::take_counters() {
+  return reinterpret_cast<unsigned*>(layout_.squares + std::get<BeginStep>(schedule_.kernels.front()).square_count++);
 }
+
+unsigned* Scheduler::take_turn() { return last_turn_ = take_counters(); }
 
 void Scheduler::add(Experts experts, const Tally& tally) {
   fit_experts(layout_.gpu, experts, std::get_if<Gemm>(&schedule_.kernels.back()));
@@ -92,22 +105,23 @@ void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const st
 
   problem.residual = gemm.residual != nullptr;
   problem.gathers = gemm.gather != nullptr;
-  std::vector<int> key{problem.rows,     problem.group_tokens, problem.groups,
-                       problem.residual, problem.gathers,      problem.fp8};
+  const Kernel& last = schedule_.kernels.back();
+  problem.follows_experts = std::holds_alternative<ExpertStrips>(last) || std::holds_alternative<Combine>(last);
+  problem.warm = warm_;
+  std::vector<int> key{
+      problem.rows, problem.group_tokens, problem.groups,   problem.residual, problem.gathers,        problem.fp8,
+      warm_.tokens, warm_.warp_strips,    warm_.warpgroups, warm_.fp8,        problem.follows_experts};
   for (const PackedMatrix& segment : problem.segments) {
     key.insert(key.end(), {static_cast<int>(segment.packing), segment.strips, segment.k_tiles});
   }
   const auto [known, is_new] = tilings_.try_emplace(key);
   if (is_new) known->second = choose_tiling(layout_.gpu, problem);
   apply_tiling(gemm, problem, known->second);
+  if (gemm.tiling.wgmma) warm_ = gemm.tiling.wgmma_shape();
 
   Gemm* previous = std::get_if<Gemm>(&schedule_.kernels.back());
   keep_apart(layout_.gpu, gemm, previous);
-  if (previous != nullptr && leaves_memory_idle(*previous)) previous->next = prefetch_of(layout_.gpu, problem);
-  if (gemm.tiling.wgmma && std::holds_alternative<Combine>(schedule_.kernels.back())) {
-    if (auto* experts = std::get_if<Experts>(&schedule_.kernels.rbegin()[1]))
-      experts->next = prefetch_of(layout_.gpu, problem);
-  }
+  plan_prefetch(layout_.gpu, gemm, problem, schedule_.kernels);
   if (layout_.gpu.hopper) {
     gemm.turn = last_turn_;
     gemm.next_turn = take_turn();

@@ -17,12 +17,15 @@ struct Costs {
   double fragment;    // in the epilogue
   double join;        // of an item whose K is split
   double join_split;  // per split and fragment
+  double crowded;     // if it needs nearly all multiprocessors, some of which the launch before still holds
 };
 
 const Costs& costs_of(const GemmProblem& problem, const GemmTiling& tiling) {
-  static constexpr Costs kExperts{37, 17, 10, 7, 183, 1612, 14, 1313, 1, 0, 0};
-  static constexpr Costs kFewRows{40, 65, 10, 20, 26, 918, 46, 862, 0, 2228, 71};
-  static constexpr Costs kMma{13, 10, 18, 26, 126, 745, 58, 42, 324, 803, 82};
+  static constexpr Costs kExperts{37, 17, 10, 7, 183, 1612, 14, 1313, 1, 0, 0, 0};
+  static constexpr Costs kFewRows{40, 65, 10, 20, 26, 918, 46, 862, 0, 2228, 71, 0};
+  static constexpr Costs kAfterExperts{40, 65, 10, 20, 100, 918, 46, 862, 100, 2228, 71, 2000};
+  static constexpr Costs kMma{13, 10, 18, 26, 126, 745, 58, 42, 324, 803, 82, 0};
+  if (problem.follows_experts && tiling.tokens <= 4) return kAfterExperts;
   return tiling.tokens > 8 ? kMma : problem.group_tokens > 0 ? kExperts : kFewRows;
 }
 
@@ -48,7 +51,8 @@ struct WgmmaCosts {
   double bytes;                             // that reach a block in a nanosecond
   double ending, ending_sum, residual_sum;  // of an item
   double part, part_sum, join;              // of splitting K through memory
-  double cluster;                           // and within a cluster
+  double long_join;                         // of more parts than a warp loads at once
+  double cluster, cluster_block;            // and within a cluster
   double exposed;                           // of a split, what memory cannot be kept busy through
   double wide_split;                        // and what that takes more with two strips to a warp
   double start;
@@ -70,7 +74,9 @@ constexpr WgmmaCosts kWgmma{.product = 1.05,
                             .part = 1630,
                             .part_sum = 0.325,
                             .join = 188,
-                            .cluster = 1700,
+                            .long_join = 1500,
+                            .cluster = 300,
+                            .cluster_block = 350,
                             .exposed = 1400,
                             .wide_split = 3000,
                             .start = 1840};
@@ -99,10 +105,11 @@ double wgmma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTilin
     const double scattering = !even && problem.rows > tiling.tokens ? 1.2 : 1;
     busy += ceil_div(rest * stages, sharers) * stage * scattering + (even ? 1 : 2) * costs.part + costs.join +
             costs.part_sum * sums * (even ? sharers : sharers + rest) / tiling.teams;
+    if (waves == 0 && sharers > 8 * rest) busy += costs.long_join;
   }
   if (tiling.warp_strips == 2 && (rest > 0 || tiling.joined > 1)) busy += costs.wide_split;
   return 1e-9 * soft_max(1e9 * weight_bytes(problem) / gpu.bytes_per_second, busy, 12) +
-         1e-9 * (tiling.joined > 1 ? costs.cluster
+         1e-9 * (tiling.joined > 1 ? costs.cluster + costs.cluster_block * tiling.joined
                  : rest > 0        ? costs.exposed
                                    : 0);
 }
@@ -137,17 +144,23 @@ double mma_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling&
       preloaded ? 0 : costs.drain * tiling.stage_tiles * tiling.item_strips() * tile_bytes(weights.packing) / 1024;
   // How many experts are reached varies, so the last wave of several is on average half empty.
   const double ragged = problem.group_tokens > 0 && outputs > 0.9 * tiling.blocks() ? 0.3 * item(1) : 0;
-  return 1e-9 * (soft_max(memory, busy, 3) + drain + ragged);
+  const double crowded = outputs > 0.9 * tiling.blocks() ? costs.crowded : 0;
+  return 1e-9 * (soft_max(memory, busy, 3) + drain + ragged + crowded);
 }
 
 }  // namespace
 
 double estimated_seconds(const Gpu& gpu, const GemmProblem& problem, const GemmTiling& tiling) {
-  if (tiling.wgmma) return wgmma_seconds(gpu, problem, tiling);
+  // To fetch another kernel's code, and then that of the first again. Few rows have most use for four warpgroups.
+  constexpr double kColdSeconds = 3.5e-6;
+  const bool cold = problem.warm.tokens > 0 ? !tiling.wgmma || problem.warm != tiling.wgmma_shape()
+                                            : tiling.wgmma && problem.rows <= 64 && tiling.warpgroups() < 4;
+  const double switching = cold && problem.rows > kMostOverlappedRows ? kColdSeconds : 0;
+  if (tiling.wgmma) return wgmma_seconds(gpu, problem, tiling) + switching;
   // Between `wgmma` launches it overlaps neither, and prefetches nothing.
   const bool among_wgmma =
       gpu.hopper && problem.group_tokens == 0 && problem.rows > kMostOverlappedRows && weight_bytes(problem) > 16e6;
-  return mma_seconds(gpu, problem, tiling) + (among_wgmma ? 4e-6 : 0);
+  return mma_seconds(gpu, problem, tiling) + switching + (among_wgmma ? 4e-6 : 0);
 }
 
 }  // namespace sluice::cuda

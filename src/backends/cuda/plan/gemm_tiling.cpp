@@ -209,18 +209,19 @@ void fit_experts(const Gpu& gpu, Experts& experts, Gemm* previous) {
   experts.window = std::min(kWindow, experts.stages);
 }
 
-Prefetch prefetch_of(const Gpu& gpu, const GemmProblem& next) {
-  constexpr double kRoundGap = 1.3;  // leaves slower blocks some of the bandwidth
+Prefetch prefetch_of(const Gpu& gpu, const GemmProblem& next, int blocks) {
+  constexpr double kRoundGap = 1.15;  // leaves slower blocks some of the bandwidth
+  constexpr double kGapSeconds = 2.5e-6;
   // Segments are packed one after the other.
   const PackedMatrix& last = next.segments.back();
   const int64_t bytes = last.tiles + last.bytes() - next.segments.front().tiles;
   const int64_t round_bytes = int64_t{Prefetch::kPieceBytes} * gpu.multiprocessors;
   if (!gpu.hopper || next.group_tokens > 0 || 2 * bytes < Prefetch::kPieces * round_bytes) return {};
   return {.weights = next.segments.front().tiles,
-          .bytes = bytes,
+          .spacing = static_cast<int>(bytes / (int64_t{Prefetch::kPieces} * blocks) / 128 * 128),
           .piece_cycles =
               static_cast<int>(kRoundGap * static_cast<double>(round_bytes) / gpu.bytes_per_second * gpu.clock_hz),
-          .gap_cycles = static_cast<int>(kLaunchSeconds / 2 * gpu.clock_hz)};
+          .gap_cycles = static_cast<int>(kGapSeconds * gpu.clock_hz)};
 }
 
 int cycles_per_stage(const Gpu& gpu, const Gemm& gemm) {
@@ -242,6 +243,11 @@ void apply_tiling(Gemm& gemm, const GemmProblem& problem, const GemmTiling& tili
     segment.items = ceil_div(weights.strips, segment.item_strips);
     gemm.items += segment.items;
   }
+  gemm.runs = Divisor(ceil_div(gemm.items, tiling.paired ? 2 : 1));
+  gemm.stages = Divisor(ceil_div(problem.segments.front().k_tiles, tiling.stage_tiles));
+  gemm.splits = Divisor(tiling.splits);
+  gemm.tokens = Divisor(tiling.tokens);
+  gemm.deal = Deal::of(tiling, gemm.runs.value(), gemm.stages.value());
 }
 
 }  // namespace sluice::cuda

@@ -27,6 +27,8 @@ struct GemmProblem {
   bool residual = false;
   bool gathers = false;  // the input rows are not consecutive
   bool fp8 = false;      // the inputs are
+  bool follows_experts = false;
+  WgmmaShape warm{};  // the kernel that ran last, if any, whose code the multiprocessors still hold
 
   const PackedMatrix& largest_segment() const;
 };
@@ -48,8 +50,8 @@ void keep_apart(const Gpu& gpu, Gemm& gemm, Gemm* previous);
 // Sets the stages, and keeps the blocks apart in the same way.
 void fit_experts(const Gpu& gpu, Experts& experts, Gemm* previous);
 
-// What a GEMM of few rows fetches of the next one's weights as it ends, if they are large enough to matter.
-Prefetch prefetch_of(const Gpu& gpu, const GemmProblem& next);
+// What the `blocks` of a launch fetch of a GEMM's weights ahead of it, if they are large enough to matter.
+Prefetch prefetch_of(const Gpu& gpu, const GemmProblem& next, int blocks);
 
 // What memory takes to fill one stage of every block.
 int cycles_per_stage(const Gpu& gpu, const Gemm& gemm);

@@ -41,6 +41,7 @@ int share_keys(std::span<const Decode> decodes, int parallel, const StepView& vi
     const DecodeSpan& span = decode.span;
     for (int first_row = 0; first_row < span.rows; first_row += kRangeRows) {
       const int rows = std::min(span.rows - first_row, kRangeRows), slices = slices_of(decode), first = partials;
+      KeyRange* leader = nullptr;
       for (int done = 0; done < slices; partials += rows) {
         KeyRange& range = next_range();
         const int begin = done;
@@ -52,7 +53,9 @@ int share_keys(std::span<const Decode> decodes, int parallel, const StepView& vi
                  .rows = rows,
                  .begin = (hidden(decode) + begin) * kSliceKeys,
                  .end = done == slices ? KeyRange::kAll : (hidden(decode) + done) * kSliceKeys,
-                 .first_partial = partials};
+                 .first_partial = partials,
+                 .leader = leader != nullptr ? shares - 1 - ++leader->followers : KeyRange::kLeads};
+        if (leader == nullptr) leader = &range;
       }
       for (int row = 0; row < rows; ++row)
         range_lists[span.first_row + first_row + row] = {first + row, (partials - first) / rows, rows};

@@ -96,6 +96,7 @@ Layout::Layout(const Gpu& gpu, const Program& whole, const Precision& precision,
                                      squares_of(model_norms, largest.rows(), std::ssize(ops_)));
   split_sums = memory.workspace<std::byte>(split_sum_bytes(gpu));
   route_counters = memory.workspace<unsigned>(int64_t{kMaxExperts} * kCounterStride);
+  followers_done = memory.workspace<unsigned>(int64_t{gpu.multiprocessors} * kDecodeHeads);
   scratch = memory.workspace<std::byte>(0);
   memory.workspace<std::byte>(largest_schedule().scratch_bytes);
 }

@@ -84,7 +84,8 @@ struct Layout {
   double* squares = nullptr;
   std::byte* split_sums = nullptr;
   unsigned* route_counters = nullptr;
-  std::byte* scratch = nullptr;  // of whichever op is running
+  unsigned* followers_done = nullptr;  // see AttentionDecode
+  std::byte* scratch = nullptr;        // of whichever op is running
 
  private:
   void place_values();

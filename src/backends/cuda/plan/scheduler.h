@@ -13,7 +13,7 @@ namespace sluice::cuda {
 constexpr int kSpreadRows = 128;
 constexpr int kSpreadStride = 16;
 
-// Each GEMM's Gemm::next_turn takes the place of one sum of squares, and is zeroed with them.
+// What Scheduler::take_counters gives takes the place of one sum of squares, and is zeroed with them.
 constexpr int kTurnsPerOp = 5;
 
 // Builds one Schedule, op by op.
@@ -73,7 +73,10 @@ class Scheduler {
   void add(Gemm gemm, GemmProblem problem, const Tally& tally, const std::string& part = "");
   void add(Experts experts, const Tally& tally);
 
-  // Gemm::next_turn for the launch that is added next, and a word after it. Both are zeroed when the step begins.
+  // Two words that are zeroed when the step begins.
+  unsigned* take_counters();
+
+  // The same, of which the first is Gemm::next_turn for the launch that is added next.
   unsigned* take_turn();
 
  private:
@@ -90,7 +93,8 @@ class Scheduler {
   double* squares_ = nullptr;
   const Op* op_ = nullptr;
   Bump scratch_;
-  const unsigned* last_turn_ = nullptr;
+  unsigned* last_turn_ = nullptr;
+  WgmmaShape warm_{};                               // see GemmProblem
   std::map<std::vector<int>, GemmTiling> tilings_;  // layers repeat
 };
 

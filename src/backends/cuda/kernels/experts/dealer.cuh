@@ -29,18 +29,14 @@ class Dealer : Block {
     deal<Phase::kDown>(groups);
     post({.phase = Task::kEnd});
     if (blockIdx.x == 0) *static_cast<volatile unsigned*>(job.next_turn) = 1;
-    if (job.next.weights) prefetch_next(job.next, {shared_address(&tables.done)});
+    if (job.next.weights) prefetch_until(job.next, {shared_address(&tables.done)});
   }
 
  private:
   static constexpr int kExpertGroups = Tables<kRows>::kExpertGroups, kLaneWords = kPerLane * kExpertGroups / 32;
 
-  // An item ahead. atomicAdd would wait for the result at once, to share it among the lanes.
-  __device__ __forceinline__ void draw() {
-    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xFFFFFFFF; }"
-                 : "=r"(drawn_)
-                 : "l"(job.tickets), "r"(lane_index()));
-  }
+  // An item ahead.
+  __device__ __forceinline__ void draw() { draw_ticket(drawn_, job.tickets, lane_index() == 0); }
 
   template <int kPhase>
   __device__ __forceinline__ void deal(int groups) {

@@ -102,24 +102,31 @@ class WgmmaEpilogue {
   }
 
   // What a block's Inbox will receive.
-  static __device__ __forceinline__ int inbox_bytes(int joined) {
-    const int owned = ceil_div(kWarpgroups - static_cast<int>(blockIdx.x % joined), joined);
+  static __device__ __forceinline__ int inbox_bytes(const GemmTiling& tiling) {
+    const int joined = tiling.joined;
+    const int owned = (kWarpgroups - (blockIdx.x & joined - 1) + joined - 1) >> tiling.team_bits();
     return owned * (joined - 1) * 128 * sizeof(Sums);
   }
 
-  // Called by all multiplying threads of all blocks, once they have stored their parts. A warp joins 128 features of
-  // kRows rows. The last blocks, which had the least to do, come first.
-  static __device__ __forceinline__ void join_parts(const Gemm& gemm) {
-    constexpr int kRuns = kItemFeatures / 128, kWarps = 4 * kWarpgroups;
-    constexpr int kRows = kTokens <= 32 ? 1 : kTokens <= 64 ? 2 : 8, kBatch = kTokens <= 32 ? 8 : 4;
-    constexpr int kPartTasks = kRuns * kTokens / kRows;
+  // Whether the parts are so few, and stored so early, that the spare warps can join them while the others multiply.
+  static __device__ __forceinline__ bool joins_meanwhile(const Gemm& gemm) {
+    constexpr int kMostRounds = 4;
+    return kWarpgroups == 4 && gemm.has_one_group() && gemm.maps_input() && gemm.deal.whole_outputs > 0 &&
+           gemm.deal.split_outputs * kPartTasks <= kMostRounds * gridDim.x;
+  }
+
+  // Called by the multiplying warps of all blocks once they have stored their parts, or `meanwhile` by the spare ones.
+  // A warp joins 128 features of kRows rows. The last blocks, which had the least to do, come first.
+  static __device__ __forceinline__ void join_parts(const Gemm& gemm, bool meanwhile) {
+    constexpr int kRows = kJoinedRows, kBatch = kTokens <= 32 ? 8 : kTokens <= 64 ? 6 : 4;
+    const int warps = meanwhile ? 1 : 4 * kWarpgroups;
     const Division division(gemm);
     const int tasks = division.split_outputs * division.team_size() * kPartTasks;
-    const int first_task = (gridDim.x - 1 - blockIdx.x) * kWarps;
+    const int first_task = gridDim.x - 1 - blockIdx.x, own_task = meanwhile ? 0 : warp_index() * gridDim.x;
 #pragma unroll 1
-    for (int round = 0; first_task + round * gridDim.x * kWarps < tasks; ++round) {
-      const unsigned task = first_task + round * gridDim.x * kWarps + warp_index();
-      const int part = task / kPartTasks, output = part / division.team_size(), member = part % division.team_size();
+    for (int round = 0; first_task + round * gridDim.x * warps < tasks; ++round) {
+      const unsigned task = first_task + round * gridDim.x * warps + own_task;
+      const int part = task / kPartTasks, output = division.team_of(part), member = division.member_of(part);
       const int token = task % kPartTasks / kRuns * kRows, feature = task % kRuns * 128 + 4 * lane_index();
       GemmItem item = division.locate(division.whole_outputs + min(output, division.split_outputs - 1), member);
       if (task >= tasks) item.strips = 0;
@@ -131,8 +138,8 @@ class WgmmaEpilogue {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) residuals[i] = outlet.residual(row + i);
       if (round == 0) {
-        if (threadIdx.x == 0) await_count(gemm.arrivals, division.sharers * division.team_size());
-        synchronise_first<32 * kWarps>();
+        if (meanwhile || threadIdx.x == 0) await_count(gemm.arrivals, division.sharers * division.team_size());
+        if (!meanwhile) synchronise_first<128 * kWarpgroups>();
       }
 
       float4 totals[kRows] = {};
@@ -158,6 +165,8 @@ class WgmmaEpilogue {
 
  private:
   static constexpr int kTiles = kTokens / 8;
+  static constexpr int kRuns = kItemFeatures / 128, kJoinedRows = kTokens <= 32 ? 1 : kTokens <= 64 ? 2 : 8;
+  static constexpr int kPartTasks = kRuns * kTokens / kJoinedRows;
 
   __device__ __forceinline__ int warpgroup() const { return thread_ / 128; }
   __device__ __forceinline__ int first_token() const { return thread_ % 4 * 2; }
@@ -214,9 +223,9 @@ class WgmmaEpilogue {
   // Warpgroup w's features are finished by block w % joined, to which the others send theirs. True in that block.
   __device__ __forceinline__ bool join_in_cluster(Sums& sums, const Inbox& inbox) const {
     constexpr int kCount = kStrips * kTiles, kBytes = 128 * sizeof(Sums);
-    const unsigned joined = gemm_.tiling.joined, member = blockIdx.x % joined, owner = warpgroup() % joined;
+    const unsigned joined = gemm_.tiling.joined, member = blockIdx.x & joined - 1, owner = warpgroup() & joined - 1;
     const uint32_t first = inbox.stages + gemm_.tiling.stages * gemm_.tiling.stage_bytes +
-                           warpgroup() / joined * (joined - 1) * kBytes + 16 * (thread_ % 128);
+                           (warpgroup() >> gemm_.tiling.team_bits()) * (joined - 1) * kBytes + 16 * (thread_ % 128);
     if (member != owner) {
       const uint32_t target = in_block(first + (member - (member > owner)) * kBytes, owner);
 #pragma unroll

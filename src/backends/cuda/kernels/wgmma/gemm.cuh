@@ -14,27 +14,20 @@ class Warpgroup {
   __device__ __forceinline__ Warpgroup(const Gemm& gemm, const Ring& ring) : gemm_(gemm), ring_(ring) {}
 
   __device__ __forceinline__ void run(const GemmMaps& maps, Ring briefs, uint32_t buffers, const Inbox& inbox) {
-    bool has_parts = false;
     for (;; briefs.advance()) {
-      briefs.await_full();
+      briefs.await_full(Brief::kItem);
       const Brief& brief = *at_shared<Brief>(briefs.data());
-      const bool ended = uniform(brief.item.end_tile) == 0, split = !ended && uniform(brief.item.index) != kWhole;
-      if (std::exchange(has_parts, split) && !split) {
-        synchronise_first<128 * kWarpgroups>();
-        if (threadIdx.x == 0) count_up(gemm_.arrivals);
-      }
-      if (ended) break;
+      if (uniform(brief.item.end_tile) == 0) break;
 
       Epilogue(gemm_, maps, brief, buffers).prefetch_residual();
       Sums sums = {};
       float2 factors[kStrips];
       multiply(sums, factors, brief.item);
+      briefs.await_full(Brief::kFactors);
       Epilogue(gemm_, maps, brief, buffers).store(sums, factors, inbox);
       briefs.free().arrive();
       GroupCore::await<0>();  // nothing is pending, but this tells ptxas that the warp is converged
     }
-    if (gemm_.tiling.splits > 1) Epilogue::join_parts(gemm_);
-    await_stored_boxes();
   }
 
  private:
@@ -229,6 +222,7 @@ __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) std::byte shared[];
   constexpr int kWarps = 4 * kWarpgroups;
+  using Epilogue = WgmmaEpilogue<kTokens, kStrips, kWarpgroups>;
   const GemmTiling& tiling = gemm.tiling;
   // The briefs, the barriers, the epilogue's buffers, the stages, then the inbox.
   static_assert(kWgmmaHeadBytes % 1024 == 0);
@@ -240,34 +234,43 @@ __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
   const Inbox inbox{ring.data(), {barriers - 8}};
   const int warp = warp_index();
   touch_arguments(gemm, buffers);
-  if (threadIdx.x == 0) {
+  prefetch_maps(gemm, maps);
+  if (warp == kWarps && is_elected()) {
     done.initialise(1);
     inbox.full.initialise(1);
-    inbox.full.expect(WgmmaEpilogue<kTokens, kStrips, kWarpgroups>::inbox_bytes(tiling.joined));
   }
-  briefs.prepare(32 * kWarps, 32);
+  briefs.prepare(32 * kWarps, 32, 32);
   ring.initialise(tiling.paired ? 2 * kWarps : kWarps, 1, gemm.maps_input() ? 1 : 64);
-  prefetch_maps(gemm, maps);
   if (tiling.team_size() > 1) synchronise_cluster();
 
+  const bool meanwhile = Epilogue::joins_meanwhile(gemm);
   if (warp >= kWarps) {
     if constexpr (kWarpgroups == 2) give_registers();
     if (warp == kWarps) {
-      WeightLoader loader(gemm, maps, ring);
-      for_each_item(gemm, stamp, [&](const GemmItem& item) { loader.load(item); });
+      WeightLoader<false> loader(gemm, maps, ring);
+      for_each_item(gemm, false, stamp, [&](const GemmItem& item) { loader.load(item); });
       loader.finish();
-      if (gemm.next.weights) prefetch_next(gemm.next, done);
+      if (gemm.next.weights) prefetch_until(gemm.next, done);
     } else if (warp == kWarps + 1) {
       write_briefs<kTokens, kWarps * kStrips * kStripRows>(gemm, briefs, stamp);
-    } else {
+    } else if (warp == kWarps + 2 || !gemm.maps_input()) {
       load_inputs<kTokens, kFp8>(gemm, maps, ring, warp - kWarps - 2, stamp);
+    } else {
+      prefetch_at_once(gemm.own);
     }
+    if (!meanwhile || warp != kWarps + 3) return;
+    await_predecessor(stamp);
   } else {
     if constexpr (kWarpgroups == 2) take_registers();
+    if (threadIdx.x == 0) inbox.full.expect(Epilogue::inbox_bytes(tiling));
+    if (warp < gemm.segment_count && gemm.maps_output(gemm.segments[warp]) && is_elected())
+      prefetch_map(maps.outputs[warp]);
     await_predecessor(stamp);
     Warpgroup<kTokens, kStrips, kWarpgroups, kFp8>(gemm, ring).run(maps, briefs, buffers, inbox);
-    if (threadIdx.x == 0) done.arrive();
   }
+  if (tiling.splits > 1 && meanwhile == (warp >= kWarps)) Epilogue::join_parts(gemm, meanwhile);
+  await_stored_boxes();
+  if (threadIdx.x == 0) done.arrive();
 #endif
 }
 

@@ -3,11 +3,13 @@
 #include "backends/cuda/kernels/gemm_loaders.cuh"
 #include "backends/cuda/kernels/wgmma/work.cuh"
 
-// The warpgroup that feeds the `wgmma` GEMM: a warp for the weights, two for the inputs, and one that briefs the
-// multiplying warps, so that they never wait for global memory.
+// The warpgroup that feeds the `wgmma` GEMM: a warp for the weights, one that briefs the multiplying warps, so that
+// they never wait for global memory, and two for the inputs, of which the second is spare unless they are gathered.
 namespace sluice::cuda {
 
 struct alignas(16) Brief {
+  enum Part { kItem, kFactors };  // the latter are needed only once the item is multiplied
+
   float row_scales[kMostWgmmaFeatures];
   float factors[kMostWgmmaTokens];  // of each token: 1 / rms, and the scale of its FP8 input
   GemmItem item;                    // without tiles after the last
@@ -19,15 +21,24 @@ template <int kTokens, int kFeatures>
 __device__ __forceinline__ void write_briefs(const Gemm& gemm, Ring briefs, uint64_t* stamp) {
   const int lane = lane_index();
   const auto post = [&](const GemmItem& item) {
+    briefs.await_free();
     if (lane == 0) at_shared<Brief>(briefs.data())->item = item;
-    briefs.full().arrive();
+    briefs.full(Brief::kItem).arrive();
+  };
+  // Once a block has stored its last part, it tells the others. That waits for the stores to land.
+  bool has_parts = false;
+  const auto advance = [&](bool split) {
     briefs.advance();
+    if (!std::exchange(has_parts, split) || split) return;
+    static_assert(kBriefs == 2);  // so this is the brief before
+    briefs.await_free();
+    if (lane == 0) count_up(gemm.arrivals);
   };
   bool waited = false;
-  for_each_item(gemm, stamp, [&](const GemmItem& item) {
+  for_each_item(gemm, true, stamp, [&](const GemmItem& item) {
     const float* row_scales =
         gemm.segments[item.segment].weights[item.group.expert].row_scales + item.first_strip * kStripRows;
-    briefs.await_free();
+    post(item);
     Brief& brief = *at_shared<Brief>(briefs.data());
 #pragma unroll
     for (int i = 4 * lane; i < kFeatures; i += 4 * 32) {
@@ -45,20 +56,20 @@ __device__ __forceinline__ void write_briefs(const Gemm& gemm, Ring briefs, uint
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) brief.factors[32 * i + lane] = factors[i];
     await_all_copies();
-    post(item);
+    briefs.full(Brief::kFactors).arrive();
+    advance(item.index != kWhole);
   });
-  briefs.await_free();
   post({});
+  advance(false);
 }
 
 template <int kTokens, bool kFp8>
 __device__ __forceinline__ void load_inputs(const Gemm& gemm, const GemmMaps& maps, Ring ring, int warp,
                                             uint64_t* stamp) {
   const GemmTiling& tiling = gemm.tiling;
-  if (gemm.maps_input() && warp > 0) return;
   constexpr int kPanelTiles = kFp8 ? 2 : 1;
   bool waited = false, copies = !tiling.paired || blockIdx.x % 2 == 0;
-  for_each_item(gemm, stamp, [&](const GemmItem& item) {
+  for_each_item(gemm, !gemm.maps_input(), stamp, [&](const GemmItem& item) {
     const auto for_each_stage = [&](auto fill) {
       if (!std::exchange(waited, true)) await_predecessor(stamp);
 #pragma unroll 1
