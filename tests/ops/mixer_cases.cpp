@@ -536,7 +536,7 @@ Cases delta_cases() {
       {"repeated_tokens", repeated_tokens},
       {"long_context", [] { return delta(1, 2, long_context); }},
       {"f32_output_mixed_steps", [] { return wide_delta_output(mixed_steps); }, true},
-      {"crowd", [] { return delta(1, 2, crowd); }, true},
+      {"crowd", [] { return delta(1, 2, crowd); }},
       {"f32_output_many_sequences", [] { return wide_delta_output(many_sequences); }, true},
       {"f32_output_decode", [] { return wide_delta_output(decode_between_chunks); }, true},
   };

@@ -7,7 +7,7 @@
 namespace sluice::test {
 namespace {
 
-constexpr int kPages = 251;  // prime, so that any stride visits every page
+constexpr int kPages = 277;  // prime, so that any stride visits every page
 constexpr int kHostSlots = 2;
 constexpr int kMostSequences = 130;
 

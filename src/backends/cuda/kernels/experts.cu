@@ -14,7 +14,7 @@ namespace {
 
 using namespace experts;
 
-// Memory is idle until the rows are routed. If most experts will be chosen, it fills L2 with some, at its own pace.
+// Memory is idle until the rows are routed. If many experts will be chosen, it fills L2 with some, at its own pace.
 // They lie apart, so that memory has other items to serve while they are multiplied.
 [[maybe_unused]] __device__ __forceinline__ void forecast(const Experts& job, const CUtensorMap& map) {
   constexpr int kSpacing = 3, kDelayStages = 2;  // the launch before is still loading
@@ -23,7 +23,7 @@ using namespace experts;
   for (int stage = 0; stage < job.forecast_stages; ++stage) {
     while (clock64() - start < (kDelayStages + stage) * job.stage_cycles) __nanosleep(50);
     const int run = blockIdx.x % phase.runs, expert = blockIdx.x / phase.runs * kSpacing;
-    if (is_elected()) prefetch_box(map, {stage * phase.stage_tiles, run * kWarps, expert});
+    if (expert < job.held && is_elected()) prefetch_box(map, {stage * phase.stage_tiles, run * kWarps, expert});
   }
 }
 

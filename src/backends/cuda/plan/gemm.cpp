@@ -106,7 +106,8 @@ void Scheduler::add(Gemm gemm, GemmProblem problem, const Tally& tally, const st
   problem.residual = gemm.residual != nullptr;
   problem.gathers = gemm.gather != nullptr;
   const Kernel& last = schedule_.kernels.back();
-  problem.follows_experts = std::holds_alternative<ExpertStrips>(last) || std::holds_alternative<Combine>(last);
+  problem.follows_experts =
+      bucket_.decodes == 1 && (std::holds_alternative<ExpertStrips>(last) || std::holds_alternative<Combine>(last));
   problem.warm = warm_;
   std::vector<int> key{
       problem.rows, problem.group_tokens, problem.groups,   problem.residual, problem.gathers,        problem.fp8,

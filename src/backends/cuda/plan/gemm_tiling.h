@@ -25,10 +25,10 @@ struct GemmProblem {
   int group_tokens = 0;
   int groups = 0;
   bool residual = false;
-  bool gathers = false;  // the input rows are not consecutive
-  bool fp8 = false;      // the inputs are
-  bool follows_experts = false;
-  WgmmaShape warm{};  // the kernel that ran last, if any, whose code the multiprocessors still hold
+  bool gathers = false;          // the input rows are not consecutive
+  bool fp8 = false;              // the inputs are
+  bool follows_experts = false;  // in a step of one sequence
+  WgmmaShape warm{};             // the kernel that ran last, if any, whose code the multiprocessors still hold
 
   const PackedMatrix& largest_segment() const;
 };

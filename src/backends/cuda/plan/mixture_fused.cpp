@@ -3,7 +3,11 @@
 namespace sluice::cuda {
 namespace {
 
-constexpr int kForecastStages = 8;  // that memory delivers while the rows are routed
+// Memory delivers eight stages while the rows are routed. A few less pay where more of them are fetched in vain.
+int forecast_stages(const ExpertsPhase& up, double share_chosen) {
+  const int stages = share_chosen > 0.75 ? 8 : share_chosen > 0.35 ? 6 : 0;
+  return std::min(stages, up.weights.k_tiles / up.stage_tiles);
+}
 
 ExpertsPhase phase_of(const PackedMatrix& weights, const float* biases, int item_strips, int stage_tiles) {
   return {ceil_div(weights.strips, item_strips),
@@ -66,7 +70,7 @@ bool plan_in_one_launch(const Mixture& mixture, Scheduler& scheduler) {
   job.hidden_stride = hidden_stride;
   job.outputs = scheduler.scratch<Bf16>(int64_t{rows} * job.choices() * mixture.width());
   job.finished = layout.route_counters;
-  if (expected_experts(moe, rows) > 0.75 * job.held) job.forecast_stages = kForecastStages;
+  job.forecast_stages = forecast_stages(job.phases[ExpertsPhase::kUp], expected_experts(moe, rows) / job.held);
   scheduler.add(job, tally);
   mixture.plan_sum({.expert_outputs = job.outputs,
                     .published = job.published,
