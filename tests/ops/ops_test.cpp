@@ -94,14 +94,16 @@ TEST_P(Ops, MatchTheReference) {
 
 INSTANTIATE_TEST_SUITE_P(Linear, Ops, ::testing::ValuesIn(on_every_backend(linear_cases(), {kCpuNarrow})), param_name);
 INSTANTIATE_TEST_SUITE_P(Tilings, Ops, ::testing::ValuesIn(on_every_tiling(tiling_cases())), param_name);
-INSTANTIATE_TEST_SUITE_P(Attention, Ops, ::testing::ValuesIn(on_every_backend(attention_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Attention, Ops, ::testing::ValuesIn(on_every_backend(attention_cases(), {kCpuNarrow})),
+                         param_name);
 INSTANTIATE_TEST_SUITE_P(Delta, Ops, ::testing::ValuesIn(on_every_backend(delta_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Moe, Ops, ::testing::ValuesIn(on_every_backend(moe_cases(), {kCpuNarrow})), param_name);
 INSTANTIATE_TEST_SUITE_P(Head, Ops, ::testing::ValuesIn(on_every_backend(head_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Stack, Ops, ::testing::ValuesIn(on_every_backend(stack_cases(), {kCpuNarrow})), param_name);
 INSTANTIATE_TEST_SUITE_P(Drafts, Ops, ::testing::ValuesIn(on_every_backend(draft_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Rows, Ops, ::testing::ValuesIn(on_every_backend(row_cases(), {kCpuNarrow})), param_name);
-INSTANTIATE_TEST_SUITE_P(Variants, Ops, ::testing::ValuesIn(on_every_backend(variant_cases())), param_name);
+INSTANTIATE_TEST_SUITE_P(Variants, Ops, ::testing::ValuesIn(on_every_backend(variant_cases(), {kCpuNarrow})),
+                         param_name);
 INSTANTIATE_TEST_SUITE_P(Latent, Ops, ::testing::ValuesIn(on_every_backend(latent_cases(), {kCpuNarrow})), param_name);
 INSTANTIATE_TEST_SUITE_P(Kda, Ops, ::testing::ValuesIn(on_every_backend(kda_cases())), param_name);
 INSTANTIATE_TEST_SUITE_P(Mamba, Ops, ::testing::ValuesIn(on_every_backend(mamba_cases())), param_name);

@@ -139,7 +139,7 @@ int64_t Gemm::most_jobs(int64_t matrices, int rows) { return matrices * ceil_div
 
 Gemm::Gemm(const Kernels& kernels, const Precision& precision, Team& team, int64_t most_jobs)
     : kernels_(kernels),
-      bf16_(precision[Role::batched_product] == DType::bf16 ? kernels.bf16 : nullptr),
+      bf16_(kernels.bf16_for(precision)),
       int8_(precision[Role::quantised_product] == DType::int8),
       team_(team),
       stagings_(team.pool().threads()) {

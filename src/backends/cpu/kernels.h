@@ -5,6 +5,7 @@
 #include "backends/cpu/backend.h"
 #include "backends/cpu/panels.h"
 #include "runtime/ops.h"
+#include "tensor/precision.h"
 
 // The inner loops, which simd/ compiles once for each instruction set. They know nothing of threads, steps or pages.
 // Lengths are multiples of kBlockCols, unless a kernel takes any.
@@ -142,10 +143,9 @@ struct Kernels {
   const FormatTable<Multiplier>* integers;  // round activations to int8, for the formats with integer levels
   const Bf16Kernels* bf16;                  // or none
 
-  void stage(const float* x, const op::RmsNorm* norm, const Staged& to, int row) const {
-    floats.stage(x, norm, to, row);
+  const Bf16Kernels* bf16_for(const Precision& precision) const {
+    return precision[Role::batched_product] == DType::bf16 ? bf16 : nullptr;
   }
-  void multiply(const Product& product) const { floats.multiply(product); }
 
   void normalise(const float* x, const op::RmsNorm& norm, float* y) const {
     standardise(x, {static_cast<int>(norm.scale.size()), norm.eps, norm.scale.data()}, y);

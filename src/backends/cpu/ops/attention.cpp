@@ -18,6 +18,11 @@ static_assert(kPageTokens == kGroupRows);
 // The query rows of a task, which are all heads of one KV head for some tokens. They share each read of a page.
 constexpr int kBlockQueries = 48;
 
+// Where the processor multiplies bf16, a task of at least so many queries converts each page to it. More share that
+// cost.
+constexpr int kLeastBf16Queries = 24, kBf16BlockQueries = 96;
+constexpr int kBf16Cols = 32;  // see Bf16Kernels
+
 // A step with fewer tasks than this for each thread cuts each one's pages into parts, and merges their results.
 constexpr int kTasksPerThread = 4;
 
@@ -41,7 +46,8 @@ class Attention {
         value_dim_(values_in_keys() ? arrays.values_in_keys : op.shape.head_dim),
         sums_stride_(round_up(value_dim_, kGroupRows)),
         group_(op.shape.heads / op.shape.kv_heads),
-        block_rows_(std::max(1, kBlockQueries / group_)),
+        bf16_(dim_ % kBf16Cols == 0 ? planner.kernels.bf16_for(planner.precision) : nullptr),
+        block_rows_(std::max(1, (bf16_ != nullptr ? kBf16BlockQueries : kBlockQueries) / group_)),
         block_queries_(block_rows_ * group_),
         wanted_tasks_(planner.threads == 1 ? 1 : kTasksPerThread * planner.threads),
         query_stride_(int64_t{op.shape.head_dim} * (op.shape.gated ? 2 : 1)),
@@ -57,6 +63,8 @@ class Attention {
         head_(planner.local<float>(dim_)),
         halves_(planner.local<uint16_t>(dim_)),
         values_(planner.local<std::byte>(values_in_keys() ? value_bytes_ : 0)),
+        converted_(planner.local<std::byte>(
+            bf16_ != nullptr ? kGroupPanels * panel_bytes(WeightFormat::bf16, std::max(dim_, kPageTokens)) : 0)),
         queries_(planner.local<float>(int64_t{block_queries_} * dim_)),
         scores_(planner.local<float>(int64_t{block_queries_} * kPageTokens)),
         weights_(planner.local<float>(int64_t{block_queries_} * kPageTokens)),
@@ -223,6 +231,11 @@ class Attention {
     return values_.in(scratch);
   }
 
+  Group converted(const Group& panels, int cols, std::byte* scratch) const {
+    bf16_->expand(panels, cols, converted_.in(scratch));
+    return {WeightFormat::bf16, converted_.in(scratch), panel_bytes(WeightFormat::bf16, cols), panels.panels};
+  }
+
   void attend_to_part(Frame& frame, const Task& task, int part, int parts, const Partial& partial,
                       std::byte* scratch) const {
     const Kernels& kernels = frame.kernels;
@@ -243,12 +256,18 @@ class Attention {
     for (int64_t offset = 0; offset < key_bytes_; offset += kCacheLineBytes) __builtin_prefetch(page + offset);
 
     const int count = task.block.rows * group_;
+    const bool in_bf16 = bf16_ != nullptr && count >= kLeastBf16Queries;
+    const Multiplier& multiplier = in_bf16 ? bf16_->multiplier : kernels.floats;
+    const auto multiply = [&](Product product) {
+      if (in_bf16) product.weights = converted(product.weights, product.x.cols, scratch);
+      multiplier.multiply(product);
+    };
     const Staged queries{queries_.in(scratch), count, dim_};
     for (int i = 0; i < count; ++i) {
       const int row = task.block.first_row + i / group_;
       float* query = read_head(frame, row, (task.kv_head * group_ + i % group_) * query_stride_, op_.q_norm,
                                query_factor(frame.rows[row].position), scratch);
-      kernels.stage(rotated(frame, row, query), nullptr, queries, i);
+      multiplier.stage(rotated(frame, row, query), nullptr, queries, i);
     }
     std::fill_n(partial.sums, count * sums_stride_, 0.0F);
     std::fill_n(partial.softmaxes, count, RunningSoftmax{std::numeric_limits<float>::lowest(), 0});
@@ -256,10 +275,10 @@ class Attention {
     float* scores = scores_.in(scratch);
     const int64_t key_panel = panel_bytes(format_, dim_);
     const int64_t value_panel = panel_bytes(format_, kPageTokens);
-    const int tile_panels = kernels.floats.tile_panels(count);
+    const int tile_panels = multiplier.tile_panels(count);
     // Such products read too few streams to draw a core's bandwidth, so they prefetch the next page in two.
     const bool one_stream =
-        tile_panels == 1 && count <= kernels.floats.tile_rows && format_ == WeightFormat::f16 && !values_in_keys();
+        tile_panels == 1 && count <= multiplier.tile_rows && format_ == WeightFormat::f16 && !values_in_keys();
     const auto panels_for = [&](int rows) {
       return std::min(round_up(ceil_div(rows, kPanelRows), tile_panels), kGroupPanels);
     };
@@ -267,35 +286,38 @@ class Attention {
       const int tokens = std::min(keys_end(task.block.rows - 1) - index * kPageTokens, kPageTokens);
       const std::byte* next = keys(frame, first.slot, std::min(index + 1, end - 1), task.kv_head);
       const int64_t second_stream = one_stream && next != page ? head_bytes_ / 2 : 0;
-      kernels.multiply({.x = queries,
-                        .weights = {format_, page, key_panel, panels_for(tokens)},
-                        .y = scores,
-                        .stride = kPageTokens,
-                        .ahead = values_in_keys() || second_stream > 0 ? next : page + key_bytes_,
-                        .second_stream = second_stream});
+      multiply({.x = queries,
+                .weights = {format_, page, key_panel, panels_for(tokens)},
+                .y = scores,
+                .stride = kPageTokens,
+                .ahead = values_in_keys() || second_stream > 0 ? next : page + key_bytes_,
+                .second_stream = second_stream});
       if (op_.soft_cap > 0) kernels.soft_cap(scores, op_.soft_cap, count * kPageTokens);
 
-      const Staged weights{weights_.in(scratch), count, round_up(tokens, kBlockCols)};
+      const Staged weights{weights_.in(scratch), count, round_up(tokens, in_bf16 ? kBf16Cols : kBlockCols)};
       for (int row = 0, i = 0; row < task.block.rows; ++row) {
         const int hidden = std::min(op_.first_visible(first.position + row) - index * kPageTokens, kPageTokens);
         for (int head = 0; head < group_; ++head, ++i) {
           float* own = scores + int64_t{i} * kPageTokens;
           std::fill_n(own, hidden, -std::numeric_limits<float>::infinity());
-          kernels.weigh_page(own, keys_end(row) - index * kPageTokens, partial.softmaxes[i], weights, i,
+          // A lone row is staged as it lies.
+          kernels.weigh_page(own, keys_end(row) - index * kPageTokens, partial.softmaxes[i],
+                             in_bf16 ? Staged{own, 1, weights.cols} : weights, in_bf16 ? 0 : i,
                              partial.sums + i * sums_stride_, value_dim_);
+          if (in_bf16) multiplier.stage(own, nullptr, weights, i);
         }
       }
 
-      const std::byte* values = values_of(page, tokens, scratch);
+      const std::byte* values = values_of(page, weights.cols, scratch);
       for (int d = 0; d < value_dim_; d += kGroupRows) {
         const int64_t offset = d / kPanelRows * value_panel;
-        kernels.multiply({.x = weights,
-                          .weights = {format_, values + offset, value_panel, panels_for(value_dim_ - d)},
-                          .y = partial.sums + d,
-                          .stride = sums_stride_,
-                          .addend = partial.sums + d,
-                          .ahead = next + (second_stream > 0 ? (key_bytes_ + offset) / 2 : offset),
-                          .second_stream = second_stream});
+        multiply({.x = weights,
+                  .weights = {format_, values + offset, value_panel, panels_for(value_dim_ - d)},
+                  .y = partial.sums + d,
+                  .stride = sums_stride_,
+                  .addend = partial.sums + d,
+                  .ahead = next + (second_stream > 0 ? (key_bytes_ + offset) / 2 : offset),
+                  .second_stream = second_stream});
       }
       page = next;
     }
@@ -332,7 +354,8 @@ class Attention {
   int dim_;  // of a key, padded
   int value_dim_;
   int64_t sums_stride_;
-  int group_;  // query heads for each KV head
+  int group_;                // query heads for each KV head
+  const Bf16Kernels* bf16_;  // or none
   int block_rows_;
   int block_queries_;
   int wanted_tasks_;
@@ -345,7 +368,7 @@ class Attention {
   Buffer<RunningSoftmax> part_softmaxes_;
   Local<float> head_;
   Local<uint16_t> halves_;
-  Local<std::byte> values_;
+  Local<std::byte> values_, converted_;
   Local<float> queries_, scores_, weights_, sums_;
   Local<RunningSoftmax> softmaxes_;
 };

@@ -36,9 +36,9 @@ SLUICE_INLINE void write_panel(const Product& product, int64_t panel, int64_t fi
   const int64_t corner = first_row * stride + panel * kPanelRows;
   float* y = product.y + corner;
   const float* addend = product.addend != nullptr ? product.addend + corner : nullptr;
-  const float* scales = product.weights.row_scales + panel * kPanelRows;
+  const float* scales = product.weights.row_scales;
   SLUICE_UNROLL for (int i = 0; i < kPanelRows; i += kLanes) {
-    const Floats factors = load(scales + i);
+    const Floats factors = scales != nullptr ? load(scales + panel * kPanelRows + i) : splat(1);
     const Floats biases = load_or_zero(product.biases, panel * kPanelRows + i);
     for (int64_t r = 0; r < rows; ++r) {
       store(y + r * stride + i, fma(load(sums + r * kPanelRows + i), factors, biases) + load_or_zero(addend, r * stride + i));
