@@ -231,6 +231,10 @@ Cases moe_cases() {
         {.storage = storage, .hidden = 256, .width = 128, .shared = storage, .shared_width = 128, .fp8_inputs = true},
         true);
   }
+  // At 1,100 rows these experts get groups of 144, of which some take the products of narrow_tokens.
+  add("nvfp4_narrow_groups", {.storage = kNvfp4, .experts = 19, .top_k = 4, .hidden = 256, .width = 128}, true);
+  add("fp8_narrow_groups",
+      {.storage = kFp8Blocks, .experts = 19, .top_k = 4, .hidden = 256, .width = 128, .fp8_inputs = true}, true);
   add("shared_bf16_beside_nvfp4", {.storage = kNvfp4, .shared = kBf16, .shared_width = 192});
   add("shared_fp8_beside_nvfp4", {.storage = kNvfp4, .width = 128, .shared = kFp8});
   add("shared_without_gate", {.shared = kBf16, .shared_gate = false});

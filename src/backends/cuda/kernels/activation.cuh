@@ -5,7 +5,7 @@
 
 namespace sluice::cuda {
 
-// tanh.approx has an error of 2^-11, which a soft cap would magnify.
+// A soft cap on logits would magnify the error of rough_tanh.
 __device__ __forceinline__ float fast_tanh(float x) { return 2 * sigmoid(2 * x) - 1; }
 
 __device__ __forceinline__ float activate(Activation activation, float x) {

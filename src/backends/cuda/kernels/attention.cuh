@@ -142,6 +142,19 @@ struct HeadVector {
     return lanes_sum(sum);
   }
 
+  __device__ __forceinline__ HeadVector operator*(float factor) const {
+    HeadVector product;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) product.pairs[i] = {pairs[i].x * factor, pairs[i].y * factor};
+    return product;
+  }
+
+  friend __device__ __forceinline__ void accumulate(HeadVector& sum, float factor, const HeadVector& values) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i)
+      sum.pairs[i].x += factor * values.pairs[i].x, sum.pairs[i].y += factor * values.pairs[i].y;
+  }
+
   __device__ __forceinline__ void normalise(const HeadVector& scale, float eps, int dim) {
     const float factor = fast_rsqrt(dot(*this) / dim + eps);
 #pragma unroll
@@ -251,14 +264,47 @@ __device__ __forceinline__ float value_factor(const AttentionLayer& layer) {
 // Finite, so that the difference of two such scores is a number.
 constexpr float kLowestScore = -1e30F;
 
+// Weights may exceed 1 by so many powers of two, which spares the sums nearly all corrections (FlashAttention-4).
+constexpr float kScoreSlack = 8;
+
+// Some dimensions of a softmax-weighted sum over some keys; see AttentionPartials.
+template <typename Sums>
+struct PartialSum {
+  Sums sums;
+  float2 statistics;
+
+  static __device__ __forceinline__ PartialSum none() { return {{}, {kLowestScore, 0}}; }
+
+  // With at(0) to at(kCount - 1), which are over other keys, by their log-sum-exp.
+  template <int kCount, typename At>
+  __device__ __forceinline__ void join(At at) {
+    float largest = statistics.x;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) largest = fmaxf(largest, at(i).statistics.x);
+    const float correction = fast_exp2(statistics.x - largest);
+    sums = sums * correction;
+    statistics = {largest, statistics.y * correction};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const PartialSum other = at(i);
+      const float weight = fast_exp2(other.statistics.x - largest);
+      statistics.y += weight * other.statistics.y;
+      accumulate(sums, weight, other.sums);
+    }
+  }
+
+  __device__ __forceinline__ void join(const PartialSum& other) {
+    join<1>([&](int) { return other; });
+  }
+};
+
 // Applies the soft cap, if there is one, to tiles of products. Returns what then takes the place of score_factor.
 template <int kTiles>
 __device__ __forceinline__ float cap_scores(const AttentionLayer& layer, float (&scores)[kTiles][4]) {
   if (layer.soft_cap == 0) return score_factor(layer);
   const float outer = layer.soft_cap * kLog2E, inner = __fdividef(score_factor(layer), outer);
 #pragma unroll
-  for (int i = 0; i < 4 * kTiles; ++i)
-    asm("tanh.approx.f32 %0, %1;" : "=f"(scores[i / 4][i % 4]) : "f"(scores[i / 4][i % 4] * inner));
+  for (int i = 0; i < 4 * kTiles; ++i) scores[i / 4][i % 4] = rough_tanh(scores[i / 4][i % 4] * inner);
   return outer;
 }
 
@@ -297,9 +343,7 @@ struct RowSoftmax {
 #pragma unroll
       for (int n = 0; n < kTiles; ++n) next = fmaxf(next, fmaxf(scores[n][2 * half], scores[n][2 * half + 1]));
       next = lanes_max<1, 4>(next) * factor;
-      // Weights may exceed 1 by a little, which spares the sums nearly all corrections (FlashAttention-4).
-      constexpr float kSlack = 8;
-      if (next < largest[half] + kSlack) next = largest[half];
+      if (next < largest[half] + kScoreSlack) next = largest[half];
       correction[half] = fast_exp2(largest[half] - next);
       largest[half] = next;
       total[half] *= correction[half];

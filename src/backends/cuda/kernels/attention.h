@@ -92,6 +92,8 @@ struct AttentionDecode : AttentionLayer {
   int shared_bytes = 0;  // that a block may use
   AttentionPartials partials;
   unsigned* followers_done = nullptr;  // [share][head], left at zero. With it, no AttentionMerge need follow.
+  const unsigned* turn = nullptr;      // as in Gemm
+  unsigned* next_turn = nullptr;
 };
 
 // Joins the ranges and applies the gate.

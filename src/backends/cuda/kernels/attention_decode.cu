@@ -3,11 +3,11 @@
 
 // Attention for sequences that decode, split along the keys (Dao et al., "Flash-Decoding", 2023).
 //
-// A block stays for all of its equal share of the batch's keys. One warp streams them from the cache, and starts before
-// the previous launch has ended. Four teams of two warps attend: each to every key for one of a sequence's rows, or,
-// with fewer rows, to the slices of keys in turn. A warp has half of the dimensions. The products are transposed, with
-// a slice as A and a row's query heads as the narrow B. The step's own keys are not in the cache by then, and make one
-// more slice.
+// A block stays for all of its equal share of the batch's keys. One warp streams them from the cache, and starts once
+// the previous GEMM has asked for its last weights. Four teams of two warps attend: each to every key for one of a
+// sequence's rows, or, with fewer rows, to the slices of keys in turn. A warp has half of the dimensions. The products
+// are transposed, with a slice as A and a row's query heads as the narrow B. The step's own keys are not in the cache
+// by then, and make one more slice.
 //
 // Where a sequence has few ranges, the block with its first one merges them. A launch of its own for that would keep
 // the next GEMM off the multiprocessors.
@@ -88,9 +88,10 @@ __device__ __forceinline__ void stream_cache(const AttentionDecode& layer, const
   using Keys = Slice<kDim, kFp8>;
   constexpr int kPartBytes = kPageTokens * Keys::kKeyBytes;
   const AttentionAddresses<kDim> at{layer};
-  for_each_range<kPlain>(layer, [&](const Work& work, bool) {
+  for_each_range<kPlain>(layer, [&](const Work& work, bool first) {
     for (int key = work.begin; key < work.end; key += kSliceKeys, ring.advance()) {
       const std::byte* source = at.cached(kKeys, work.sequence.slot, key, block_kv_head(layer));
+      if (key == work.begin && first) await_turn(layer.turn);
       ring.await_free();
       if (layer.tensor_map) {
         const int3 corner{key % kPageTokens / Keys::kKeysPerRow, 0,
@@ -108,6 +109,7 @@ __device__ __forceinline__ void stream_cache(const AttentionDecode& layer, const
       ring.full().arrive_after_copies();
     }
   });
+  if (blockIdx.x + blockIdx.y == 0) pass_turn(layer.next_turn);
   await_all_copies();
 }
 
@@ -145,26 +147,14 @@ class RangeWarp {
     synchronise_warps();
     Softmax<kDim, kFp8> softmax(query(live() ? row_ : 0, lane_index() / 4), warp_,
                                 array<float4>(shared_.exchange) + warp_ / 2 * 64);
-    const int slices = ceil_div(max(work_.end - work_.begin, 0), kSliceKeys);
-    for (int i = 0; i < slices + work_.last; ++i) {
-      const bool cached = i < slices;
-      const int key = cached ? work_.begin + i * kSliceKeys : work_.cached;
-      if (cached) ring.await_full();  // even for another's slice, so that no warp can be a phase ahead
-      if (live() && (i & ways() - 1) == member_ / 2) {
-        const int own = layer_.causal ? own_row() + 1 : own_keys();
-        const int end = at_.stores() ? work_.end : min(work_.end, work_.cached + own);
-        softmax.template add<kPlain>(layer_, cached ? Keys{ring.data(), kSliceKeys} : own_slice(),
-                                     first_visible(layer_, work_.cached + own_row()) - key, cached ? end - key : own);
-      } else {
-        synchronise_team(warp_ / 2);  // racecheck loses track of warps that pass unequal numbers of barriers
-      }
-      if (cached) ring.free().arrive(), ring.advance();
-    }
+    attend(softmax, ring);
     finish(softmax);
   }
 
  private:
   using Keys = Slice<kDim, kFp8>;
+  using Vector = HeadVector<kDim>;
+  using HeadSum = PartialSum<Vector>;
 
   template <typename T>
   __device__ __forceinline__ T* array(int offset) const {
@@ -211,7 +201,7 @@ class RangeWarp {
     }
     if (work_.last && member_ >= members() - 2) {
       const CachePart part = member_ % 2 == 1 ? kKeys : kValues;
-      HeadVector<kDim> vector;
+      Vector vector;
       vector.load(at_.fresh(part, work_.sequence.first_row + row, kv_head), at_.dim());
       transform.for_cache(part, vector, exchange());
       file(part, row, vector, place);
@@ -221,10 +211,38 @@ class RangeWarp {
 
 #pragma unroll 1
     for (int head = member_; head < heads_; head += members()) {
-      HeadVector<kDim> vector;
+      Vector vector;
       vector.load_shared(query(row_, head));
       transform.query(vector, work_.cached + row, exchange());
       vector.store(query(row_, head));
+    }
+  }
+
+  // The step's own slice comes last in the same loop, since a second copy of that would miss the instruction cache.
+  __device__ __forceinline__ void attend(Softmax<kDim, kFp8>& softmax, Ring& ring) const {
+    const int slices = ceil_div(max(work_.end - work_.begin, 0), kSliceKeys);
+    const int own = layer_.causal ? own_row() + 1 : own_keys();
+    const int visible = first_visible(layer_, work_.cached + own_row());
+    // The keys that the row sees, counted from the slice's first.
+    int first = visible - work_.begin;
+    int end = (at_.stores() ? work_.end : min(work_.end, work_.cached + own)) - work_.begin;
+    int to_next = live() ? member_ / 2 : -1;  // of this team's slices
+    SliceReader<kDim, kFp8> reader({0, kSliceKeys}, warp_ % 2);
+#pragma unroll 1
+    for (int left = slices; left > -work_.last; --left, first -= kSliceKeys, end -= kSliceKeys) {
+      uint32_t offset = ring.data();
+      if (left > 0) {
+        ring.await_full();  // even for another's slice, so that no warp can be a phase ahead
+      } else {
+        reader = {own_slice(), warp_ % 2}, offset = 0, first = visible - work_.cached, end = own;
+      }
+      if (to_next-- == 0) {
+        softmax.template add<kPlain>(layer_, reader, offset, first, end);
+        to_next = ways() - 1;
+      } else {
+        synchronise_team(warp_ / 2);  // racecheck loses track of warps that pass unequal numbers of barriers
+      }
+      if (left > 0) ring.free().arrive(), ring.advance();
     }
   }
 
@@ -234,7 +252,7 @@ class RangeWarp {
 #pragma unroll 1
     for (int other = warp_; other < own_keys() - work_.rows; other += kWarps) {
       const int row = other < work_.first_row ? other : other + work_.rows;
-      HeadVector<kDim> key, value;
+      Vector key, value;
       key.load(at_.fresh(kKeys, work_.sequence.first_row + row, block_kv_head(layer_)), at_.dim());
       value.load(at_.fresh(kValues, work_.sequence.first_row + row, block_kv_head(layer_)), at_.dim());
       compute_turns(turns(), layer_, work_.sequence.first_row + row, work_.cached + row, lane_index(), 32);
@@ -247,8 +265,7 @@ class RangeWarp {
   }
 
   // Puts a row's key or value in the step's own slice, and in the cache if the key's `place` there is given.
-  __device__ __forceinline__ void file(CachePart part, int row, const HeadVector<kDim>& vector,
-                                       std::byte* place) const {
+  __device__ __forceinline__ void file(CachePart part, int row, const Vector& vector, std::byte* place) const {
     vector.template cache_as<kFp8>(layer_, part, reinterpret_cast<std::byte*>(exchange()));
     __syncwarp();
     if (const int piece = lane_index(); piece < Keys::kPieces) {
@@ -269,10 +286,10 @@ class RangeWarp {
     synchronise_warps();
 
     static_assert(kWarps == kDecodeHeads);
-    HeadSum<kDim> teams[kTeams];
+    HeadSum teams[kTeams];
 #pragma unroll
     for (int team = 0; team < kTeams; ++team)
-      teams[team].load(statistics(team) + warp_, sums(team) + warp_ * Shared::kSumStride);
+      load(teams[team], statistics(team) + warp_, sums(team) + warp_ * Shared::kSumStride);
     if (work_.next != 0) synchronise_warps();
     if (warp_ >= heads_) return;
 
@@ -281,6 +298,11 @@ class RangeWarp {
     if (ways() > 1) teams[0].join(teams[1]), teams[2].join(teams[3]);
     if (ways() > 2) teams[0].join(teams[2]);
     leads ? store_outputs(teams) : store_partials(teams);
+  }
+
+  static __device__ __forceinline__ void load(HeadSum& head, const float2* statistics, const float* sums) {
+    head.statistics = *statistics;
+    head.sums.load(sums);
   }
 
   __device__ __forceinline__ int own_head() const { return first_head_ + warp_; }
@@ -303,26 +325,27 @@ class RangeWarp {
   }
 
   // A row's ways take the followers in turn.
-  __device__ __forceinline__ void join_followers(HeadSum<kDim> (&teams)[kTeams]) const {
+  __device__ __forceinline__ void join_followers(HeadSum (&teams)[kTeams]) const {
     await_count(followers_done(blockIdx.y), work_.followers);
     __syncwarp();
     if (lane_index() == 0) *followers_done(blockIdx.y) = 0;
 #pragma unroll 1
     for (int first = 1; first <= work_.followers; first += ways()) {
-      HeadSum<kDim> others[kTeams];
+      HeadSum others[kTeams];
 #pragma unroll
       for (int team = 0; team < kTeams; ++team) {
         const int follower = first + (team & ways() - 1), row = team >> way_bits_, partial = partial_of(row, follower);
+        others[team] = HeadSum::none();
         if (follower > work_.followers || row >= work_.rows) continue;
-        others[team].load(reinterpret_cast<const float2*>(layer_.partials.statistics) + partial,
-                          layer_.partials.sums + int64_t{partial} * kDim);
+        load(others[team], reinterpret_cast<const float2*>(layer_.partials.statistics) + partial,
+             layer_.partials.sums + int64_t{partial} * kDim);
       }
 #pragma unroll
       for (int team = 0; team < kTeams; ++team) teams[team].join(others[team]);
     }
   }
 
-  __device__ __forceinline__ void store_partials(const HeadSum<kDim> (&teams)[kTeams]) const {
+  __device__ __forceinline__ void store_partials(const HeadSum (&teams)[kTeams]) const {
     for_each_row([&](int team, int row) {
       teams[team].sums.store(layer_.partials.sums + int64_t{partial_of(row)} * kDim);
       if (lane_index() == 0)
@@ -332,19 +355,19 @@ class RangeWarp {
     if (layer_.followers_done && lane_index() == 0) count_up(followers_done(work_.leader));
   }
 
-  __device__ __forceinline__ void store_outputs(const HeadSum<kDim> (&teams)[kTeams]) const {
+  __device__ __forceinline__ void store_outputs(const HeadSum (&teams)[kTeams]) const {
     const int first_row = work_.sequence.first_row + work_.first_row;
-    HeadVector<kDim> gates[kTeams] = {};
+    Vector gates[kTeams] = {};
     if (layer_.shape.gated)
       for_each_row([&](int team, int row) { gates[team].load(at_.gate(first_row + row, own_head()), at_.dim()); });
     for_each_row([&](int team, int row) {
       const float factor = output_factor(layer_, own_head(), teams[team].statistics);
       const auto gated = [&](float sum, float gate) { return sum * factor * (layer_.shape.gated ? sigmoid(gate) : 1); };
 #pragma unroll
-      for (int i = 0; i < HeadVector<kDim>::kPairs; ++i) {
+      for (int i = 0; i < Vector::kPairs; ++i) {
         const float2 sum = teams[team].sums.pairs[i], gate = gates[team].pairs[i];
-        if (HeadVector<kDim>::within(i, at_.dim())) {
-          store_pair(at_.output(first_row + row, own_head()) + HeadVector<kDim>::dimension(i), gated(sum.x, gate.x),
+        if (Vector::within(i, at_.dim())) {
+          store_pair(at_.output(first_row + row, own_head()) + Vector::dimension(i), gated(sum.x, gate.x),
                      gated(sum.y, gate.y));
         }
       }

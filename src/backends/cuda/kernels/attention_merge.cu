@@ -4,36 +4,7 @@
 namespace sluice::cuda {
 namespace {
 
-// A softmax-weighted sum over some ranges, for four dimensions.
-struct Partial {
-  float4 sum;
-  float2 statistics;
-
-  static __device__ __forceinline__ Partial none() { return {{}, {kLowestScore, 0}}; }
-
-  __device__ __forceinline__ void raise(float largest) {
-    const float correction = fast_exp2(statistics.x - largest);
-    sum = sum * correction;
-    statistics = {largest, statistics.y * correction};
-  }
-
-  // Its largest score must not exceed this one's.
-  __device__ __forceinline__ void add(const Partial& other) {
-    const float weight = fast_exp2(other.statistics.x - statistics.x);
-    statistics.y += weight * other.statistics.y;
-    accumulate(sum, weight, other.sum);
-  }
-
-  template <int kCount, typename At>
-  __device__ __forceinline__ void join(At at) {
-    float largest = statistics.x;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) largest = fmaxf(largest, at(i).statistics.x);
-    raise(largest);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) add(at(i));
-  }
-};
+using Partial = PartialSum<float4>;
 
 constexpr int kThreads = 128;
 constexpr int kBatch = 5;  // ranges that a thread loads at once
@@ -76,7 +47,7 @@ __global__ void __maxnreg__(64) attention_merge_kernel(const __grid_constant__ A
     all.join<kWays - 1>([&](int i) { return of_ways[(i + 1) * blockDim.x + threadIdx.x]; });
   }
 
-  float4 result = all.sum * output_factor(layer, head, all.statistics);
+  float4 result = all.sums * output_factor(layer, head, all.statistics);
   if (const float4 x = unpack_bf16(gates); layer.shape.gated) {
     result = {result.x * sigmoid(x.x), result.y * sigmoid(x.y), result.z * sigmoid(x.z), result.w * sigmoid(x.w)};
   }

@@ -153,8 +153,7 @@ __global__ void __launch_bounds__(32 * kMaxChoices)
     }
     affine.load(bank, expert);
   }
-  if (threadIdx.x == 0 && blockIdx.x == gridDim.x - 1 && row == gridDim.y - 1)
-    *static_cast<volatile unsigned*>(job.next_turn) = 1;
+  if (threadIdx.x == 0 && blockIdx.x == gridDim.x - 1 && row == gridDim.y - 1) pass_turn(job.next_turn);
   if (!live) return;
   const int feature = blockIdx.x * kStripRows + lane / 4 * 2, at = row * gridDim.x * kStripRows + feature;
   const float2 residual = warp == 0 && job.residual ? unpack_bf16(load_pair(job.residual + at)) : float2{};

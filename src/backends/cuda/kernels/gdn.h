@@ -56,7 +56,8 @@ struct GdnDecode : GdnLayer {
   int sequences = 0;
   int streaming_blocks = 0;  // that draw the sequences' heads by ticket; 0 gives each head its own
   unsigned* tickets = nullptr;
-  Prefetch next;  // what such a block fetches in place of one more head
+  const unsigned* turn = nullptr;  // as in Gemm
+  Prefetch next;                   // what such a block fetches in place of one more head
 };
 
 // See gdn_chunks.cuh.

@@ -23,6 +23,7 @@ __global__ void __maxnreg__(112) gdn_decode_kernel(const __grid_constant__ GdnDe
   if (item.span.rows == 0) return;
   request_norm_scale(layer, shared);
   request_log(layer, item, shared);
+  await_turn(layer.turn);
   LoneItem source;
   decode(layer, item, shared, source, stamp);
 }

@@ -75,6 +75,9 @@ constexpr int kBriefs = 2, kBriefsBytes = 4608;
 constexpr int kWgmmaHeadBytes = kBriefsBytes + kGemmBarrierBytes;
 constexpr int kBandGroups = 8;  // items that run together cover so many groups of tokens, which they share through L2
 
+// A group of no more tokens than this is multiplied by narrower products. Few experts fill all their groups.
+constexpr int narrow_tokens(int tokens) { return tokens == 144 ? 128 : tokens; }
+
 // The tokens that pass through a warpgroup's buffer at once, as bf16 or as f32.
 constexpr int wgmma_box_tokens(int tokens) { return tokens == 144 ? 72 : tokens <= 32 ? tokens : 64; }
 constexpr int wgmma_outlet_tokens(int tokens) { return tokens < 64 ? 16 : 32; }

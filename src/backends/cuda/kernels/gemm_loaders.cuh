@@ -49,8 +49,7 @@ class WeightLoader {
   __device__ __forceinline__ void load(const GemmItem& item) {
     const GemmSegment& segment = gemm_.segments[item.segment];
     const bool first = in_flight_ == 0, once = gemm_.groups ? tiling_.tokens <= 64 : gemm_.rows <= tiling_.tokens;
-    while (kOverlaps && first && gemm_.turn && *static_cast<const volatile unsigned*>(gemm_.turn) == 0)
-      __nanosleep(100);
+    if (kOverlaps && first) await_turn(gemm_.turn);
     const int bytes = tile_bytes(segment.weights.packing), strip_bytes = tiling_.stage_tiles * bytes;
     const int box_bytes = uniform(segment.item_strips * strip_bytes);
     for (int tile = item.first_tile; tile < item.end_tile; tile += tiling_.stage_tiles, ring_.advance()) {
@@ -86,7 +85,7 @@ class WeightLoader {
   }
 
   __device__ __forceinline__ void finish() const {
-    if (blockIdx.x == 0 && gemm_.next_turn) *static_cast<volatile unsigned*>(gemm_.next_turn) = 1;
+    if (blockIdx.x == 0) pass_turn(gemm_.next_turn);
     await_all_copies();
   }
 
@@ -102,37 +101,48 @@ class WeightLoader {
 template <int kTokens, int kWarps>
 class RowCopier {
  public:
-  __device__ __forceinline__ RowCopier(const Gemm& gemm, const TokenGroup& group, int warp)
-      : gemm_(gemm), first_(4 * warp + lane_index() / 8), count_(group.count) {
+  __device__ __forceinline__ RowCopier(const Gemm& gemm, const TokenGroup& group, int first_panel, int warp)
+      : gemm_(gemm), first_(4 * warp + lane_index() / 8), left_(group.count - first_) {
+    // The lanes look the rows up together, since each lookup would wait for the one before.
+    int listed[ceil_div(kTokens, 32)];
+#pragma unroll
+    for (int i = 0; 32 * i < kTokens; ++i)
+      listed[i] = input_row(gemm, group, max(min(32 * i + lane_index(), group.count - 1), 0));
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      rows_[i] = input_row(gemm, group, max(min(token(i), count_ - 1), 0)) * gemm.input_panels() * 8;
+      const unsigned row = __shfl_sync(kAllLanes, listed[i * kStep / 32], first_ + i * kStep);
+      sources_[i] =
+          reinterpret_cast<const uint4*>(gemm.input) + ((row * gemm.input_panels() + first_panel) * 8 + piece());
     }
   }
 
-  __device__ __forceinline__ void copy(uint32_t stage, int first_tile, int tiles) const {
-    const int piece = lane_index() % 8, panel_bytes = gemm_.tiling.tokens * kPanelRowBytes;
-    const uint4* columns = reinterpret_cast<const uint4*>(gemm_.input) + first_tile * 8 + piece;
+  // Beside `wgmma`'s warps this loop's instructions limit the GEMM, so kTogether panels share each address.
+  template <int kTogether = 1>
+  __device__ __forceinline__ void copy_next(uint32_t stage, int panels) {
+    const int panel_bytes = (kTokens == 8 ? gemm_.tiling.tokens : kTokens) * kPanelRowBytes;
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile, stage += panel_bytes, columns += 8) {
+    for (; panels > 0; panels -= kTogether, stage += kTogether * panel_bytes) {
 #pragma unroll
       for (int i = 0; i < kRounds; ++i) {
-        const uint32_t target = kTokens == 8 ? swizzled(stage + token(i) * kPanelRowBytes + 16 * piece)
-                                             : stage + panel_offset(token(i), piece);
-        copy_async_if(token(i) < count_, target, columns + rows_[i]);
+        const int token = first_ + i * kStep % 8;  // the swizzle repeats every 8
+        const uint32_t target = kTokens == 8 ? swizzled(stage + token * kPanelRowBytes + 16 * piece())
+                                             : stage + panel_offset(token, piece()) + i * kStep / 8 * 1024;
+#pragma unroll
+        for (int panel = 0; panel < kTogether; ++panel)
+          copy_async_if(i * kStep < left_, target + panel * panel_bytes, sources_[i] + 8 * panel);
+        sources_[i] += 8 * kTogether;
       }
     }
   }
 
  private:
-  static constexpr int kRounds = kTokens / (4 * kWarps);
+  static constexpr int kStep = 4 * kWarps, kRounds = kTokens / kStep;
 
-  __device__ __forceinline__ int token(int round) const { return first_ + round * 4 * kWarps; }
+  static __device__ __forceinline__ int piece() { return lane_index() % 8; }
 
   const Gemm& gemm_;
-  int first_;
-  int count_;
-  uint32_t rows_[kRounds];  // offsets in pieces of 16 bytes
+  int first_, left_;  // this lane's first token, and the group's from there on
+  const uint4* sources_[kRounds];
 };
 
 }  // namespace sluice::cuda

@@ -171,12 +171,12 @@ __device__ __forceinline__ void stream_inputs(const Gemm& gemm, const GemmMaps& 
   const GemmTiling& tiling = gemm.tiling;
   GemmWork work(gemm, stamp);
   for (GemmItem item; work.next(item);) {
-    const RowCopier<kTokens, 1> copier(gemm, item.group, 0);
+    RowCopier<kTokens, 1> copier(gemm, item.group, item.first_tile, 0);
     if (work.at_first()) await_predecessor(stamp);
     for (int tile = item.first_tile; tile < item.end_tile; tile += tiling.stage_tiles, ring.advance()) {
       ring.await_free();
       if (!gemm.maps_input()) {
-        copier.copy(ring.data(), tile, min(tiling.stage_tiles, item.end_tile - tile));
+        copier.copy_next(ring.data(), min(tiling.stage_tiles, item.end_tile - tile));
         ring.full(kInputs).arrive_after_copies();
       } else if (is_elected()) {
         ring.full(kInputs).expect(tiling.stage_input_bytes());
@@ -197,7 +197,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   const GemmTiling& tiling = gemm.tiling;
   const Ring ring(shared, tiling.stages, tiling.stage_bytes);
   const int warp = warp_index();
-  touch_arguments(gemm, shared_address(shared));
   prefetch_maps(gemm, maps);
   static_assert(kGemmBarrierBytes == kMaxGemmStages * Ring::kBarrierBytes);
   if (gemm.groups && !gemm.just_routed) admit_successor();

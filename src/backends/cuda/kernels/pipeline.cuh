@@ -100,6 +100,15 @@ __device__ __forceinline__ void await_count(const unsigned* counter, unsigned co
   while (load_count(counter) < count) continue;
 }
 
+// See Gemm::turn. It orders no memory.
+__device__ __forceinline__ void await_turn(const volatile unsigned* turn) {
+  while (turn && *turn == 0) __nanosleep(100);
+}
+
+__device__ __forceinline__ void pass_turn(volatile unsigned* next_turn) {
+  if (next_turn) *next_turn = 1;
+}
+
 // For data that is its own signal, and may be read again and again.
 __device__ __forceinline__ float load_afresh(const float* address) {
   float value;

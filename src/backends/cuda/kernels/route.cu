@@ -94,8 +94,11 @@ __global__ void __maxnreg__(56) route_kernel(const __grid_constant__ Route route
   const int2 before = exclusive_scan({count, groups_of(count)}, warp_totals);
   const int first = before.x + (route.shared ? route.rows : 0), first_group = before.y + shared_groups;
   const auto group = [&](int expert, int start, int size, int index) {
-    const int rank = index * tokens;
-    TokenGroup made{expert, start + rank, min(tokens, size - rank), expert * route.rows + rank};
+    // As few groups as possible are wide, and those come first.
+    const int narrow = narrow_tokens(tokens);
+    const int wide = ceil_div(max(size - groups_of(size) * narrow, 0), max(tokens - narrow, 1));
+    const int rank = index * narrow + min(index, wide) * (tokens - narrow);
+    TokenGroup made{expert, start + rank, min(index < wide ? tokens : narrow, size - rank), expert * route.rows + rank};
     if (!alone || made.count > kMostPackedInputs) return made;
     if (expert == route.held) {
       made.inputs = 0x03020100 + rank * 0x01010101;

@@ -42,8 +42,11 @@ void plan_decode(const op::Attention& attention, AttentionLayer layer, Scheduler
   const AttentionPartials partials = take_partials(layer, ranges, scheduler);
   const Gpu& gpu = scheduler.layout().gpu;
   // Where launches overlap, a GEMM's block keeps just over half of the shared memory.
-  const int shared_bytes = gpu.hopper ? gpu.shared_bytes_per_block(2) - 2048 : gpu.shared_bytes_per_block(1);
+  const bool overlaps = gpu.hopper && scheduler.bucket().rows() <= kMostOverlappedRows;
+  const int shared_bytes = overlaps ? gpu.shared_bytes_per_block(2) - 2048 : gpu.shared_bytes_per_block(1);
   AttentionDecode kernel{layer, ranges, longest_run(scheduler), gpu.hopper, shared_bytes, partials};
+  kernel.turn = scheduler.last_turn();
+  kernel.next_turn = scheduler.take_turn();
   Tally tally = scheduler.decode_tally();
   tally.reads(attention.qkv).extends_cache(attention).attends(attention);
   constexpr int kFewRanges = 9;  // of a sequence. More are merged sooner by many blocks.

@@ -16,8 +16,12 @@ void plan_decode(const op::GatedDelta& delta, const GdnLayer& layer, Scheduler& 
   const Gpu& gpu = scheduler.layout().gpu;
   const int sequences = scheduler.bucket().decodes, items = sequences * layer.shape.value_heads;
   const int wave = 2 * gpu.multiprocessors;
-  const bool streams = gpu.hopper && !per_channel && scheduler.bucket().rows() > kMostOverlappedRows && items > wave;
-  scheduler.add("gdn_decode_packed", GdnDecode{layer, sequences, streams ? wave : 0, scheduler.take_counters()}, tally);
+  const bool overlaps = scheduler.bucket().rows() <= kMostOverlappedRows;
+  const bool streams = gpu.hopper && !per_channel && !overlaps && items > wave;
+  GdnDecode kernel{layer, sequences, streams ? wave : 0, scheduler.take_counters()};
+  // One sequence's states are too few to hold the projection up, and later waves would only lose time by asking.
+  if (overlaps && sequences > 1 && items <= wave) kernel.turn = scheduler.last_turn();
+  scheduler.add("gdn_decode_packed", kernel, tally);
 }
 
 // Whether all that reads it is one projection's product.

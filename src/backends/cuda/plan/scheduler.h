@@ -78,6 +78,7 @@ class Scheduler {
 
   // The same, of which the first is Gemm::next_turn for the launch that is added next.
   unsigned* take_turn();
+  const unsigned* last_turn() const { return last_turn_; }
 
  private:
   Staging staging_of(const Layout::NormSite& site) const;

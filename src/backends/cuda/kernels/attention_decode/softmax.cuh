@@ -25,26 +25,48 @@ struct Slice {
   }
 
   __device__ __forceinline__ uint32_t address(CachePart part, unsigned key, unsigned piece) const {
-    return start + (part * kPanels + piece / 8) * (bytes(keys) / (2 * kPanels)) +
+    return start + (part * kPanels + piece / 8) * panel_bytes() +
            panel_offset(key / kKeysPerRow, key % kKeysPerRow * kPieces + piece % 8);
   }
 
-  // One warp's half of the keys or the values. Each fragment has two pieces of each key: the first of keys 0 to 7, of
-  // keys 8 to 15, then the same for the second.
-  template <CachePart kPart>
-  __device__ __forceinline__ void load(Fragment (&fragments)[kPieces / 4], int half) const {
-    const uint32_t first = address(kPart, min(lane_index() % 16, keys - 1), half * kPieces / 2 + lane_index() / 16);
-#pragma unroll
-    for (int i = 0; i < kPieces / 4; ++i)
-      load_matrices<kPart == kValues>(fragments[i], (first ^ i % 4 * 32) + i / 4 * (bytes(keys) / (2 * kPanels)));
+  __device__ __forceinline__ int panel_bytes() const { return bytes(keys) / (2 * kPanels); }
+};
+
+// Loads one warp's half of a slice, whose addresses it works out once for all of that size.
+template <int kDim, bool kFp8>
+class SliceReader {
+ public:
+  static constexpr int kFragments = Slice<kDim, kFp8>::kPieces / 4;
+
+  // A fragment has two pieces of each key. Of its four matrices, those with this bit are of keys 8 to 15.
+  static constexpr int later_keys(CachePart part) { return part == kValues && !kFp8 ? 2 : 1; }
+
+  __device__ __forceinline__ SliceReader(const Slice<kDim, kFp8>& slice, int half) : panel_bytes_(slice.panel_bytes()) {
+    for (const CachePart part : {kKeys, kValues}) {
+      const int matrix = lane_index() / 8, key = lane_index() % 8 + (matrix & later_keys(part) ? 8 : 0);
+      const int piece = half * 2 * kFragments + ((matrix & ~later_keys(part)) != 0);
+      rows_[part] = in_register(slice.address(part, min(key, slice.keys - 1), piece));
+    }
   }
+
+  // From a slice that lies `offset` further on, which is a multiple of 1 KiB.
+  template <CachePart kPart>
+  __device__ __forceinline__ void load(Fragment (&fragments)[kFragments], uint32_t offset) const {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i)
+      load_matrices<kPart == kValues>(fragments[i], (rows_[kPart] + offset ^ i % 4 * 32) + i / 4 * panel_bytes_);
+  }
+
+ private:
+  uint32_t rows_[2];
+  int panel_bytes_;
 };
 
 // One warp's half of the online softmax of a row. A lane has heads 2t and 2t + 1.
 template <int kDim, bool kFp8>
 class Softmax {
  public:
-  using Keys = Slice<kDim, kFp8>;
+  using Reader = SliceReader<kDim, kFp8>;
 
   // A sum may run over its dimensions in any order, so the queries follow whichever the keys come in. `mailboxes` is
   // 512 bytes for each warp of the team, and is aligned to both.
@@ -60,11 +82,11 @@ class Softmax {
 
   // Takes the slice's keys [first, end).
   template <bool kPlain>
-  __device__ __forceinline__ void add(const AttentionLayer& layer, const Keys& slice, int first, int end) {
+  __device__ __forceinline__ void add(const AttentionLayer& layer, const Reader& slice, uint32_t offset, int first,
+                                      int end) {
     Fragment fragments[kFragments];
-    slice.template load<kKeys>(fragments, warp_ % 2);
+    slice.template load<kKeys>(fragments, offset);
     const float4 own = score(fragments);
-    slice.template load<kValues>(fragments, warp_ % 2);
     const float4 other = swap(own);
     float scores[1][4] = {{own.x + other.x, own.y + other.y, own.z + other.z, own.w + other.w}}, weights[4];
     const float factor = kPlain ? score_factor(layer) : cap_scores(layer, scores);
@@ -73,20 +95,14 @@ class Softmax {
       const int key = lane_index() / 4 + i / 2 * 8;
       weights[i] = key >= first && key < end ? scores[0][i] * factor : -INFINITY;
     }
-    float correction[2];
+    const auto exceeds = [&](int j) { return fmaxf(weights[j], weights[2 + j]) > largest_[j] + kScoreSlack; };
+    if (__any_sync(kAllLanes, exceeds(0) | exceeds(1))) raise_largest(weights);
+    slice.template load<kValues>(fragments, offset);
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const float next = fmaxf(largest_[j], lanes_max<4, 32>(fmaxf(weights[j], weights[2 + j])));
-      correction[j] = fast_exp2(largest_[j] - next);
-      largest_[j] = next;
-      weights[j] = fast_exp2(weights[j] - next);
-      weights[2 + j] = fast_exp2(weights[2 + j] - next);
-      total_[j] = total_[j] * correction[j] + weights[j] + weights[2 + j];
-    }
+    for (int i = 0; i < 4; ++i) total_[i % 2] += weights[i] = fast_exp2(weights[i] - largest_[i % 2]);
     const uint32_t b0 = transpose(pack_bf16(weights[0], weights[1])), b1 = transpose(pack_bf16(weights[2], weights[3]));
-#pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) sums_[i / 4][i % 4] *= correction[i % 2];
-    add_values(fragments, end, b0, b1);
+    if (end < kSliceKeys) clear_values(fragments, end);
+    add_values(fragments, b0, b1);
   }
 
   // For each head, the largest score and the sum of the weights.
@@ -105,7 +121,7 @@ class Softmax {
 
  private:
   static constexpr int kTiles = kDim / 32;
-  static constexpr int kFragments = Keys::kPieces / 4;
+  static constexpr int kFragments = Reader::kFragments;
 
   __device__ __forceinline__ float4 score(const Fragment (&keys)[kFragments]) const {
     float chains[2][4] = {};
@@ -132,19 +148,35 @@ class Softmax {
     return *at_shared<float4>(mailbox_);
   }
 
-  // Values past the end are zeroed, since a weight of zero would not cancel a NaN.
-  __device__ __forceinline__ void add_values(const Fragment (&values)[kFragments], int end, uint32_t b0, uint32_t b1) {
+  __device__ __forceinline__ void raise_largest(const float (&scores)[4]) {
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const float next = fmaxf(largest_[j], lanes_max<4, 32>(fmaxf(scores[j], scores[2 + j])));
+      const float correction = fast_exp2(largest_[j] - next);
+      largest_[j] = next;
+      total_[j] *= correction;
+#pragma unroll
+      for (float(&tile)[4] : sums_) tile[j] *= correction, tile[2 + j] *= correction;
+    }
+  }
+
+  // Those from key `end` on, since a weight of zero would not cancel a NaN.
+  static __device__ __forceinline__ void clear_values(Fragment (&values)[kFragments], int end) {
     const auto mask = [&](int key) { return key + 1 < end ? 0xFFFFFFFFU : key < end ? 0xFFFFU : 0; };
     const uint32_t masks[2] = {mask(lane_index() % 4 * 2), mask(lane_index() % 4 * 2 + 8)};
 #pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i) values[i / 4][i % 4] &= masks[i / Reader::later_keys(kValues) % 2];
+  }
+
+  __device__ __forceinline__ void add_values(const Fragment (&values)[kFragments], uint32_t b0, uint32_t b1) {
+#pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      const auto v = [&](int i) { return values[kFp8 ? tile / 2 : tile][i] & masks[i % 2]; };
       if constexpr (kFp8) {
-        const uint32_t early = v(tile % 2 * 2), late = v(tile % 2 * 2 + 1);
+        const uint32_t early = values[tile / 2][tile % 2 * 2], late = values[tile / 2][tile % 2 * 2 + 1];
         mma(sums_[tile], {widen_fp8(early, 0, 2), widen_fp8(early, 1, 3), widen_fp8(late, 0, 2), widen_fp8(late, 1, 3)},
             b0, b1);
       } else {
-        mma(sums_[tile], {v(0), v(2), v(1), v(3)}, b0, b1);
+        mma(sums_[tile], values[tile], b0, b1);
       }
     }
   }
@@ -155,29 +187,6 @@ class Softmax {
   float sums_[kTiles][4] = {};
   float largest_[2] = {kLowestScore, kLowestScore};
   float total_[2] = {};
-};
-
-// A head's softmax-weighted sum over some keys, spread over a warp; see AttentionPartials.
-template <int kDim>
-struct HeadSum {
-  float2 statistics = {kLowestScore, 0};
-  HeadVector<kDim> sums = {};
-
-  __device__ __forceinline__ void load(const float2* its_statistics, const float* its_sums) {
-    statistics = *its_statistics;
-    sums.load(its_sums);
-  }
-
-  __device__ __forceinline__ void join(const HeadSum& other) {
-    const float largest = fmaxf(statistics.x, other.statistics.x);
-    const float a = fast_exp2(statistics.x - largest), b = fast_exp2(other.statistics.x - largest);
-    statistics = {largest, a * statistics.y + b * other.statistics.y};
-#pragma unroll
-    for (int i = 0; i < sums.kPairs; ++i) {
-      float2& sum = sums.pairs[i];
-      sum = {a * sum.x + b * other.sums.pairs[i].x, a * sum.y + b * other.sums.pairs[i].y};
-    }
-  }
 };
 
 }  // namespace sluice::cuda::attention_decode

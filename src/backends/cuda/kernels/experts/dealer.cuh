@@ -28,7 +28,7 @@ class Dealer : Block {
     deal<Phase::kSharedDown>(row_groups());
     deal<Phase::kDown>(groups);
     post({.phase = Task::kEnd});
-    if (blockIdx.x == 0) *static_cast<volatile unsigned*>(job.next_turn) = 1;
+    if (blockIdx.x == 0) pass_turn(job.next_turn);
     if (job.next.weights) prefetch_until(job.next, {shared_address(&tables.done)});
   }
 

@@ -31,7 +31,7 @@ class Warpgroup {
   }
 
  private:
-  static constexpr int kTiles = kTokens / 8;
+  static constexpr int kTiles = kTokens / 8, kNarrowTiles = narrow_tokens(kTokens) / 8;
   static constexpr int kPanelBytes = kTokens * kPanelRowBytes;
   using Epilogue = WgmmaEpilogue<kTokens, kStrips, kWarpgroups>;
   using Sums = typename Epilogue::Sums;
@@ -54,18 +54,27 @@ class Warpgroup {
                                        held * gemm_.tiling.stage_tiles * tile_bytes(packing) + 16 * lane_index());
       factors[strip] = {1, 1};
     }
+    if constexpr (kNarrowTiles < kTiles) {
+      if (uniform(item.group.count) <= 8 * kNarrowTiles) return multiply<kNarrowTiles>(sums, factors, walk, packing);
+    }
+    multiply<kTiles>(sums, factors, walk, packing);
+  }
+
+  // For the first kLive tiles of tokens.
+  template <int kLive>
+  __device__ __forceinline__ void multiply(Sums& sums, float2 (&factors)[kStrips], const Walk& walk, Packing packing) {
     if constexpr (!kFp8) {
       with_codec(packing, [&](auto codec) {
         if constexpr (kWarpgroups == 4) {
           multiply_in_turn<decltype(codec)>(sums, walk);
         } else {
-          multiply_overlapped<decltype(codec)>(sums, walk);
+          multiply_overlapped<decltype(codec), kLive>(sums, walk);
         }
       });
     } else if (packing == Packing::fp8) {
-      multiply_fp8<Codec<Packing::fp8>>(sums, factors, walk);
+      multiply_fp8<Codec<Packing::fp8>, kLive>(sums, factors, walk);
     } else {
-      multiply_fp8<Codec<Packing::fp8_block>>(sums, factors, walk);
+      multiply_fp8<Codec<Packing::fp8_block>, kLive>(sums, factors, walk);
     }
   }
 
@@ -120,7 +129,7 @@ class Warpgroup {
 
   // While one half of a tile is multiplied, the next is decoded. No product is in flight from one turn of the loop to
   // the next: ptxas would set each codec's registers aside for the whole kernel.
-  template <typename Codec>
+  template <typename Codec, int kLive>
   __device__ __forceinline__ void multiply_overlapped(Sums& sums, const Walk& walk) {
     constexpr int kBytes = tile_bytes(Codec::kPacking);
     typename Codec::Share shares[kStrips];
@@ -140,7 +149,7 @@ class Warpgroup {
       GroupCore::begin();
 #pragma unroll
       for (int i = 0; i < 2 * kStrips; ++i)
-        GroupCore::multiply<kTiles>(sums[i % kStrips], halves[half][i], panel, 2 * half + i / kStrips);
+        GroupCore::multiply<kLive>(sums[i % kStrips], halves[half][i], panel, 2 * half + i / kStrips);
       GroupCore::commit();
     };
 
@@ -175,7 +184,7 @@ class Warpgroup {
 
   // A stage is one block of scales. The sums are kept in units of the current block's, so they need no second set of
   // registers.
-  template <typename Codec>
+  template <typename Codec, int kLive>
   __device__ __forceinline__ void multiply_fp8(Sums& sums, float2 (&units)[kStrips], const Walk& walk) {
     constexpr int kBytes = tile_bytes(Codec::kPacking);
     await_stage();
@@ -194,14 +203,14 @@ class Warpgroup {
         const float even = __fdividef(units[strip].x, next.x), odd = __fdividef(units[strip].y, next.y);
         units[strip] = next;
 #pragma unroll
-        for (int j = 0; j < 4 * kTiles; ++j) sums[strip][j / 4][j % 4] *= j % 4 < 2 ? even : odd;
+        for (int j = 0; j < 4 * kLive; ++j) sums[strip][j / 4][j % 4] *= j % 4 < 2 ? even : odd;
       }
       GroupCore::settle(a);
       settle(sums);
       GroupCore::begin();
 #pragma unroll
       for (int i = 0; i < 4 * kStrips; ++i)
-        GroupCore::multiply<kTiles, true>(sums[i % kStrips], a[i], stage, i / kStrips);
+        GroupCore::multiply<kLive, true>(sums[i % kStrips], a[i], stage, i / kStrips);
       GroupCore::commit();
       const Barrier free = ring_.free();
       ring_.advance();

@@ -90,9 +90,10 @@ __device__ __forceinline__ void load_inputs(const Gemm& gemm, const GemmMaps& ma
       });
     }
     if constexpr (kTokens <= kMostGatheredTokens) {
-      const RowCopier<kTokens, 2> copier(gemm, item.group, warp);
-      for_each_stage([&](int panel) {
-        copier.copy(ring.data(), panel, tiling.stage_tiles / kPanelTiles);
+      RowCopier<kTokens, 2> copier(gemm, item.group, item.first_tile / kPanelTiles, warp);
+      for_each_stage([&](int) {
+        const int panels = tiling.stage_tiles / kPanelTiles;
+        kFp8 || panels == 1 ? copier.copy_next(ring.data(), 1) : copier.template copy_next<2>(ring.data(), panels);
         ring.full(kInputs).arrive_after_copies();
       });
     }
