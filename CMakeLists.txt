@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(Sluice VERSION 0.4.2 LANGUAGES CXX)
+project(Sluice VERSION 0.4.3 LANGUAGES CXX)
 
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)

@@ -86,7 +86,7 @@ class Convolution {
         const float2 pair = unpack_bf16(inputs[row + tap].pairs[i / 2]);
         return i % 2 ? pair.y : pair.x;
       };
-      outputs[i] = silu(dot(taps_[i], {input(0), input(1), input(2), input(3)}));
+      outputs[i] = rough_silu(dot(taps_[i], {input(0), input(1), input(2), input(3)}));
     }
   }
 

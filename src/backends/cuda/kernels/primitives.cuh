@@ -170,6 +170,7 @@ __device__ __forceinline__ float fast_rsqrt(float x) {
 }
 
 __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-kLog2E * x)); }
+__device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
 
 // Its relative error is at most 2^-11.
 __device__ __forceinline__ float rough_tanh(float x) {
@@ -177,8 +178,8 @@ __device__ __forceinline__ float rough_tanh(float x) {
   return x;
 }
 
-// One special function in place of the sigmoid's two, which limit a GEMM's epilogue. It is off by at most |x| / 4096.
-__device__ __forceinline__ float silu(float x) { return fmaf(0.5F * x, rough_tanh(0.5F * x), 0.5F * x); }
+// For results in bf16, where special functions are the limit: it takes one, not two, and is off by at most |x| / 4096.
+__device__ __forceinline__ float rough_silu(float x) { return fmaf(0.5F * x, rough_tanh(0.5F * x), 0.5F * x); }
 
 // Keys that compare as the floats do.
 __device__ __forceinline__ uint32_t ordered_key(float value) {

@@ -335,7 +335,7 @@ class WgmmaEpilogue {
       synchronise();
       if (gemm_.swiglu) {
         for_each_pair<kChunk>(sums, first, [&](int token, int feature, float gate, float up) {
-          *at_shared<Bf16>(in_box<kChunk>(kFeatures, token, own_feature() + feature)) = narrow(silu(gate) * up);
+          *at_shared<Bf16>(in_box<kChunk>(kFeatures, token, own_feature() + feature)) = narrow(rough_silu(gate) * up);
         });
       } else {
         lay_out_boxes<kChunk>(sums, first);
